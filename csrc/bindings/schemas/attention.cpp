@@ -1,0 +1,28 @@
+// Schemas of the attention ops. Python validates and normalizes the arguments first:
+//   window_left, window_right   -1 is unbounded; causal is window_right = 0
+//   softcap, dropout_p          0 is off
+//   heads_first                 tensors are (batch, heads, seq, dim), not (batch, seq, heads, dim)
+// Every output is contiguous, and one that was not asked for has shape (0,).
+#include "bindings/namespace.h"
+
+#define ATTENTION_OPTIONS                                                                      \
+  "Tensor? key_range, Tensor? mask, Tensor? bias, Tensor? alibi_slopes, Tensor? sink_logits, " \
+  "Tensor? dropout_seed, float scale, int window_left, int window_right, float softcap, "      \
+  "float dropout_p, bool heads_first"
+
+FLASH_EXT_SCHEMAS(m) {
+  // -> (out, lse). It has no autograd formula, which keeps its dispatch short.
+  m.def("attn_fwd(Tensor q, Tensor k, Tensor v, " ATTENTION_OPTIONS ") -> (Tensor, Tensor)");
+
+  // -> (out, lse, row_stats, out_residual). The last two serve attn_bwd alone. row_stats is
+  // (batch, heads, Sq, 2): each row's maximum and log-sum, kept apart because their sum loses the
+  // log-sum when logits are huge. out_residual, under precise_grad, is what rounding took from out.
+  m.def("attn_fwd_train(Tensor q, Tensor k, Tensor v, " ATTENTION_OPTIONS
+        ", bool deterministic, bool precise_grad) -> (Tensor, Tensor, Tensor, Tensor)");
+
+  // -> (dq, dk, dv, dbias, dsink_logits)
+  m.def(
+      "attn_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor row_stats, "
+      "Tensor? out_residual, " ATTENTION_OPTIONS
+      ", bool deterministic, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+}
