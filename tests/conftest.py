@@ -1,0 +1,45 @@
+"""Fixtures of the whole suite. `-k cuda` selects every test that needs a GPU."""
+
+import os
+
+import pytest
+import torch
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+CUDA = pytest.param("cuda", marks=NEEDS_GPU)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: compiles with Inductor, or needs many gigabytes")
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    """Runs a test once on each device. The value is "cpu" or "cuda"."""
+    return request.param
+
+
+@pytest.fixture(params=[CUDA])
+def cuda(request):
+    """As `device`, for a test that makes sense on a GPU alone."""
+    return request.param
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def half_dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _same_random_numbers():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _return_gpu_memory():
+    """Workers share one GPU, so none of them keeps a large cache between tests."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()
