@@ -1,0 +1,26 @@
+"""Builds the native libraries in place, incrementally. docs/building.md lists the settings."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from . import BuildError
+from .driver import build_in_place, compile_sources
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.build", description=__doc__)
+    parser.add_argument("sources", nargs="*", type=Path, help="only compile these, and print ptxas's report")
+    sources = parser.parse_args().sources
+    try:
+        if sources:
+            compile_sources(os.environ, sources)
+        else:
+            build_in_place(os.environ)
+    except BuildError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Runs a build and puts its products into the package."""
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from . import ROOT, BuildError
+from .dependencies import require_cutlass
+from .ninja_file import ninja_text, object_of, report_of
+from .ptxas import findings_in
+from .settings import Settings, read_settings
+from .targets import Library, libraries
+from .toolchain import require_ninja, require_nvcc
+
+NATIVE_DIR = Path("flash_ext/_native")
+
+
+def build_in_place(env: Mapping[str, str]) -> list[Path]:
+    """Brings flash_ext/_native/ up to date. Returns the files that a wheel needs from it."""
+    settings = read_settings(env)
+    targets = libraries(settings, env)
+    print(f"flash_ext: {_summary(settings)}", flush=True)
+    with _locked(settings.build_dir):
+        _run_ninja(settings, env, targets, goals=[])
+        _check_reports(settings, [unit.source for library in targets for unit in library.units])
+        facts = settings.build_dir / "build_info.json"
+        facts.write_text(json.dumps(build_facts(settings, env), indent=2) + "\n")
+        return [_publish(path) for path in (*(settings.build_dir / t.file_name for t in targets), facts)]
+
+
+def compile_sources(env: Mapping[str, str], paths: Sequence[Path]) -> None:
+    """Compiles some files as a build would and prints their reports. Links nothing."""
+    settings = read_settings(env)
+    targets = libraries(settings, env)
+    known = {ROOT / unit.source: unit.source for library in targets for unit in library.units}
+    for path in paths:
+        if path.resolve() not in known:
+            raise BuildError(f"{path} is not a source of this build ({_summary(settings)})")
+    sources = [known[path.resolve()] for path in paths]
+    with _locked(settings.build_dir):
+        _run_ninja(settings, env, targets, [object_of(source, settings.build_dir) for source in sources])
+        for source in sources:
+            print(report_of(source, settings.build_dir).read_text(), end="")
+        _check_reports(settings, sources)
+
+
+def build_facts(settings: Settings, env: Mapping[str, str]) -> dict[str, object]:
+    """The fields of `BuildInfo` in flash_ext/_ops/library.py."""
+    cuda = bool(settings.archs)
+    return {
+        "archs": settings.archs,
+        "head_dims": settings.head_dims if cuda else [],
+        "dtypes": settings.dtypes if cuda else [],
+        "cuda_version": require_nvcc(env).version if cuda else None,
+        "cutlass_version": require_cutlass(env).version if cuda else None,
+        "no_cuda_reason": settings.no_cuda_reason,
+    }
+
+
+def _summary(settings: Settings) -> str:
+    if not settings.archs:
+        return f"CPU path only, without CUDA kernels: {settings.no_cuda_reason}"
+    archs = ", ".join(f"sm_{arch}" for arch in settings.archs)
+    return f"CUDA kernels for {archs}; {len(settings.instances)} attention instances; {settings.jobs} jobs"
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    directory.mkdir(parents=True, exist_ok=True)
+    with (directory / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for the build in {directory}; FLASH_EXT_BUILD_DIR picks another.", flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _run_ninja(
+    settings: Settings, env: Mapping[str, str], targets: Sequence[Library], goals: Sequence[Path]
+) -> None:
+    manifest = settings.build_dir / "build.ninja"
+    manifest.write_text(ninja_text(targets, settings.build_dir))
+    # ccache's default mode hashes one preprocessor run, and nvcc makes one for each architecture.
+    ccache = {"CCACHE_DEPEND": "1", "CCACHE_BASEDIR": str(ROOT)}
+    command = [require_ninja(env), "-f", str(manifest), f"-j{settings.jobs}", *map(str, goals)]
+    if subprocess.run(command, cwd=ROOT, env={**ccache, **env}, check=False).returncode != 0:
+        raise BuildError("compilation failed; the compiler's message is above")
+
+
+def _check_reports(settings: Settings, sources: Sequence[Path]) -> None:
+    errors = []
+    for source in (source for source in sources if source.suffix == ".cu"):
+        for finding in findings_in(source, report_of(source, settings.build_dir).read_text()):
+            if settings.strict and finding.fails_strict_build:
+                errors.append(str(finding))
+            else:
+                print(f"warning: {finding}", file=sys.stderr)
+    if errors:
+        raise BuildError("\n  ".join(["FLASH_EXT_STRICT=1 rejects these kernels:", *errors]))
+
+
+def _publish(built: Path) -> Path:
+    """Replaces by renaming: writing into a library would crash the processes that have it loaded."""
+    published = ROOT / NATIVE_DIR / built.name
+    published.parent.mkdir(exist_ok=True)
+    partial = published.with_name(f".{built.name}.{os.getpid()}")
+    shutil.copy2(built, partial)
+    return partial.replace(published)

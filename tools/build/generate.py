@@ -1,0 +1,57 @@
+"""Writes csrc/attention/instances/ from the table: `python -m tools.build.generate`."""
+
+from pathlib import Path
+
+from . import ROOT
+from .table import DTYPES, HEAD_DIMS, INSTANCE_DIR, INSTANCES, PASSES, Instance
+
+BANNER = "// Generated from tools/build/table.py by `python -m tools.build.generate`. Do not edit.\n"
+
+
+def instance_text(instance: Instance) -> str:
+    directory, direction = instance.family.directory, PASSES[instance.pass_name]
+    arguments = f"DType::{DTYPES[instance.dtype]}, {instance.head_dims.qk}, {instance.head_dims.v}"
+    return f"""{BANNER}#include "attention/{directory}/{direction}_launch.cuh"
+
+namespace flash_ext::attention {{
+static const Registration kInstance = {directory}::register_{direction}<{arguments}>();
+}}  // namespace flash_ext::attention
+"""
+
+
+def table_header_text() -> str:
+    rows = "".join(f"    {{{dims.qk}, {dims.v}}},\n" for dims in HEAD_DIMS)
+    return f"""{BANNER}#pragma once
+
+#include "attention/model/head_dims.h"
+
+namespace flash_ext::attention {{
+
+// clang-format off
+inline constexpr HeadDims kKernelHeadDims[] = {{
+{rows}}};
+// clang-format on
+
+}}  // namespace flash_ext::attention
+"""
+
+
+def generated_files() -> dict[Path, str]:
+    """The text of every generated file, by its path in the repository."""
+    files = {instance.source: instance_text(instance) for instance in INSTANCES}
+    return files | {INSTANCE_DIR / "table.h": table_header_text()}
+
+
+def write_generated_files(root: Path) -> None:
+    """Leaves current files untouched, so that they are not compiled again."""
+    wanted = {root / path: text for path, text in generated_files().items()}
+    for path in (root / INSTANCE_DIR).iterdir():
+        if path not in wanted and path.is_file() and path.read_bytes().startswith(BANNER.encode()):
+            path.unlink()
+    for path, text in wanted.items():
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+
+
+if __name__ == "__main__":
+    write_generated_files(ROOT)

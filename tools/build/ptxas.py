@@ -1,0 +1,36 @@
+"""Reads `ptxas -v` reports for what silently makes a kernel slow."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+# Serialized wgmma, a wait or arrive that ptxas added, and a register split that it did not apply.
+PIPELINE_FAULT = re.compile(r"Potential Performance Loss|is injected|setmaxnreg.*ignored")
+SPILL = re.compile(
+    r"Function properties for (?P<function>\S+)\s+"
+    r"\d+ bytes stack frame, (?P<stores>\d+) bytes spill stores, (?P<loads>\d+) bytes spill loads"
+)
+SPILL_FREE_DIR = Path("csrc/attention")
+
+
+@dataclass(frozen=True)
+class Finding:
+    source: Path
+    message: str
+    fails_strict_build: bool
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.message}"
+
+
+def findings_in(source: Path, report: str) -> list[Finding]:
+    faults = [line.strip() for line in report.splitlines() if PIPELINE_FAULT.search(line)]
+    spills = [
+        f"{spill['stores']} bytes of spill stores and {spill['loads']} of loads in {spill['function']}"
+        for spill in SPILL.finditer(report)
+        if int(spill["stores"]) or int(spill["loads"])
+    ]
+    return [
+        *(Finding(source, fault, fails_strict_build=True) for fault in faults),
+        *(Finding(source, spill, source.is_relative_to(SPILL_FREE_DIR)) for spill in spills),
+    ]

@@ -1,0 +1,69 @@
+"""The one table of attention kernels. After changing it, run `python -m tools.build.generate`."""
+
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+
+class HeadDims(NamedTuple):
+    qk: int
+    v: int
+
+    @property
+    def name(self) -> str:
+        """The spelling in file names and in FLASH_EXT_HEAD_DIMS."""
+        return str(self.qk) if self.qk == self.v else f"{self.qk}_{self.v}"
+
+
+@dataclass(frozen=True)
+class Family:
+    """The attention kernels of one architecture."""
+
+    arch: int
+    directory: str  # under csrc/attention; also the C++ namespace
+    dtypes: tuple[str, ...]
+    nvcc_flags: tuple[str, ...]
+
+
+ARCHS = (75, 80, 90)
+HEAD_DIMS = (
+    HeadDims(64, 64),
+    HeadDims(96, 96),
+    HeadDims(128, 128),
+    HeadDims(192, 128),
+    HeadDims(192, 192),
+    HeadDims(256, 256),
+)
+DTYPES = {"fp16": "kFloat16", "bf16": "kBFloat16"}
+PASSES = {"fwd": "forward", "bwd": "backward"}
+FAMILIES = (
+    Family(
+        arch=90,
+        directory="sm90",
+        dtypes=("fp16", "bf16"),
+        nvcc_flags=("-gencode=arch=compute_90a,code=sm_90a", "-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"),
+    ),
+)
+
+INSTANCE_DIR = Path("csrc/attention/instances")
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One translation unit."""
+
+    family: Family
+    pass_name: str
+    head_dims: HeadDims
+    dtype: str
+
+    @property
+    def source(self) -> Path:
+        name = f"{self.pass_name}_hdim{self.head_dims.name}_{self.dtype}_sm{self.family.arch}.cu"
+        return INSTANCE_DIR / name
+
+
+INSTANCES = tuple(
+    Instance(family, *choice) for family in FAMILIES for choice in product(PASSES, HEAD_DIMS, family.dtypes)
+)

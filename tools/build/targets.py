@@ -1,0 +1,103 @@
+"""The three native libraries: their sources, and the command that compiles or links each."""
+
+import sysconfig
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import ROOT
+from .dependencies import OLDEST_TORCH, host_module_includes, require_cutlass, require_torch
+from .settings import Settings
+from .table import INSTANCE_DIR
+from .toolchain import compiler_launcher, require_cxx, require_nvcc
+
+COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-Icsrc")
+HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
+WARNING_FLAGS = ("-Wall", "-Wextra")
+KERNEL_FLAGS = ("--expt-relaxed-constexpr", "--ptxas-options=-v", "--fatbin-options=-compress-all")
+# A CPU build of torch lacks it, and may still compile the CUDA library.
+CUDA_TORCH_SYMBOL = "aoti_torch_get_current_cuda_stream"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A source file, relative to the repository, and its compiler with flags."""
+
+    source: Path
+    command: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Library:
+    file_name: str
+    units: Sequence[Unit]
+    linker: Sequence[str]
+    link_flags: Sequence[str] = ()  # after the objects
+
+
+def libraries(settings: Settings, env: Mapping[str, str]) -> list[Library]:
+    torch, cxx = require_torch(env), require_cxx(env)
+    compile_cxx = [*compiler_launcher(env), *cxx, *COMMON_FLAGS, *HOST_FLAGS, *WARNING_FLAGS]
+    planner = _units("attention/plan/*.cpp", compile_cxx)
+    schemas = Library(
+        "libflash_ext_schemas.so",
+        _units("bindings/schemas/*.cpp", [*compile_cxx, *_torch_flags(torch)]),
+        cxx,
+        _torch_link_flags(torch),
+    )
+    host = Library(
+        "_host" + sysconfig.get_config_var("EXT_SUFFIX"),
+        planner + _units("host_module.cpp", [*compile_cxx, *_system_includes(*host_module_includes(torch))]),
+        cxx,
+    )
+    cuda = [_cuda_library(settings, env, torch, planner)] if settings.archs else []
+    return [library for library in (*cuda, schemas, host) if library.units]
+
+
+def gencode_flags(archs: Sequence[int]) -> list[str]:
+    """Machine code for each architecture, and the newest one's PTX for GPUs newer still."""
+    flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+    return [*flags, f"-gencode=arch=compute_{max(archs)},code=compute_{max(archs)}"]
+
+
+def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, planner: list[Unit]) -> Library:
+    # nvcc also drives the bindings and the link, because it knows where its toolkit keeps things.
+    nvcc = [require_nvcc(env).path, *([f"-ccbin={require_cxx(env)[-1]}"] if env.get("CXX") else [])]
+    compile_any = [*compiler_launcher(env), *nvcc, *COMMON_FLAGS, _for_host_compiler(HOST_FLAGS)]
+    compile_binding = [*compile_any, _for_host_compiler(WARNING_FLAGS), "-DUSE_CUDA", *_torch_flags(torch)]
+    compile_kernel = [*compile_any, *KERNEL_FLAGS, f"-I{require_cutlass(env).include}", *settings.nvcc_flags]
+
+    instances = [Unit(each.source, [*compile_kernel, *each.family.nvcc_flags]) for each in settings.instances]
+    kernels = _units("**/*.cu", [*compile_kernel, *gencode_flags(settings.archs)])
+    kernels = [unit for unit in kernels if unit.source.parent != INSTANCE_DIR]
+    link_flags = [*_torch_link_flags(torch), "-Xlinker", "--exclude-libs=ALL"]
+    if settings.strict:
+        link_flags += ["-Xlinker", f"--no-undefined,--ignore-unresolved-symbol={CUDA_TORCH_SYMBOL}"]
+    return Library(
+        "libflash_ext_cuda.so",
+        instances + kernels + _units("bindings/cuda/*.cpp", compile_binding) + planner,
+        [*nvcc, "--cudart=static", "--no-device-link"],
+        link_flags,
+    )
+
+
+def _units(pattern: str, command: Sequence[str]) -> list[Unit]:
+    return [Unit(path.relative_to(ROOT), command) for path in sorted((ROOT / "csrc").glob(pattern))]
+
+
+def _for_host_compiler(flags: Sequence[str]) -> str:
+    return "--compiler-options=" + ",".join(flags)
+
+
+def _system_includes(*directories: Path) -> list[str]:
+    return [word for directory in directories for word in ("-isystem", str(directory))]
+
+
+def _torch_flags(torch: Path) -> list[str]:
+    major, minor = OLDEST_TORCH
+    return [f"-DTORCH_TARGET_VERSION=0x{major:02x}{minor:02x}{0:012x}", *_system_includes(torch / "include")]
+
+
+def _torch_link_flags(torch: Path) -> list[str]:
+    # No rpath: `import torch` has loaded these by then. libtorch brings in libtorch_cuda where there is one.
+    return [f"-L{torch / 'lib'}", "-Xlinker", "--no-as-needed", "-ltorch", "-ltorch_cpu"]
