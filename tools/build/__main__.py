@@ -7,6 +7,7 @@ from pathlib import Path
 
 from . import BuildError
 from .driver import build_in_place, compile_sources
+from .settings import read_settings
 
 
 def main() -> None:
@@ -14,10 +15,11 @@ def main() -> None:
     parser.add_argument("sources", nargs="*", type=Path, help="only compile these, and print ptxas's report")
     sources = parser.parse_args().sources
     try:
+        settings = read_settings(os.environ)
         if sources:
-            compile_sources(os.environ, sources)
+            compile_sources(settings, os.environ, sources)
         else:
-            build_in_place(os.environ)
+            build_in_place(settings, os.environ)
     except BuildError as error:
         sys.exit(f"error: {error}")
 

@@ -1,6 +1,5 @@
 """Finds the headers and libraries of torch, pybind11 and CUTLASS, without importing any of them."""
 
-import os
 import re
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from . import ROOT, BuildError
 
 OLDEST_TORCH = (2, 10)
 TORCH_REQUIREMENT = f"torch>={OLDEST_TORCH[0]}.{OLDEST_TORCH[1]}"
+PYBIND11_REQUIREMENT = "pybind11>=2.12"
 CUTLASS_REQUIREMENT = (ROOT / "third_party/cutlass.txt").read_text().strip()
 
 
@@ -24,12 +24,12 @@ class Cutlass:
 
 
 def find_torch(env: Mapping[str, str]) -> Path | None:
-    """The directory of a torch package. The ABI is stable, so any recent one will do."""
-    directory = _package_dir("torch") or _torch_outside_isolation(env)
+    """The directory of the torch package."""
+    directory = package_dir("torch", env)
     if directory is None:
         return None
-    version = re.search(r"__version__ = ['\"]((\d+)\.(\d+)[^'\"]*)", (directory / "version.py").read_text())
-    if version and (int(version[2]), int(version[3])) < OLDEST_TORCH:
+    version = re.search(r"__version__ = ['\"]([^'\"]+)", (directory / "version.py").read_text())
+    if version and _release(version[1]) < OLDEST_TORCH:
         # Stopping here also keeps pip from replacing it.
         raise BuildError(f"{directory} is torch {version[1]}; upgrade to {TORCH_REQUIREMENT} first")
     return directory
@@ -42,22 +42,34 @@ def require_torch(env: Mapping[str, str]) -> Path:
     return directory
 
 
-def host_module_includes(torch: Path) -> list[Path]:
-    python = Path(sysconfig.get_path("include"))
+def find_pybind11(env: Mapping[str, str]) -> Path | None:
+    """An include directory. torch's wheels ship a recent pybind11, which spares a download."""
+    for directory in filter(None, (package_dir(name, env) for name in ("torch", "pybind11"))):
+        if (directory / "include/pybind11/pybind11.h").exists():
+            return directory / "include"
+    return None
+
+
+def require_host_module_includes(env: Mapping[str, str]) -> list[Path]:
+    python, pybind11 = Path(sysconfig.get_path("include")), find_pybind11(env)
     if not (python / "Python.h").exists():
         raise BuildError(f"{python} lacks Python.h; install Python's headers (Debian: python3-dev)")
-    # torch ships pybind11's headers too, which spares an offline build that package.
-    return [python, (_package_dir("pybind11") or torch) / "include"]
+    if pybind11 is None:
+        raise BuildError(f"pybind11 was not found; run `pip install '{PYBIND11_REQUIREMENT}'`")
+    return [python, pybind11]
 
 
 def find_cutlass(env: Mapping[str, str], root: Path = ROOT) -> Cutlass | None:
     if given := env.get("CUTLASS_PATH"):
-        cutlass = _cutlass_in(Path(given).resolve())
-        if cutlass is None:
-            raise BuildError(f"CUTLASS_PATH={given} does not hold include/cutlass/version.h")
-        return cutlass
-    wheel = _package_dir("cutlass_library")
-    return _cutlass_in(root / "third_party/cutlass") or (_cutlass_in(wheel / "source") if wheel else None)
+        if cutlass := _cutlass_in(Path(given).resolve()):
+            return cutlass
+        raise BuildError(f"CUTLASS_PATH={given} does not hold include/cutlass/version.h")
+    if checkout := _cutlass_in(root / "third_party/cutlass"):
+        return checkout
+    # An older wheel was installed for something else, so it is passed over.
+    package = package_dir("cutlass_library", env)
+    wheel = _cutlass_in(package / "source") if package else None
+    return wheel if wheel and _release(wheel.version) >= _release(CUTLASS_REQUIREMENT) else None
 
 
 def require_cutlass(env: Mapping[str, str]) -> Cutlass:
@@ -70,6 +82,18 @@ def require_cutlass(env: Mapping[str, str]) -> Cutlass:
     return cutlass
 
 
+def package_dir(name: str, env: Mapping[str, str]) -> Path | None:
+    """Also sees the user's packages from pip's isolated build, which saves fetching several GB of torch."""
+    if spec := find_spec(name):
+        origin = spec.origin
+    else:
+        # pip runs the user's own interpreter, and hides its packages through these two variables.
+        unhidden = {key: value for key, value in env.items() if key not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+        script = f"from importlib.util import find_spec; s = find_spec({name!r}); print(s and s.origin or '')"
+        origin = subprocess.check_output([sys.executable, "-c", script], env=unhidden, text=True).strip()
+    return Path(origin).parent if origin else None
+
+
 def _cutlass_in(directory: Path) -> Cutlass | None:
     header = directory / "include/cutlass/version.h"
     if not header.exists():
@@ -78,21 +102,6 @@ def _cutlass_in(directory: Path) -> Cutlass | None:
     return Cutlass(directory / "include", ".".join(parts))
 
 
-def _package_dir(name: str) -> Path | None:
-    spec = find_spec(name)
-    return Path(spec.origin).parent if spec and spec.origin else None
-
-
-def _torch_outside_isolation(env: Mapping[str, str]) -> Path | None:
-    """The user's torch, which an isolated build hides. Using it saves a download of several GB."""
-    # pip hides it through these variables; other installers build in an environment of their own.
-    unhidden = {name: value for name, value in env.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
-    active = [f"{env[name]}/bin/python" for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if env.get(name)]
-    script = "from importlib.util import find_spec; print(find_spec('torch').origin or '')"
-    for python in filter(os.path.exists, [sys.executable, *active]):
-        answer = subprocess.run(
-            [python, "-c", script], env=unhidden, capture_output=True, text=True, check=False
-        )
-        if origin := answer.stdout.strip():
-            return Path(origin).parent
-    return None
+def _release(version: str) -> tuple[int, ...]:
+    """(major, minor)"""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

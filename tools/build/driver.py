@@ -14,18 +14,17 @@ from . import ROOT, BuildError
 from .dependencies import require_cutlass
 from .ninja_file import ninja_text, object_of, report_of
 from .ptxas import findings_in
-from .settings import Settings, read_settings
+from .settings import Settings
 from .targets import Library, libraries
 from .toolchain import require_ninja, require_nvcc
 
 NATIVE_DIR = Path("flash_ext/_native")
 
 
-def build_in_place(env: Mapping[str, str]) -> list[Path]:
+def build_in_place(settings: Settings, env: Mapping[str, str]) -> list[Path]:
     """Brings flash_ext/_native/ up to date. Returns the files that a wheel needs from it."""
-    settings = read_settings(env)
     targets = libraries(settings, env)
-    print(f"flash_ext: {_summary(settings)}", flush=True)
+    print(summary(settings), flush=True)
     with _locked(settings.build_dir):
         _run_ninja(settings, env, targets, goals=[])
         _check_reports(settings, [unit.source for library in targets for unit in library.units])
@@ -34,14 +33,13 @@ def build_in_place(env: Mapping[str, str]) -> list[Path]:
         return [_publish(path) for path in (*(settings.build_dir / t.file_name for t in targets), facts)]
 
 
-def compile_sources(env: Mapping[str, str], paths: Sequence[Path]) -> None:
+def compile_sources(settings: Settings, env: Mapping[str, str], paths: Sequence[Path]) -> None:
     """Compiles some files as a build would and prints their reports. Links nothing."""
-    settings = read_settings(env)
     targets = libraries(settings, env)
     known = {ROOT / unit.source: unit.source for library in targets for unit in library.units}
     for path in paths:
         if path.resolve() not in known:
-            raise BuildError(f"{path} is not a source of this build ({_summary(settings)})")
+            raise BuildError(f"{path} is not a source of this build\n{summary(settings)}")
     sources = [known[path.resolve()] for path in paths]
     with _locked(settings.build_dir):
         _run_ninja(settings, env, targets, [object_of(source, settings.build_dir) for source in sources])
@@ -63,11 +61,11 @@ def build_facts(settings: Settings, env: Mapping[str, str]) -> dict[str, object]
     }
 
 
-def _summary(settings: Settings) -> str:
+def summary(settings: Settings) -> str:
     if not settings.archs:
-        return f"CPU path only, without CUDA kernels: {settings.no_cuda_reason}"
+        return f"flash_ext gets the CPU path only, no CUDA kernels: {settings.no_cuda_reason}"
     archs = ", ".join(f"sm_{arch}" for arch in settings.archs)
-    return f"CUDA kernels for {archs}; {len(settings.instances)} attention instances; {settings.jobs} jobs"
+    return f"flash_ext gets CUDA kernels for {archs}, with {len(settings.instances)} attention instances"
 
 
 @contextmanager

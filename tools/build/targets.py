@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import ROOT
-from .dependencies import OLDEST_TORCH, host_module_includes, require_cutlass, require_torch
+from .dependencies import OLDEST_TORCH, require_cutlass, require_host_module_includes, require_torch
 from .settings import Settings
 from .table import INSTANCE_DIR
 from .toolchain import compiler_launcher, require_cxx, require_nvcc
@@ -38,6 +38,7 @@ class Library:
 def libraries(settings: Settings, env: Mapping[str, str]) -> list[Library]:
     torch, cxx = require_torch(env), require_cxx(env)
     compile_cxx = [*compiler_launcher(env), *cxx, *COMMON_FLAGS, *HOST_FLAGS, *WARNING_FLAGS]
+    compile_module = [*compile_cxx, *_system_includes(*require_host_module_includes(env))]
     planner = _units("attention/plan/*.cpp", compile_cxx)
     schemas = Library(
         "libflash_ext_schemas.so",
@@ -47,7 +48,7 @@ def libraries(settings: Settings, env: Mapping[str, str]) -> list[Library]:
     )
     host = Library(
         "_host" + sysconfig.get_config_var("EXT_SUFFIX"),
-        planner + _units("host_module.cpp", [*compile_cxx, *_system_includes(*host_module_includes(torch))]),
+        planner + _units("host_module.cpp", compile_module),
         cxx,
     )
     cuda = [_cuda_library(settings, env, torch, planner)] if settings.archs else []

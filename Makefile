@@ -1,0 +1,46 @@
+# `make demo` and `make test` do all set-up themselves. docs/building.md lists the settings.
+
+PYTHON ?= python3
+VENV ?= .venv
+# What pip is asked for when there is no torch yet: the version that CI tests.
+TORCH ?= torch==2.13.0
+
+python := $(VENV)/bin/python
+pip_install := $(python) -m pip install --quiet
+
+ifeq ($(FLASH_EXT_ARCHS)$(TORCH_CUDA_ARCH_LIST)$(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
+export FLASH_EXT_ARCHS := none
+no_gpu := yes
+endif
+
+.PHONY: demo test lint native
+
+demo: native
+	$(pip_install) .
+	$(python) -m flash_ext
+
+test: native
+	$(pip_install) ".[test]"
+	$(python) -m pytest $(PYTEST_FLAGS)
+
+lint: native
+	$(pip_install) ".[test,lint]"
+	$(python) -m ruff check
+	$(python) -m ruff format --check
+	$(python) -m mypy
+	find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu' | \
+	  xargs $(VENV)/bin/clang-format --dry-run --Werror
+
+# pip would compile this too, but without showing progress.
+native: | $(python)
+	$(if $(no_gpu),@echo "No GPU was found: skipping the CUDA build. Everything runs on the CPU path.")
+	@$(python) -m pip show --quiet torch 2>/dev/null || $(python) -m pip install $(TORCH)
+	$(pip_install) ninja
+ifneq ($(FLASH_EXT_ARCHS),none)
+	$(pip_install) --no-deps -r third_party/cutlass.txt
+endif
+	$(python) -m tools.build
+
+# It sees the packages of $(PYTHON), so a torch that is there is used, not fetched again.
+$(python):
+	$(PYTHON) -m venv --system-site-packages $(VENV)
