@@ -41,6 +41,6 @@ ifneq ($(FLASH_EXT_ARCHS),none)
 endif
 	$(python) -m tools.build
 
-# It sees the packages of $(PYTHON), so a torch that is there is used, not fetched again.
+# A torch that $(PYTHON) has is shared, not fetched again.
 $(python):
-	$(PYTHON) -m venv --system-site-packages $(VENV)
+	$(PYTHON) -m venv $(VENV) $(shell $(PYTHON) -m pip show -q torch 2>/dev/null && echo --system-site-packages)

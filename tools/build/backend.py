@@ -2,28 +2,17 @@
 
 import os
 import sys
-from collections.abc import Mapping
 
 from setuptools.build_meta import *  # noqa: F403
 
-from . import BuildError, dependencies
+from . import BuildError
+from .dependencies import missing_requirements
 from .settings import read_settings
-
-
-def missing_requirements(env: Mapping[str, str]) -> list[str]:
-    missing = []
-    if dependencies.find_torch(env) is None:
-        missing.append(dependencies.TORCH_REQUIREMENT)
-    if dependencies.find_pybind11(env) is None:
-        missing.append(dependencies.PYBIND11_REQUIREMENT)
-    if read_settings(env).archs and dependencies.find_cutlass(env) is None:
-        missing.append(dependencies.CUTLASS_REQUIREMENT)
-    return missing
 
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:  # type: ignore[no-redef]
     try:
-        return missing_requirements(os.environ)
+        return missing_requirements(os.environ, cuda=bool(read_settings(os.environ).archs))
     except BuildError as error:
         sys.exit(f"error: {error}")
 

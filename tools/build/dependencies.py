@@ -23,6 +23,13 @@ class Cutlass:
     version: str
 
 
+def missing_requirements(env: Mapping[str, str], *, cuda: bool) -> list[str]:
+    """What an isolated build has to fetch."""
+    finders = {TORCH_REQUIREMENT: find_torch, PYBIND11_REQUIREMENT: find_pybind11}
+    missing = [requirement for requirement, find in finders.items() if find(env) is None]
+    return [*missing, CUTLASS_REQUIREMENT] if cuda and find_cutlass(env) is None else missing
+
+
 def find_torch(env: Mapping[str, str]) -> Path | None:
     """The directory of the torch package."""
     directory = package_dir("torch", env)
@@ -59,12 +66,12 @@ def require_host_module_includes(env: Mapping[str, str]) -> list[Path]:
     return [python, pybind11]
 
 
-def find_cutlass(env: Mapping[str, str], root: Path = ROOT) -> Cutlass | None:
+def find_cutlass(env: Mapping[str, str]) -> Cutlass | None:
     if given := env.get("CUTLASS_PATH"):
         if cutlass := _cutlass_in(Path(given).resolve()):
             return cutlass
         raise BuildError(f"CUTLASS_PATH={given} does not hold include/cutlass/version.h")
-    if checkout := _cutlass_in(root / "third_party/cutlass"):
+    if checkout := _cutlass_in(ROOT / "third_party/cutlass"):
         return checkout
     # An older wheel was installed for something else, so it is passed over.
     package = package_dir("cutlass_library", env)

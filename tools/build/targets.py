@@ -65,25 +65,26 @@ def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, plann
     # nvcc also drives the bindings and the link, because it knows where its toolkit keeps things.
     nvcc = [require_nvcc(env).path, *([f"-ccbin={require_cxx(env)[-1]}"] if env.get("CXX") else [])]
     compile_any = [*compiler_launcher(env), *nvcc, *COMMON_FLAGS, _for_host_compiler(HOST_FLAGS)]
-    compile_binding = [*compile_any, _for_host_compiler(WARNING_FLAGS), "-DUSE_CUDA", *_torch_flags(torch)]
+    compile_host = [*compile_any, _for_host_compiler(WARNING_FLAGS)]
+    compile_binding = [*compile_host, "-DUSE_CUDA", *_torch_flags(torch)]
     compile_kernel = [*compile_any, *KERNEL_FLAGS, f"-I{require_cutlass(env).include}", *settings.nvcc_flags]
 
-    instances = [Unit(each.source, [*compile_kernel, *each.family.nvcc_flags]) for each in settings.instances]
-    kernels = _units("**/*.cu", [*compile_kernel, *gencode_flags(settings.archs)])
-    kernels = [unit for unit in kernels if unit.source.parent != INSTANCE_DIR]
+    units = [
+        *(Unit(each.source, [*compile_kernel, *each.family.nvcc_flags]) for each in settings.instances),
+        *_units("**/*.cu", [*compile_kernel, *gencode_flags(settings.archs)], skip=[INSTANCE_DIR]),
+        *_units("*/**/*.cpp", compile_host, skip=[Path("csrc/bindings"), Path("csrc/attention/plan")]),
+        *_units("bindings/cuda/*.cpp", compile_binding),
+        *planner,
+    ]
     link_flags = [*_torch_link_flags(torch), "-Xlinker", "--exclude-libs=ALL"]
     if settings.strict:
         link_flags += ["-Xlinker", f"--no-undefined,--ignore-unresolved-symbol={CUDA_TORCH_SYMBOL}"]
-    return Library(
-        "libflash_ext_cuda.so",
-        instances + kernels + _units("bindings/cuda/*.cpp", compile_binding) + planner,
-        [*nvcc, "--cudart=static", "--no-device-link"],
-        link_flags,
-    )
+    return Library("libflash_ext_cuda.so", units, [*nvcc, "--cudart=static", "--no-device-link"], link_flags)
 
 
-def _units(pattern: str, command: Sequence[str]) -> list[Unit]:
-    return [Unit(path.relative_to(ROOT), command) for path in sorted((ROOT / "csrc").glob(pattern))]
+def _units(pattern: str, command: Sequence[str], skip: Sequence[Path] = ()) -> list[Unit]:
+    sources = sorted(path.relative_to(ROOT) for path in (ROOT / "csrc").glob(pattern))
+    return [Unit(source, command) for source in sources if not any(map(source.is_relative_to, skip))]
 
 
 def _for_host_compiler(flags: Sequence[str]) -> str:
