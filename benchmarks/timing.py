@@ -27,7 +27,7 @@ REST_SECONDS = 10e-3
 MAX_BURST_CALLS = 256
 # The spin kernel counts cycles. GPUs are no faster than this, so a spin lasts at least as long as asked.
 SPIN_CYCLES_PER_SECOND = 3e9
-MIN_SPIN_SECONDS = 0.3e-3
+MIN_SPIN_SECONDS = 0.5e-3
 BURST_ATTEMPTS = 6
 
 
@@ -83,12 +83,14 @@ class _BurstTimer:
         self._burst_calls, self._spin_seconds = 1, 4 * MIN_SPIN_SECONDS
         call_seconds = self.measure()
         self._burst_calls = min(max(round(BURST_SECONDS / max(call_seconds, 1e-7)), 1), MAX_BURST_CALLS)
-        self._spin_seconds = MIN_SPIN_SECONDS + self._burst_calls * self._host_call_seconds
+        self._fit_spin()
 
     def measure(self) -> float:
         """Device seconds a call, from a burst that was wholly queued before it began."""
         for attempt in range(BURST_ATTEMPTS):
             call_seconds, host_was_ahead = self._run_burst()
+            if host_was_ahead:
+                self._fit_spin()
             if host_was_ahead or not self._may_retry:
                 return call_seconds
             self._spin_seconds *= 2
@@ -98,6 +100,10 @@ class _BurstTimer:
         warnings.warn(f"{self.name} waits for the GPU, so its time includes host time", stacklevel=2)
         self._may_retry, self._spin_seconds = False, MIN_SPIN_SECONDS
         return call_seconds
+
+    def _fit_spin(self) -> None:
+        """A spin is also a rest, so no contender gets a longer one than it needs."""
+        self._spin_seconds = MIN_SPIN_SECONDS + self._burst_calls * self._host_call_seconds
 
     def _run_burst(self) -> tuple[float, bool]:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -1,0 +1,1 @@
+"""Attention beside cuDNN, FlashAttention-2 and FlashAttention-3."""

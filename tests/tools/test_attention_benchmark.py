@@ -1,0 +1,233 @@
+"""The attention benchmark from end to end, with real results on CPU and made-up times."""
+
+import importlib.machinery
+import json
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+
+from benchmarks import timing
+from benchmarks.attention import __main__ as dense
+from benchmarks.attention import accuracy, contenders, details
+from benchmarks.attention.cases import DENSE_CASES, Case, select_cases
+from benchmarks.attention.contenders import CUDNN, FA2, FA3, OURS, eager
+from benchmarks.attention.measure import Row, measure_row, pass_call
+from benchmarks.attention.report import BEST_PEER, Run, speedup, summary
+
+SMALL = Case.parse("small", "2 x 48 x 4/2 x 16, causal", 1.25)
+SECONDS = {
+    OURS: 1.0,
+    FA3: 0.9,
+    CUDNN: 1.5,
+    FA2: 2.0,
+    "default": 1.0,
+    "precise_grad": 1.03,
+    "deterministic": 1.2,
+}
+
+
+@pytest.fixture(autouse=True)
+def _made_up_times(monkeypatch):
+    def seconds(timed):
+        for calls in timed.values():
+            for call in [calls] if callable(calls) else calls:
+                call()
+        return {name: SECONDS.get(name, 1.0) * 1e-3 for name in timed}
+
+    monkeypatch.setattr(timing, "device_seconds", seconds)
+    monkeypatch.setattr(timing, "host_seconds", seconds)
+    monkeypatch.setattr(timing, "rotation_count", lambda _: 2)
+
+
+@pytest.fixture
+def install_fa3(monkeypatch):
+    """Starts with no FA3, and gives a function that installs a stand-in under a module name."""
+
+    def install(name):
+        module = types.ModuleType(name)
+        module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+        module.flash_attn_func = lambda q, k, v, softmax_scale=None, causal=False: eager(q, k, v, causal)
+        monkeypatch.setitem(sys.modules, name, module)
+
+    for name in (contenders.FULL_FA3_MODULE, contenders.FORWARD_FA3_MODULE):
+        monkeypatch.setitem(sys.modules, name, None)
+    contenders._fa3_function.cache_clear()
+    yield install
+    contenders._fa3_function.cache_clear()
+
+
+@pytest.fixture
+def run_dense(monkeypatch, tmp_path, install_fa3):
+    """Runs the command as if the CPU were a GPU of the given capability, and reads back what it saved."""
+
+    def run(*argv, capability=(9, 0)):
+        path = tmp_path / "run.json"
+        with monkeypatch.context() as patch:
+            patch.setattr(dense, "DEVICE", "cpu")
+            patch.setattr(dense, "DENSE_CASES", [SMALL])
+            patch.setattr(contenders, "sdpa_limited_to", lambda _: contenders.sdpa)
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            patch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+            status = dense.main([*argv, "--out", str(path)])
+        return status, Run.load(path)
+
+    return run
+
+
+def test_shapes_read_back_as_written():
+    case = Case.parse("", "2 x 7392/128 x 32/8 x 192/128")
+    assert (case.q_len, case.k_len, case.heads, case.kv_heads, case.qk_dim, case.v_dim) == (
+        7392,
+        128,
+        32,
+        8,
+        192,
+        128,
+    )
+    assert case.shape == "2 x 7392/128 x 32/8 x 192/128"
+    assert len({case.shape for case in DENSE_CASES}) == 28
+
+
+@pytest.mark.parametrize("shape", ["2x64x4", "0x64x4x64", "1x64x6/4x64", "1x64/32x4x64,causal"])
+def test_bad_shapes_are_refused(shape):
+    with pytest.raises(ValueError, match=shape):
+        Case.parse("", shape)
+
+
+def test_flops_count_half_the_square_when_causal():
+    case = Case.parse("", "2 x 10 x 3 x 192/128, causal")
+    assert [case.flops(which) for which in ("forward", "backward", "both")] == [
+        600 * 320,
+        600 * 832,
+        600 * 1152,
+    ]
+
+
+def test_rows_are_chosen_by_name_or_shape():
+    assert [case.name for case in select_cases(["ltx", "x 72"])] == ["SigLIP", "LTX self", "LTX cross"]
+    assert [case.qk_dim for case in details.COST_CASES] == [64, 64, 128, 128, 256, 256]
+    with pytest.raises(ValueError, match="no row matches 'fluxx'"):
+        select_cases(["fluxx"])
+
+
+def test_backward_repeats_no_forward_and_accumulates_nothing():
+    leaves = []
+
+    def attend(q, k, v, causal):
+        leaves.append(q)
+        return eager(q, k, v, causal)
+
+    call = pass_call(attend, SMALL.random_inputs("cpu"), True, "backward")
+    assert torch.equal(call()["dq"], call()["dq"])
+    assert len(leaves) == 1 and leaves[0].grad is None
+
+
+@pytest.mark.parametrize("poison", [0.0, torch.nan])
+def test_a_wrong_result_is_located_and_not_timed(poison):
+    def wrong(q, k, v, causal):
+        out = eager(q, k, v, causal).clone()
+        out[1, 40, 2] = poison
+        return out
+
+    row = measure_row(SMALL, "forward", {"wrong": wrong, "right": eager}, "cpu")
+    assert list(row.seconds) == ["right"]
+    assert row.failures["wrong"].endswith("off SDPA's in batch 1, head 2")
+
+
+def test_a_wrong_gradient_is_caught():
+    def wrong(q, k, v, causal):
+        k.register_hook(lambda grad: grad * 1.05)
+        return eager(q, k, v, causal)
+
+    assert "wrong result: dk" in measure_row(SMALL, "backward", {"wrong": wrong}, "cpu").failures["wrong"]
+
+
+def test_the_reason_for_an_sdpa_refusal_comes_from_its_warnings():
+    def refuse(*_):
+        for text in (
+            "Flash attention kernel not used because:",
+            "Widths differ. (Triggered internally at x.cpp)",
+        ):
+            warnings.warn(text, stacklevel=1)
+        raise RuntimeError("No available kernel. Aborting execution.")
+
+    assert measure_row(SMALL, "forward", {FA2: refuse}, "cpu").failures == {FA2: "Widths differ."}
+
+
+def test_the_summary_is_geometric_and_says_how_many_rows_it_covers():
+    rows = [
+        Row("", "a", 1, {OURS: 1, FA3: 8, CUDNN: 9}),
+        Row("", "b", 1, {OURS: 2, FA3: 3, CUDNN: 1}),
+        Row("", "c", 1, {CUDNN: 1}),
+    ]
+    assert summary(rows, BEST_PEER).endswith("geometric mean 2.000 over 2 of 3 rows, worst 0.500 (b)")
+    assert summary(rows, FA2) is None
+
+
+def test_forward_only_fa3_runs_forward_and_is_estimated_backward(run_dense, install_fa3, tmp_path):
+    install_fa3(contenders.FORWARD_FA3_MODULE)
+    status, run = run_dense()
+    (forward,), (backward,) = run.passes["forward"], run.passes["backward"]
+    assert status == 0 and not forward.failures and not backward.failures
+    assert (forward.estimated, speedup(forward, BEST_PEER)) == ([], pytest.approx(0.9))
+    assert (backward.estimated, speedup(backward, BEST_PEER)) == ([FA3], pytest.approx(1.5 / 1.25))
+    assert "marks an estimate" in (tmp_path / "run.md").read_text()
+
+
+def test_a_full_fa3_is_not_estimated(run_dense, install_fa3):
+    install_fa3(contenders.FULL_FA3_MODULE)
+    (row,) = run_dense("--pass", "backward")[1].passes["backward"]
+    assert (row.estimated, row.seconds[FA3]) == ([], pytest.approx(0.9e-3))
+
+
+def test_without_fa3_or_hopper_the_table_says_why(run_dense, tmp_path):
+    status, run = run_dense("--shapes", "1x32/16x2x16/8", capability=(8, 0))
+    assert status == 0 and all(FA3 not in row.seconds for rows in run.passes.values() for row in rows)
+    assert (
+        "FA3 has no figure for any row: not installed (pip install fa3-fwd)"
+        in (tmp_path / "run.md").read_text()
+    )
+
+
+def test_our_own_failure_sets_the_exit_status(run_dense, monkeypatch):
+    monkeypatch.setattr(contenders, "ours", lambda q, k, v, causal: torch.zeros_like(q))
+    assert run_dense("--pass", "forward", "--contenders", OURS)[0] == 1
+
+
+def test_a_saved_run_renders_again_and_is_never_replaced(run_dense, tmp_path):
+    run_dense()
+    saved, table, plot = (tmp_path / f"run.{suffix}" for suffix in ("json", "md", "png"))
+    before = saved.read_text(), table.read_text()
+    table.unlink()
+    plot.unlink()
+    assert dense.main(["--render", str(saved)]) == 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit, match="already exists"):
+        run_dense()
+    assert (saved.read_text(), table.read_text()) == before
+
+
+def test_rendering_another_json_is_refused(tmp_path, capsys):
+    (tmp_path / "other.json").write_text(json.dumps({"losses": []}))
+    with pytest.raises(SystemExit):
+        dense.main(["--render", str(tmp_path / "other.json")])
+    assert "as the JSON of an attention benchmark" in capsys.readouterr().err
+
+
+def test_errors_against_fp64_see_bf16_rounding():
+    errors = accuracy.errors_against_fp64(SMALL.random_inputs("cpu"), causal=True)
+    assert not errors.failures
+    assert all(5e-4 < error < 1e-2 for values in errors.values.values() for error in values.values())
+
+
+def test_details_print_every_section(monkeypatch, capsys):
+    monkeypatch.setattr(details, "COST_CASES", [SMALL])
+    monkeypatch.setattr(details, "ACCURACY_CASE", SMALL)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert details.main([], device="cpu") == 0
+    printed = capsys.readouterr().out
+    for expected in ("1.030 (+3.0%)", "1.200 (+20.0%)", "randn + 8, randn + 4", "forward, gradients needed"):
+        assert expected in printed
