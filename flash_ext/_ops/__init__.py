@@ -1,0 +1,1 @@
+"""The ops as PyTorch sees them: their CPU implementations, fakes and autograd formulas."""

@@ -1,0 +1,128 @@
+"""attn_fwd: attention over a batch of sequences of one length."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops.attention import Options, attend
+from . import checks, cuda_support
+from .checks import Sizes
+
+Window = tuple[int | None, int | None]
+
+
+def attn_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    key_range: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    deterministic: bool | None = None,
+    precise_grad: bool = False,
+    layout: str = "bshd",
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q k^T) v, in memory linear in the sequence length.
+
+    Differentiable in q, k, v, bias and sink_logits, and through lse. A query that sees no key gives 0.
+    On CUDA, key_range, mask, bias, alibi_slopes, softcap, sink_logits and dropout raise NotImplementedError.
+
+    Args:
+        q: (batch, Sq, heads, dim), with any strides. fp16 or bf16; on the CPU also fp32 or fp64.
+        k: (batch, Sk, kv_heads, dim), where kv_heads divides heads.
+        v: (batch, Sk, kv_heads, v_dim). Both dims are 1 to 256.
+        causal: query i sees key j when j <= i + Sk - Sq, so the last query sees every key.
+        scale: 1 / sqrt(dim) by default.
+        window: (left, right), inclusive and aligned as causal is. None or -1 leaves a side unbounded.
+        key_range: int32 (batch or 1, Sq, 2). Query i sees keys lo <= j < hi.
+        mask: bool, broadcastable to (batch, heads, Sq, Sk). True is visible.
+        bias: broadcastable likewise, added after scale and softcap.
+        alibi_slopes: fp32 (heads,) or (batch, heads). Adds -slope * abs(i + Sk - Sq - j).
+        softcap: scores become softcap * tanh(score / softcap).
+        sink_logits: (heads,). One more logit in each row's softmax, with no value.
+        dropout_p: the share of weights to drop, rounded to a multiple of 1/256.
+        dropout_seed: an int64 tensor of one element, by default drawn from torch's generator.
+        deterministic: bitwise repeatable gradients. None follows torch.use_deterministic_algorithms.
+        precise_grad: keeps dq accurate when keys and values have large common offsets.
+        layout: "bshd" as above, or "bhsd" for (batch, heads, seq, dim).
+        return_lse: also return each row's log-sum-exp, fp32 (batch, heads, Sq).
+
+    Returns:
+        out, or (out, lse). out is contiguous and shaped like q, with v_dim last.
+    """
+    q, k, v, options, size = validate(
+        q, k, v, causal, scale, window, key_range, mask, bias, alibi_slopes, softcap, sink_logits,
+        dropout_p, dropout_seed, deterministic, precise_grad, layout, return_lse,
+    )  # fmt: skip
+    on_cuda = q.is_cuda
+    if on_cuda:
+        missing = cuda_support.missing_kernel(options)
+        if missing is not None:
+            raise NotImplementedError(missing)
+        q, k, v, options = cuda_support.fit(q, k, v, options, size)
+    if options.dropout_p and dropout_seed is None:
+        options = options._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
+
+    out, lse = attend(q, k, v, options, deterministic, precise_grad)
+    if on_cuda and size.v_dim % cuda_support.HEAD_DIM_MULTIPLE:
+        out = out[..., : size.v_dim].clone(memory_format=torch.contiguous_format)
+    return (out, lse) if return_lse else out
+
+
+def validate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    key_range: Tensor | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    dropout_p: float,
+    dropout_seed: Tensor | None,
+    deterministic: bool | None,
+    precise_grad: bool,
+    layout: str,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor, Tensor, Options, Sizes]:
+    """Checks attn_fwd's arguments, alike on every device, and puts them in the form that the ops take."""
+    heads_first = checks.heads_first(layout)
+    q, k, v = checks.qkv(q, k, v)
+    size = checks.sizes(q, k, v, heads_first)
+    if not (type(causal) is type(precise_grad) is type(return_lse) is bool):
+        checks.flag("causal", causal)
+        checks.flag("precise_grad", precise_grad)
+        checks.flag("return_lse", return_lse)
+    if deterministic is not None:
+        checks.flag("deterministic", deterministic)
+    left, right = (-1, -1) if window is None else checks.window(window)
+    options = Options(
+        None if key_range is None else checks.key_range(key_range, size, q.device),
+        None if mask is None else checks.per_score("mask", mask, (torch.bool,), size, q.device),
+        None if bias is None else checks.per_score("bias", bias, checks.FLOAT_TYPES, size, q.device),
+        None if alibi_slopes is None else checks.alibi_slopes(alibi_slopes, size, q.device),
+        None if sink_logits is None else checks.sink_logits(sink_logits, size, q.device),
+        None if dropout_seed is None else checks.dropout_seed(dropout_seed, q.device),
+        checks.scale(scale, size.head_dim),
+        left,
+        0 if causal else right,
+        0.0 if softcap is None else checks.number("softcap", softcap, low=0.0),
+        checks.number("dropout_p", dropout_p, 0.0, 1.0),
+        heads_first,
+    )
+    return q, k, v, options, size

@@ -1,0 +1,12 @@
+import pytest
+
+
+@pytest.fixture(params=["forward", "backward"])
+def backward(request):
+    """Runs a test without gradients and with them, so that `-k forward` never starts a backward kernel."""
+    return request.param == "backward"
+
+
+@pytest.fixture(params=[False, True], ids=["full", "causal"])
+def causal(request):
+    return request.param

@@ -1,0 +1,166 @@
+"""Makes inputs, runs attention, and holds the results to the accuracy rule."""
+
+import functools
+import math
+
+import pytest
+import torch
+from support import accuracy
+from support.memory import Guarded, poison_free_memory
+
+import flash_ext
+from flash_ext._ops.library import build_info
+from flash_ext.attention.cuda_support import OPTIONS_WITHOUT_KERNELS
+
+from . import formula
+
+KERNEL_DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+each_kernel = pytest.mark.parametrize("dims", KERNEL_DIMS, ids=lambda dims: "d{}v{}".format(*dims))
+
+_DIFFERENTIABLE_OPTIONS = ("bias", "sink_logits")
+_QUERY_AXES, _KEY_AXES = ("batch", "query", "head", "channel"), ("batch", "key", "head", "channel")
+AXES = {
+    "out": _QUERY_AXES,
+    "lse": ("batch", "head", "query"),
+    "dq": _QUERY_AXES,
+    "dk": _KEY_AXES,
+    "dv": _KEY_AXES,
+}
+
+
+def skip_unless_built(device, dtype, dims):
+    if device == "cpu":
+        return
+    built, (major, minor) = build_info(), torch.cuda.get_device_capability()
+    if major * 10 + minor not in built.archs:
+        pytest.skip(f"this build has no attention kernels for sm_{major}{minor}")
+    if {torch.float16: "fp16", torch.bfloat16: "bf16"}[dtype] not in built.dtypes:
+        pytest.skip(f"this build has no {dtype} kernels")
+    kernel = next(fit for fit in KERNEL_DIMS if fit[0] >= dims[0] and fit[1] >= dims[1])
+    if kernel not in built.head_dims:
+        pytest.skip("this build has no kernel for head dims {}/{}".format(*kernel))
+
+
+def uses(*options):
+    """Where one of these options has no kernel, the test passes on CUDA by being refused."""
+    missing = [name for name in options if name in OPTIONS_WITHOUT_KERNELS]
+
+    def decorate(test):
+        @functools.wraps(test)
+        def wrapper(**fixtures):
+            if missing and fixtures["device"] == "cuda":
+                with pytest.raises(NotImplementedError, match="|".join(missing)):
+                    test(**fixtures)
+            else:
+                test(**fixtures)
+
+        return wrapper
+
+    return decorate
+
+
+def randn(*shape, device, dtype=torch.float32):
+    """Small tensors get the same numbers on every device, so a GPU's failure can be studied without one."""
+    source = "cpu" if math.prod(shape) < 1 << 20 else device
+    return torch.randn(shape, device=source).to(dtype).to(device)
+
+
+def make_qkv(device, dtype=torch.bfloat16, *, batch=2, lengths=(200, 200), heads=(2, 2), dims=(64, 64)):
+    """Each pair is (Sq, Sk), (query heads, key heads), (q and k's width, v's width)."""
+    skip_unless_built(device, dtype, dims)
+    return (
+        randn(batch, lengths[0], heads[0], dims[0], device=device, dtype=dtype),
+        randn(batch, lengths[1], heads[1], dims[0], device=device, dtype=dtype),
+        randn(batch, lengths[1], heads[1], dims[1], device=device, dtype=dtype),
+    )
+
+
+def make_dout(q, v):
+    return randn(*q.shape[:3], v.shape[3], device=q.device, dtype=q.dtype)
+
+
+def make_dlse(q):
+    return randn(q.shape[0], q.shape[2], q.shape[1], device=q.device)
+
+
+def ours(q, k, v, **options):
+    return flash_ext.attn_fwd(q, k, v, return_lse=True, **options)
+
+
+def run(q, k, v, dout=None, dlse=None, *, function=ours, poison=False, **options):
+    """{"out", "lse"}, and with an incoming gradient also {"dq", "dk", "dv", "dbias", "dsink_logits"}."""
+    tensors = {"q": q, "k": k, "v": v}
+    tensors |= {name: options.pop(name) for name in _DIFFERENTIABLE_OPTIONS if name in options}
+    incoming = {name: gradient for name, gradient in (("out", dout), ("lse", dlse)) if gradient is not None}
+    tensors = {name: x.detach().requires_grad_(bool(incoming)) for name, x in tensors.items()}
+
+    if poison:
+        poison_free_memory(q.device)
+    results = dict(zip(("out", "lse"), function(**tensors, **options), strict=True))
+    if incoming:
+        gradients = [gradient.to(results[name].dtype) for name, gradient in incoming.items()]
+        if poison:
+            poison_free_memory(q.device)
+        outputs = [results[name] for name in incoming]
+        gradients = torch.autograd.grad(outputs, list(tensors.values()), gradients, materialize_grads=True)
+        results |= {f"d{name}": gradient for name, gradient in zip(tensors, gradients, strict=True)}
+    return {name: x.detach() for name, x in results.items()}
+
+
+def expectations(q, k, v, dout=None, dlse=None, **options):
+    """The results of the oracle and of the yardstick."""
+    options = {name: x for name, x in options.items() if name not in ("deterministic", "precise_grad")}
+    wide = {
+        name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in options.items()
+    }
+    exact = run(q.double(), k.double(), v.double(), dout, dlse, function=formula.attention, **wide)
+    return exact, run(q, k, v, dout, dlse, function=formula.attention, **options)
+
+
+def assert_meet_rule(results, exact, yardstick):
+    """Checks every result, and reports all that are wrong."""
+
+    def check_one(name):
+        if name == "lse":
+            # It never passes through a 16-bit type, so it must be far better than the yardstick's.
+            allowed = 1e-4 + 1e-5 * exact[name].abs()
+            accuracy.assert_within(name, results[name], exact[name], allowed, axes=AXES[name])
+        else:
+            factor = accuracy.OUTPUT_FACTOR if name == "out" else accuracy.GRADIENT_FACTOR
+            floor = 1e-12 if results[name].dtype == torch.float64 else 1e-5
+            accuracy.assert_accurate(
+                name,
+                results[name],
+                exact[name],
+                yardstick[name],
+                factor=factor,
+                floor=floor,
+                axes=AXES.get(name),
+            )
+
+    accuracy.assert_all(*(functools.partial(check_one, name) for name in results))
+
+
+def assert_same(results, expected):
+    assert results.keys() == expected.keys()
+    accuracy.assert_all(
+        *(
+            functools.partial(accuracy.assert_identical, name, x, expected[name], axes=AXES.get(name))
+            for name, x in results.items()
+        )
+    )
+
+
+def check(q, k, v, backward, *, through_lse=False, **options):
+    """attn_fwd meets the rule, between guards and over poisoned memory. Returns its results."""
+    dout = make_dout(q, v) if backward else None
+    dlse = make_dlse(q) if backward and through_lse else None
+    guarded = [Guarded(x) for x in (q, k, v, dout) if x is not None]
+    results = run(*(x.tensor for x in guarded), dlse=dlse, poison=True, **options)
+
+    assert_meet_rule(results, *expectations(q, k, v, dout, dlse, **options))
+    for name, x in zip(("q", "k", "v", "dout"), guarded, strict=False):
+        x.assert_intact(name)
+    assert results["out"].dtype == q.dtype and results["lse"].dtype == torch.float32
+    assert all(x.is_contiguous() for x in results.values())
+    return results
