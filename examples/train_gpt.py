@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from tqdm import trange
+from tqdm import trange  # type: ignore[import-untyped]
 
 import flash_ext
 from benchmarks.attention.contenders import eager, sdpa

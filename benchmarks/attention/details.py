@@ -22,7 +22,6 @@ from .measure import Row, measure_row, pass_call
 from .report import failure_notes
 
 COST_CASES = select_cases(["grid:4x4096x"])
-OPTIONS = ("precise_grad", "deterministic")
 ACCURACY_CASE = Case.parse("offsets", "1 x 1024 x 4 x 64")
 KEY_AND_VALUE_OFFSETS = ((0, 0), (8, 0), (8, 4))
 TINY_CASE = Case.parse("tiny", "1 x 128 x 4 x 64")
@@ -32,8 +31,11 @@ Section = tuple[str, Mapping[str, Mapping[str, str]]]
 
 
 def option_costs(device: str) -> Section:
-    contenders: dict[str, Attend] = {"default": ours}
-    contenders |= {option: functools.partial(ours, **{option: True}) for option in OPTIONS}
+    contenders: dict[str, Attend] = {
+        "default": ours,
+        "precise_grad": functools.partial(ours, precise_grad=True),
+        "deterministic": functools.partial(ours, deterministic=True),
+    }
     rows = [measure_row(case, "both", contenders, device) for case in COST_CASES]
 
     def cell(row: Row, name: str) -> str:
