@@ -42,7 +42,7 @@ FAMILIES = (
         arch=90,
         directory="sm90",
         dtypes=("fp16", "bf16"),
-        nvcc_flags=("-gencode=arch=compute_90a,code=sm_90a", "-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"),
+        nvcc_flags=("-gencode=arch=compute_90a,code=sm_90a",),
     ),
 )
 

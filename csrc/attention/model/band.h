@@ -1,0 +1,76 @@
+// Which keys a query sees, and so which tiles a kernel visits and which of them need a mask.
+#pragma once
+
+#include <cstdint>
+
+#include "common/integer.h"
+
+namespace flash_ext::attention {
+
+// Half open, and empty when end <= begin.
+struct Range {
+  int begin;
+  int end;
+
+  FLASH_EXT_HOST_DEVICE bool empty() const { return end <= begin; }
+  FLASH_EXT_HOST_DEVICE bool overlaps(Range other) const {
+    return max_of(begin, other.begin) < min_of(end, other.end);
+  }
+};
+
+// `count` tiles side by side, the first at column `origin`.
+struct TileSpan {
+  int origin;
+  int count;
+};
+
+// The visible part of the score matrix: row i sees the columns i + lo <= j < i + hi. Causal masks and
+// windows are both bands, and so is a band's transpose, which serves the kernels whose rows are keys.
+struct Band {
+  int rows;
+  int cols;
+  int lo;
+  int hi;
+
+  // Tiles start on multiples of this, which keeps per-column data aligned for vector loads.
+  static constexpr int kTileAlignment = 16;
+
+  // Aligned bottom-right, both sides inclusive; a negative side is unbounded.
+  static Band of_window(int seqlen_q, int seqlen_k, int64_t left, int64_t right) {
+    const int shift = seqlen_k - seqlen_q;
+    const bool sees_first = left < 0 || left >= seqlen_k;
+    const bool sees_last = right < 0 || right >= seqlen_q;
+    return {seqlen_q, seqlen_k, sees_first ? 1 - seqlen_q : shift - static_cast<int>(left),
+            sees_last ? seqlen_k : shift + static_cast<int>(right) + 1};
+  }
+
+  FLASH_EXT_HOST_DEVICE Band transposed() const { return {cols, rows, 1 - hi, 1 - lo}; }
+
+  FLASH_EXT_HOST_DEVICE bool is_full() const { return lo <= 1 - rows && hi >= cols; }
+
+  // A row outside the matrix, which only pads a tile, counts as the nearest real one.
+  FLASH_EXT_HOST_DEVICE Range seen_by(int row) const {
+    row = clamped(row, 0, rows - 1);
+    return {max_of(row + lo, 0), min_of(row + hi, cols)};
+  }
+
+  FLASH_EXT_HOST_DEVICE Range seen_by_any(Range block) const {
+    if (!block.overlaps({0, rows})) return {0, 0};
+    return {seen_by(block.begin).begin, seen_by(block.end - 1).end};
+  }
+
+  // A tile inside this range needs no mask.
+  FLASH_EXT_HOST_DEVICE Range seen_by_all(Range block) const {
+    return {seen_by(block.end - 1).begin, seen_by(block.begin).end};
+  }
+
+  // The tiles of `tile_cols` columns that hold all that a block of rows sees.
+  FLASH_EXT_HOST_DEVICE TileSpan tiles_for(Range block, int tile_cols) const {
+    const Range seen = seen_by_any(block);
+    if (seen.empty()) return {0, 0};
+    const int origin = seen.begin / kTileAlignment * kTileAlignment;
+    return {origin, ceil_div(seen.end - origin, tile_cols)};
+  }
+};
+
+}  // namespace flash_ext::attention

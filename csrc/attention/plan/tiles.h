@@ -1,0 +1,60 @@
+// The tile shapes of each kernel, as pure functions of the head dims.
+#pragma once
+
+#include "attention/model/head_dims.h"
+
+namespace flash_ext::attention {
+
+// Which gradients one launch of the backward kernel makes.
+enum class Gradients { kQuery, kKey, kValue, kKeyAndValue };
+
+constexpr const char* name_of(Gradients gradients) {
+  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv"};
+  return kNames[static_cast<int>(gradients)];
+}
+
+// Every kernel holds a block of rows and streams tiles of columns past it. Rows are queries, except in the
+// launches that make dK or dV.
+struct Tiles {
+  int consumers;  // warpgroups, of 64 rows each
+  int cols;
+  int row_stages;  // buffers for the rows' own operands
+  int qk_stages;   // for the streamed K, or Q
+  int v_stages;    // for the streamed V, or dO
+  bool rows_in_registers;
+  int mode;
+
+  constexpr int rows() const { return consumers * 64; }
+};
+
+constexpr Tiles forward_tiles(HeadDims dims) {
+  if (dims.qk == 64) return {3, 128, 3, 4, 4, false, 1};
+  if (dims.qk == 96) return {2, 160, 2, 3, 2, false, 1};
+  if (dims.qk == 128) return {2, 128, 1, 3, 3, true, 1};
+  if (dims.v == 128) return {2, 128, 1, 2, 2, false, 1};
+  if (dims.qk == 192) return {2, 112, 1, 2, 2, false, 1};
+  return {2, 80, 1, 2, 2, false, 1};
+}
+
+// Past this width a thread has no room for its share of both dK and dV.
+constexpr bool makes_dk_and_dv_together(HeadDims dims) { return dims.qk + dims.v <= 320; }
+
+constexpr Tiles backward_tiles(HeadDims dims, Gradients gradients) {
+  if (gradients == Gradients::kKeyAndValue) {
+    if (dims.qk == 64) return {2, 128, 2, 4, 4, false, 2};
+    if (dims.qk == 96) return {2, 96, 2, 3, 3, false, 2};
+    if (dims.qk == 128) return {2, 64, 1, 4, 4, false, 6};
+    return {2, 48, 1, 4, 4, false, 2};
+  }
+  if (gradients == Gradients::kValue) {
+    return dims.qk == 192 ? Tiles{2, 96, 1, 2, 2, false, 2} : Tiles{2, 64, 1, 2, 3, false, 2};
+  }
+  if (dims.qk == 64) return {2, 128, 2, 4, 4, true, 2};
+  if (dims.qk == 96) return {2, 128, 1, 4, 3, false, 2};
+  if (dims.qk == 128) return {2, 128, 1, 3, 2, false, 2};
+  if (dims.v == 128) return {2, 80, 1, 3, 2, false, 2};
+  if (dims.qk == 192) return {2, 64, 1, 3, 2, false, 2};
+  return {2, 48, 1, 2, 2, false, 2};
+}
+
+}  // namespace flash_ext::attention

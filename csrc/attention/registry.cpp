@@ -1,0 +1,42 @@
+#include "attention/registry.h"
+
+#include <utility>
+#include <vector>
+
+namespace flash_ext::attention {
+namespace {
+
+template <class Launcher>
+std::vector<std::pair<KernelId, Launcher>>& entries() {
+  static std::vector<std::pair<KernelId, Launcher>> list;
+  return list;
+}
+
+template <class Launcher>
+Status find(const KernelId& kernel, Launcher& launcher) {
+  for (const auto& [id, candidate] : entries<Launcher>()) {
+    if (!(id == kernel)) continue;
+    launcher = candidate;
+    return {};
+  }
+  return Status::error(
+      "the attention kernel " + kernel.name() +
+      " is not in this build. Build it, with FLASH_EXT_HEAD_DIMS and FLASH_EXT_DTYPES unset: "
+      "FLASH_EXT_ARCHS=" +
+      std::to_string(static_cast<int>(kernel.family)) + " pip install .");
+}
+
+}  // namespace
+
+Registration::Registration(const KernelId& kernel, ForwardLauncher launcher) {
+  entries<ForwardLauncher>().emplace_back(kernel, launcher);
+}
+
+Registration::Registration(const KernelId& kernel, BackwardLauncher launcher) {
+  entries<BackwardLauncher>().emplace_back(kernel, launcher);
+}
+
+Status find_launcher(const KernelId& kernel, ForwardLauncher& launcher) { return find(kernel, launcher); }
+Status find_launcher(const KernelId& kernel, BackwardLauncher& launcher) { return find(kernel, launcher); }
+
+}  // namespace flash_ext::attention

@@ -1,0 +1,86 @@
+// A ring of buffers in shared memory that one producer thread fills and consumer warps drain.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cstdio>
+
+#include "common/macros.h"
+
+namespace flash_ext::attention::sm90 {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// With -DFLASH_EXT_DEBUG_WAITS a wait that would hang names its barrier and traps.
+FLASH_EXT_DEVICE void wait_on(const Barrier& barrier, uint32_t parity) {
+#ifdef FLASH_EXT_DEBUG_WAITS
+  constexpr long long kPatienceClocks = 4'000'000'000;
+  const long long start = clock64();
+  while (!barrier.try_wait(parity)) {
+    if (clock64() - start < kPatienceClocks) continue;
+    printf("flash_ext: CTA %d thread %d is stuck on the barrier at shared address %u, parity %u\n",
+           blockIdx.x, threadIdx.x, cute::cast_smem_ptr_to_uint(&barrier), parity);
+    __trap();
+  }
+#else
+  barrier.wait(parity);
+#endif
+}
+
+template <int kStages>
+struct RingBarriers {
+  Barrier full[kStages];   // consumers wait here for the producer's bytes to land
+  Barrier empty[kStages];  // the producer waits here for every consumer warp to finish reading
+
+  FLASH_EXT_DEVICE void init(int consumer_warps) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumer_warps);
+    }
+  }
+};
+
+// A thread's place in a ring. The parity flips with each lap.
+template <int kStages>
+struct RingPosition {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  FLASH_EXT_DEVICE void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+template <int kStages>
+struct RingWriter : RingPosition<kStages> {
+  // Waits until the stage is free, which it is throughout the first lap.
+  FLASH_EXT_DEVICE void acquire(RingBarriers<kStages>& ring) const {
+    wait_on(ring.empty[this->stage], this->parity ^ 1);
+  }
+
+  // Publishes what this thread wrote to the stage. It is full once `bytes` have landed on the barrier
+  // returned.
+  FLASH_EXT_DEVICE Barrier& expect(RingBarriers<kStages>& ring, int bytes) const {
+    ring.full[this->stage].arrive_and_expect_tx(bytes);
+    return ring.full[this->stage];
+  }
+};
+
+template <int kStages>
+struct RingReader : RingPosition<kStages> {
+  FLASH_EXT_DEVICE void wait(RingBarriers<kStages>& ring) const {
+    wait_on(ring.full[this->stage], this->parity);
+  }
+
+  // Hands the stage back and moves to the next. The whole warp calls it, after its last read.
+  FLASH_EXT_DEVICE void release(RingBarriers<kStages>& ring) {
+    if (cute::elect_one_sync()) ring.empty[this->stage].arrive();
+    this->advance();
+  }
+};
+
+}  // namespace flash_ext::attention::sm90

@@ -1,0 +1,68 @@
+// A tile in shared memory, swizzled so that TMA writes it and wgmma reads it without bank conflicts.
+#pragma once
+
+// The few CuTe headers needed. cute/tensor.hpp would add every other architecture's atoms to each compile.
+#include <cute/tensor_impl.hpp>
+// (order matters to CuTe)
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/atom/mma_traits_sm90_gmma.hpp>
+#include <cute/pointer_swizzle.hpp>
+
+#include <type_traits>
+
+#include "attention/tile/fragment.cuh"
+
+namespace flash_ext::attention::sm90 {
+
+namespace gmma = cute::SM90::GMMA;
+
+// A swizzle spans at most 128 bytes, so a tile is stored as panels of that many columns, one after another.
+constexpr int panel_width(int width) { return width % 64 == 0 ? 64 : 32; }
+
+template <DType kType, int kHeight_, int kWidth_>
+struct alignas(1024) SharedTile {
+  static constexpr int kHeight = kHeight_;
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kPanelWidth = panel_width(kWidth);
+  static constexpr int kBytes = kHeight * kWidth * size_of(kType);
+
+  using Element = std::conditional_t<kType == DType::kFloat16, cute::half_t, cute::bfloat16_t>;
+
+  uint16_t elements[kHeight * kWidth];
+
+  // (row, column)
+  FLASH_EXT_DEVICE auto view() const {
+    return view_of<gmma::Major::K>(cute::Shape<cute::Int<kHeight>, cute::Int<kWidth>>{},
+                                   cute::Step<cute::_1, cute::_2>{});
+  }
+
+  // (column, row), of the same bytes
+  FLASH_EXT_DEVICE auto transposed_view() const {
+    return view_of<gmma::Major::MN>(cute::Shape<cute::Int<kWidth>, cute::Int<kHeight>>{},
+                                    cute::Step<cute::_2, cute::_1>{});
+  }
+
+  // Copies 16 rows into a warp's registers, ready to be a left operand.
+  FLASH_EXT_DEVICE void read(PackedFragment<kType, 16, kWidth>& fragment, int warp_row) const {
+    const int lane = threadIdx.x % 32;
+    const auto tile = view();
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      uint32_t (&words)[4] = fragment.blocks[0][step];
+      const Element& piece = tile(warp_row + lane % 16, step * 16 + lane / 16 * 8);
+      cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(piece), words[0], words[1],
+                                    words[2], words[3]);
+    }
+  }
+
+ private:
+  template <gmma::Major kMajor, class Shape, class Order>
+  FLASH_EXT_DEVICE auto view_of(Shape shape, Order order) const {
+    using Atom = std::conditional_t<kPanelWidth == 64, gmma::Layout_SW128_Atom<Element, kMajor>,
+                                    gmma::Layout_SW64_Atom<Element, kMajor>>;
+    return cute::make_tensor(cute::make_smem_ptr(reinterpret_cast<const Element*>(elements)),
+                             cute::tile_to_shape(Atom{}, shape, order));
+  }
+};
+
+}  // namespace flash_ext::attention::sm90

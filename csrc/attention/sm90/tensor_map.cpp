@@ -1,0 +1,54 @@
+#include "attention/sm90/tensor_map.h"
+
+#include <cudaTypedefs.h>
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+namespace flash_ext::attention::sm90 {
+namespace {
+
+// Looked up at run time, so that the library loads on a machine without a driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
+#else
+  cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault, nullptr);
+#endif
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+template <class Element>
+Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents extents, Box box,
+              CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
+  static const auto encoder = find_encoder();
+  if (encoder == nullptr) return Status::error("the CUDA driver has no cuTensorMapEncodeTiled; update it");
+
+  const auto size = [](int extent) { return static_cast<cuuint64_t>(extent); };
+  const auto bytes = [](int64_t stride) { return static_cast<cuuint64_t>(stride) * sizeof(Element); };
+  const cuuint64_t sizes[] = {size(extents.cols), size(extents.rows), size(extents.heads),
+                              size(extents.batch)};
+  const cuuint64_t strides[] = {bytes(tensor.row_stride), bytes(tensor.head_stride),
+                                bytes(tensor.batch_stride)};
+  const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const CUresult result =
+      encoder(&map, type, 4, tensor.data, sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+              swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) return {};
+  return Status::error("describing a tensor for TMA failed with driver error " + std::to_string(result));
+}
+
+}  // namespace
+
+Status describe(CUtensorMap& map, const HalfTensor& tensor, Extents extents, Box box) {
+  return encode(map, tensor, extents, box, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                box.cols == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
+}
+
+Status describe(CUtensorMap& map, const HeadTensor<float>& tensor, Extents extents, Box box) {
+  return encode(map, tensor, extents, box, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+}  // namespace flash_ext::attention::sm90

@@ -1,0 +1,56 @@
+// Copies from global to shared memory that one thread starts and a barrier counts.
+#pragma once
+
+#include "attention/sm90/pipeline.cuh"
+#include "attention/sm90/shared_tile.cuh"
+#include "attention/sm90/tensor_map.h"
+#include "attention/tile/score_gradient.cuh"
+// (after CuTe's tensors)
+#include <cute/arch/copy_sm90_tma.hpp>
+
+namespace flash_ext::attention::sm90 {
+
+// Where a tile starts. Its rows may lie outside the tensor, on either side.
+struct TileAddress {
+  int batch;
+  int head;
+  int row;
+};
+
+template <class Tile>
+constexpr Box box_of() {
+  return {Tile::kHeight, Tile::kPanelWidth};
+}
+
+FLASH_EXT_DEVICE void load_box(void* destination, const CUtensorMap& map, Barrier& barrier, int batch,
+                               int head, int row, int col) {
+  constexpr auto kCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), kCacheHint, destination, col, row,
+                               head, batch);
+}
+
+template <DType kType, int kHeight, int kWidth>
+FLASH_EXT_DEVICE void load(SharedTile<kType, kHeight, kWidth>& tile, const CUtensorMap& map, TileAddress from,
+                           Barrier& barrier) {
+#pragma unroll
+  for (int col = 0; col < kWidth; col += tile.kPanelWidth) {
+    load_box(&tile.elements[col * kHeight], map, barrier, from.batch, from.head, from.row, col);
+  }
+}
+
+template <int kQueries>
+FLASH_EXT_DEVICE void load(TermTile<kQueries>& tile, const CUtensorMap& map, TileAddress from,
+                           Barrier& barrier) {
+  load_box(tile.planes, map, barrier, from.batch, from.head, 0, from.row);
+}
+
+// Brings a tile into L2 while its place in shared memory is still taken.
+template <class Tile>
+FLASH_EXT_DEVICE void prefetch(const CUtensorMap& map, TileAddress from) {
+#pragma unroll
+  for (int col = 0; col < Tile::kWidth; col += Tile::kPanelWidth) {
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, col, from.row, from.head, from.batch);
+  }
+}
+
+}  // namespace flash_ext::attention::sm90

@@ -1,0 +1,134 @@
+// Asynchronous matrix products by a warpgroup: 64 rows, 16 to each of its four warps.
+#pragma once
+
+#include "attention/sm90/shared_tile.cuh"
+// Only the instructions of the further widths. Their traits would double the compile time.
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+#include <utility>
+
+namespace flash_ext::attention::sm90 {
+
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kWarpgroupThreads = 128;
+
+template <int kWidth>
+using Accumulator = Fragment<16, kWidth>;
+template <DType kType, int kWidth>
+using RegisterOperand = PackedFragment<kType, 16, kWidth>;
+
+namespace detail {
+
+// CuTe's 64 x kWidth x 16 instructions, by where the left operand comes from.
+template <DType kType, int kWidth, gmma::Major kRightMajor>
+struct Instruction;
+
+#define FLASH_EXT_WGMMA(type, name, width)                                                    \
+  template <gmma::Major kRightMajor>                                                          \
+  struct Instruction<type, width, kRightMajor> {                                              \
+    using FromShared = gmma::MMA_64x##width##x16_##name##_SS<gmma::Major::K, kRightMajor>;    \
+    using FromRegisters = gmma::MMA_64x##width##x16_##name##_RS<gmma::Major::K, kRightMajor>; \
+  };
+#define FLASH_EXT_WGMMA_WIDTH(width)                 \
+  FLASH_EXT_WGMMA(DType::kFloat16, F32F16F16, width) \
+  FLASH_EXT_WGMMA(DType::kBFloat16, F32BF16BF16, width)
+FLASH_EXT_WGMMA_WIDTH(32)
+FLASH_EXT_WGMMA_WIDTH(48)
+FLASH_EXT_WGMMA_WIDTH(64)
+FLASH_EXT_WGMMA_WIDTH(80)
+FLASH_EXT_WGMMA_WIDTH(96)
+FLASH_EXT_WGMMA_WIDTH(112)
+FLASH_EXT_WGMMA_WIDTH(128)
+FLASH_EXT_WGMMA_WIDTH(144)
+FLASH_EXT_WGMMA_WIDTH(160)
+FLASH_EXT_WGMMA_WIDTH(176)
+FLASH_EXT_WGMMA_WIDTH(192)
+FLASH_EXT_WGMMA_WIDTH(256)
+#undef FLASH_EXT_WGMMA_WIDTH
+#undef FLASH_EXT_WGMMA
+
+template <class Op, int kWidth, size_t... kIndex, class... Operands>
+FLASH_EXT_DEVICE void issue(Accumulator<kWidth>& result, bool accumulate, std::index_sequence<kIndex...>,
+                            Operands... operands) {
+  Op::fma(operands..., result.blocks[0][kIndex / 4][kIndex % 4]...,
+          accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+// The descriptors of a tile's slices of 16 along its second mode, which is the one a product sums over.
+template <gmma::Major kMajor, class View>
+FLASH_EXT_DEVICE auto slice_descriptors(const View& view) {
+  using namespace cute;
+  const auto slices = zipped_divide(view, make_shape(size<0>(view), _16{}));
+  return make_tensor<gmma::smem_desc<kMajor>>(slices);
+}
+
+template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, class View>
+FLASH_EXT_DEVICE void issue_slices(Accumulator<kWidth>& result, bool accumulate,
+                                   const RegisterOperand<kType, kDepth>& left, const View& right_view) {
+  const auto right = slice_descriptors<kMajor>(right_view);
+#pragma unroll
+  for (int slice = 0; slice < kDepth / 16; ++slice) {
+    const uint32_t (&words)[4] = left.blocks[0][slice];
+    issue<typename Instruction<kType, kWidth, kMajor>::FromRegisters>(
+        result, accumulate || slice > 0, std::make_index_sequence<kWidth / 2>{}, words[0], words[1], words[2],
+        words[3], right(0, slice).desc_);
+  }
+}
+
+template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, class View>
+FLASH_EXT_DEVICE void issue_slices(Accumulator<kWidth>& result, bool accumulate,
+                                   const SharedTile<kType, kWarpgroupRows, kDepth>& left_tile,
+                                   const View& right_view) {
+  const auto left = slice_descriptors<gmma::Major::K>(left_tile.view());
+  const auto right = slice_descriptors<kMajor>(right_view);
+#pragma unroll
+  for (int slice = 0; slice < kDepth / 16; ++slice) {
+    issue<typename Instruction<kType, kWidth, kMajor>::FromShared>(
+        result, accumulate || slice > 0, std::make_index_sequence<kWidth / 2>{}, left(0, slice).desc_,
+        right(0, slice).desc_);
+  }
+}
+
+}  // namespace detail
+
+// The compiler does not know that products run on after they are issued. This keeps it from moving work on
+// the registers across the point of the call.
+template <int kWidth>
+FLASH_EXT_DEVICE void pin(Accumulator<kWidth>& accumulator) {
+  accumulator.for_each([](float& x, int, int) { cute::warpgroup_fence_operand(x); });
+}
+
+template <DType kType, int kWidth>
+FLASH_EXT_DEVICE void pin(RegisterOperand<kType, kWidth>& operand) {
+#pragma unroll
+  for (int i = 0; i < kWidth / 4; ++i) cute::warpgroup_fence_operand(operand.blocks[0][i / 4][i % 4]);
+}
+
+// Starts result = left * right^T, as in Q K^T. `left` is a shared tile or in registers.
+template <class Left, DType kType, int kWidth, int kDepth>
+FLASH_EXT_DEVICE void start_product(Accumulator<kWidth>& result, const Left& left,
+                                    const SharedTile<kType, kWidth, kDepth>& right) {
+  cute::warpgroup_arrive();
+  detail::issue_slices<gmma::Major::K>(result, false, left, right.view());
+  cute::warpgroup_commit_batch();
+}
+
+// Starts result += left * right, as in P V.
+template <DType kType, int kWidth, int kDepth>
+FLASH_EXT_DEVICE void start_accumulation(Accumulator<kWidth>& result, RegisterOperand<kType, kDepth>& left,
+                                         const SharedTile<kType, kDepth, kWidth>& right) {
+  pin(left);
+  pin(result);
+  cute::warpgroup_arrive();
+  detail::issue_slices<gmma::Major::MN>(result, true, left, right.transposed_view());
+  cute::warpgroup_commit_batch();
+}
+
+// Waits for `result`. Products finish in order, and the kNewer that were started after it may run on.
+template <int kNewer, int kWidth>
+FLASH_EXT_DEVICE void wait_for(Accumulator<kWidth>& result) {
+  cute::warpgroup_wait<kNewer>();
+  pin(result);
+}
+
+}  // namespace flash_ext::attention::sm90

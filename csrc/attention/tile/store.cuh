@@ -1,0 +1,100 @@
+// Writes fragments from registers straight to global memory, which leaves all shared memory to the loads.
+#pragma once
+
+#include "attention/model/params.h"
+#include "attention/tile/fragment.cuh"
+#include "attention/tile/softmax.cuh"
+
+namespace flash_ext::attention {
+
+// The part of a head that a warp writes. Whatever lies outside `rows` x `cols` is padding.
+struct Destination {
+  int batch;
+  int head;
+  int warp_row;
+  int rows;
+  int cols;  // a multiple of 8
+
+  FLASH_EXT_DEVICE bool has_row(int row) const {
+    return static_cast<unsigned>(row) < static_cast<unsigned>(rows);
+  }
+};
+
+// Transposes 4 x 4 words among the threads of a row, so that each holds 16 adjacent bytes.
+FLASH_EXT_DEVICE uint4 gather_adjacent(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  const auto exchange = [](uint32_t& low, uint32_t& high, int distance) {
+    const bool upper = threadIdx.x & distance;
+    const uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
+    low = upper ? received : low;
+    high = upper ? high : received;
+  };
+  exchange(a, b, 1);
+  exchange(c, d, 1);
+  exchange(a, c, 2);
+  exchange(b, d, 2);
+  return {a, b, c, d};
+}
+
+template <DType kType, int kHeight, int kWidth>
+FLASH_EXT_DEVICE void store_rounded(const Fragment<kHeight, kWidth>& values, const HalfTensor& tensor,
+                                    const Destination& to) {
+  static_assert(kWidth % 32 == 0);
+  const auto coords = FragmentCoords::of_warp(to.warp_row, 0);
+  const int first_col = threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int r = 0; r < values.kRows; ++r) {
+    uint16_t* const row = tensor.at(to.batch, to.head, coords.row(r)) + first_col;
+    const int cols_left = to.has_row(coords.row(r)) ? to.cols - first_col : 0;
+    const auto word = [&](int c) { return pack_pair<kType>(values(r, c), values(r, c + 1)); };
+#pragma unroll
+    for (int col = 0; col < kWidth; col += 32) {
+      const int c = col / 4;
+      const uint4 piece = gather_adjacent(word(c), word(c + 2), word(c + 4), word(c + 6));
+      if (col < cols_left) *reinterpret_cast<uint4*>(row + col) = piece;
+    }
+  }
+}
+
+template <int kHeight, int kWidth>
+FLASH_EXT_DEVICE void store_exact(const Fragment<kHeight, kWidth>& values, const HeadTensor<float>& tensor,
+                                  const Destination& to) {
+  const auto coords = FragmentCoords::of_warp(to.warp_row, 0);
+#pragma unroll
+  for (int r = 0; r < values.kRows; ++r) {
+    float* const row = tensor.at(to.batch, to.head, coords.row(r)) + coords.first_col;
+    const int cols_left = to.has_row(coords.row(r)) ? to.cols : 0;
+#pragma unroll
+    for (int c = 0; c < values.kCols; c += 2) {
+      const int col = coords.col_step(c);
+      if (col < cols_left) *reinterpret_cast<float2*>(row + col) = {values(r, c), values(r, c + 1)};
+    }
+  }
+}
+
+// Normalizes a warp's rows of the output and writes them, with everything else that forward returns.
+template <DType kType, int kHeight, int kWidth>
+FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
+                                            OnlineSoftmax<kHeight / 8>& softmax, const ForwardParams& params,
+                                            int batch, int head, int warp_row) {
+  const Destination to{batch, head, warp_row, params.problem.seqlen_q(), params.problem.dims.v};
+  softmax.finish().apply(out);
+  store_rounded<kType>(out, params.out, to);
+
+  if (params.out_residual.data != nullptr) {
+    out.for_each([](float& x, int, int) { x -= unpack_pair<kType>(pack_pair<kType>(x, x)).x; });
+    store_rounded<kType>(out, params.out_residual, to);
+  }
+
+  const auto coords = FragmentCoords::of_warp(warp_row, 0);
+#pragma unroll
+  for (int r = 0; r < out.kRows; ++r) {
+    if (coords.first_col != 0 || !to.has_row(coords.row(r))) continue;
+    const int64_t index = row_index(params.problem, batch, head, coords.row(r));
+    const RowStats stats = softmax.stats(r);
+    params.lse[index] = fmaf(stats.max, params.scale.natural, stats.log2_sum * kLn2);
+    if (params.row_stats != nullptr) params.row_stats[index] = stats;
+  }
+  __syncwarp();  // Without it ptxas takes the caller's loop for divergent and gives up its uniform registers.
+}
+
+}  // namespace flash_ext::attention

@@ -1,0 +1,142 @@
+// The host logic of the kernels as a Python module, for explain() and for tests that have no GPU.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+
+#include "attention/plan/plan.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+using namespace flash_ext;
+using namespace flash_ext::attention;
+
+namespace {
+
+using Pair = std::pair<int, int>;
+
+Pair as_pair(Range range) { return {range.begin, range.end}; }
+
+DType dtype_named(const std::string& name) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  throw std::invalid_argument("dtype must be fp16, bf16 or fp32, not " + name);
+}
+
+Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads_kv, int seqlen_q,
+                     int seqlen_k, int head_dim_qk, int head_dim_v, int64_t window_left,
+                     int64_t window_right) {
+  if (std::min({batch, heads_q, heads_kv, seqlen_q, seqlen_k}) < 1 || heads_q % heads_kv != 0) {
+    throw std::invalid_argument("sizes must be positive, and heads_q a multiple of heads_kv");
+  }
+  return {dtype_named(dtype),
+          batch,
+          heads_q,
+          heads_kv,
+          {head_dim_qk, head_dim_v},
+          Band::of_window(seqlen_q, seqlen_k, window_left, window_right)};
+}
+
+void bind_model(py::module_& module) {
+  py::class_<Band>(module, "Band", "Ranges are half-open (begin, end) pairs.")
+      .def(py::init(&Band::of_window), "seqlen_q"_a, "seqlen_k"_a, "window_left"_a = -1,
+           "window_right"_a = -1)
+      .def("transposed", &Band::transposed)
+      .def("is_full", &Band::is_full)
+      .def("seen_by", [](const Band& band, int row) { return as_pair(band.seen_by(row)); })
+      .def("seen_by_any",
+           [](const Band& band, int begin, int end) { return as_pair(band.seen_by_any({begin, end})); })
+      .def("seen_by_all",
+           [](const Band& band, int begin, int end) { return as_pair(band.seen_by_all({begin, end})); })
+      .def(
+          "tiles_for",
+          [](const Band& band, int begin, int end, int tile_cols) {
+            const TileSpan span = band.tiles_for({begin, end}, tile_cols);
+            return Pair{span.origin, span.count};
+          },
+          "-> (origin, count)");
+
+  py::class_<Problem>(module, "Problem")
+      .def(py::init(&make_problem), py::kw_only(), "dtype"_a, "batch"_a, "heads_q"_a, "heads_kv"_a,
+           "seqlen_q"_a, "seqlen_k"_a, "head_dim_qk"_a, "head_dim_v"_a, "window_left"_a = -1,
+           "window_right"_a = -1);
+
+  py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, first_row).")
+      .def_readonly("members", &WorkOrder::members)
+      .def_readonly("groups_per_section", &WorkOrder::groups_per_section)
+      .def_readonly("draws_tickets", &WorkOrder::draws_tickets)
+      .def("__len__", &WorkOrder::size)
+      .def("__getitem__", [](const WorkOrder& order, int index) {
+        if (index < 0 || index >= order.size()) throw py::index_error();
+        const WorkItem item = order[index];
+        return std::tuple{item.batch, item.kv_head, item.member, item.first_row};
+      });
+
+  py::class_<BackwardWorkspace>(module, "BackwardWorkspace")
+      .def_readonly("terms_offset", &BackwardWorkspace::terms_offset)
+      .def_readonly("dk_partials_offset", &BackwardWorkspace::dk_partials_offset)
+      .def_readonly("dv_partials_offset", &BackwardWorkspace::dv_partials_offset)
+      .def_readonly("bytes", &BackwardWorkspace::bytes);
+
+  module.def(
+      "share_of",
+      [](int total, int part, int parts) {
+        if (parts < 1) throw std::invalid_argument("parts must be positive");
+        return as_pair(share_of(total, part, parts));
+      },
+      "total"_a, "part"_a, "parts"_a);
+}
+
+void bind_planner(py::module_& module) {
+  py::class_<DeviceInfo>(module, "Device")
+      .def(py::init([](int capability, int sm_count, int smem_per_block, int64_t l2_bytes) {
+             if (sm_count < 1) throw std::invalid_argument("sm_count must be positive");
+             return DeviceInfo{capability, sm_count, smem_per_block, l2_bytes};
+           }),
+           py::kw_only(), "capability"_a, "sm_count"_a, "smem_per_block"_a, "l2_bytes"_a);
+
+  py::class_<KernelId>(module, "Kernel")
+      .def_property_readonly("name", &KernelId::name)
+      .def_property_readonly("arch", [](const KernelId& id) { return static_cast<int>(id.family); })
+      .def_property_readonly("dtype", [](const KernelId& id) { return name_of(id.dtype); })
+      .def_property_readonly("head_dims", [](const KernelId& id) { return Pair{id.dims.qk, id.dims.v}; });
+
+  py::class_<LaunchPlan>(module, "LaunchPlan")
+      .def_property_readonly("tile_rows", [](const LaunchPlan& plan) { return plan.tiles.rows(); })
+      .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.tiles.cols; })
+      .def_readonly("order", &LaunchPlan::order)
+      .def_readonly("ctas", &LaunchPlan::ctas);
+
+  py::class_<BackwardLaunchPlan, LaunchPlan>(module, "BackwardLaunchPlan")
+      .def_property_readonly("gradients",
+                             [](const BackwardLaunchPlan& plan) { return name_of(plan.gradients); });
+
+  py::class_<BackwardPlan>(module, "BackwardPlan")
+      .def_property_readonly("launches",
+                             [](const BackwardPlan& plan) {
+                               return std::vector(plan.launches.begin(),
+                                                  plan.launches.begin() + plan.launch_count);
+                             })
+      .def_readonly("splits", &BackwardPlan::splits)
+      .def_readonly("workspace", &BackwardPlan::workspace);
+
+  module.def(
+      "choose_kernel",
+      [](const Problem& problem, const DeviceInfo& device) {
+        KernelId kernel{};
+        const Status status = choose_kernel(problem, device, kernel);
+        if (!status.ok()) throw std::runtime_error(status.message());
+        return kernel;
+      },
+      "problem"_a, "device"_a, "Raises RuntimeError with the reason when there is none.");
+  module.def("plan_forward", &plan_forward, "problem"_a, "device"_a, "kernel"_a);
+  module.def("plan_backward", &plan_backward, "problem"_a, "device"_a, "kernel"_a);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_host, module) {
+  bind_model(module);
+  bind_planner(module);
+}
