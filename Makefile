@@ -6,7 +6,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 
 python := $(VENV)/bin/python
-pip_install := $(python) -m pip install --quiet
+# The CUTLASS wheel serves for its headers alone, so pip need not miss its Python dependencies.
+pip_install := $(python) -m pip install --quiet --no-warn-conflicts
 
 ifeq ($(FLASH_EXT_ARCHS)$(TORCH_CUDA_ARCH_LIST)$(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
 export FLASH_EXT_ARCHS := none

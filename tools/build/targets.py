@@ -13,7 +13,8 @@ from .toolchain import compiler_launcher, require_cxx, require_nvcc
 
 COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-Icsrc")
 HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
-WARNING_FLAGS = ("-Wall", "-Wextra")
+# g++ 12 takes an empty std::optional<Tensor> for uninitialized.
+WARNING_FLAGS = ("-Wall", "-Wextra", "-Wno-maybe-uninitialized")
 KERNEL_FLAGS = ("--expt-relaxed-constexpr", "--ptxas-options=-v", "--fatbin-options=-compress-all")
 # A CPU build of torch lacks it, and may still compile the CUDA library.
 CUDA_TORCH_SYMBOL = "aoti_torch_get_current_cuda_stream"
@@ -52,7 +53,7 @@ def libraries(settings: Settings, env: Mapping[str, str]) -> list[Library]:
         cxx,
     )
     cuda = [_cuda_library(settings, env, torch, planner)] if settings.archs else []
-    return [library for library in (*cuda, schemas, host) if library.units]
+    return [*cuda, schemas, host]
 
 
 def gencode_flags(archs: Sequence[int]) -> list[str]:

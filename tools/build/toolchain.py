@@ -55,8 +55,8 @@ def require_cxx(env: Mapping[str, str]) -> list[str]:
 
 
 def require_ninja(env: Mapping[str, str]) -> str:
-    # The scripts of a virtual environment that was not activated are not on PATH.
-    path = shutil.which("ninja", path=os.pathsep.join([env.get("PATH", ""), sysconfig.get_path("scripts")]))
+    # The environment's own comes first, activated or not: another version would discard the build log.
+    path = shutil.which("ninja", path=os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")]))
     if path is None:
         raise BuildError("ninja was not found; run `pip install ninja`")
     return path
