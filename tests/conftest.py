@@ -7,6 +7,7 @@ import torch
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = pytest.param("cuda", marks=NEEDS_GPU)
+FAULTED_IN = pytest.StashKey[str]()
 
 
 def pytest_configure(config):
@@ -38,8 +39,18 @@ def _same_random_numbers():
 
 
 @pytest.fixture(autouse=True)
-def _return_gpu_memory():
-    """Workers share one GPU, so none of them keeps a large cache between tests."""
+def _leave_the_gpu_usable(request):
+    """A kernel's fault fails the test that caused it. It also ends the process's use of the GPU."""
+    stash = request.config.stash
+    if FAULTED_IN in stash:
+        pytest.skip(f"the CUDA context was lost in {stash[FAULTED_IN]}")
     yield
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2 << 30:
+    if not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        stash[FAULTED_IN] = request.node.nodeid
+        raise
+    if torch.cuda.memory_reserved() > 2 << 30:  # Workers share one GPU.
         torch.cuda.empty_cache()

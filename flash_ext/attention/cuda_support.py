@@ -9,6 +9,8 @@ from .checks import Sizes
 
 OPTIONS_WITHOUT_KERNELS = ("key_range", "mask", "bias", "alibi_slopes", "softcap", "sink_logits", "dropout_p")
 
+DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
 # Rows are loaded in pieces of 16 bytes.
 HEAD_DIM_MULTIPLE = 8
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny

@@ -73,6 +73,8 @@ def attn_fwd(
         q, k, v, options = cuda_support.fit(q, k, v, options, size)
     if options.dropout_p and dropout_seed is None:
         options = options._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
+    elif dropout_seed is not None and not options.dropout_p:
+        options = options._replace(dropout_seed=None)
 
     out, lse = attend(q, k, v, options, deterministic, precise_grad)
     if on_cuda and size.v_dim % cuda_support.HEAD_DIM_MULTIPLE:

@@ -10,7 +10,7 @@ from support.memory import Guarded, poison_free_memory
 
 import flash_ext
 from flash_ext._ops.library import build_info
-from flash_ext.attention.cuda_support import OPTIONS_WITHOUT_KERNELS
+from flash_ext.attention.cuda_support import DTYPE_NAMES, OPTIONS_WITHOUT_KERNELS
 
 from . import formula
 
@@ -34,7 +34,7 @@ def skip_unless_built(device, dtype, dims):
     built, (major, minor) = build_info(), torch.cuda.get_device_capability()
     if major * 10 + minor not in built.archs:
         pytest.skip(f"this build has no attention kernels for sm_{major}{minor}")
-    if {torch.float16: "fp16", torch.bfloat16: "bf16"}[dtype] not in built.dtypes:
+    if DTYPE_NAMES[dtype] not in built.dtypes:
         pytest.skip(f"this build has no {dtype} kernels")
     kernel = next(fit for fit in KERNEL_DIMS if fit[0] >= dims[0] and fit[1] >= dims[1])
     if kernel not in built.head_dims:
@@ -81,6 +81,12 @@ def make_dout(q, v):
 
 def make_dlse(q):
     return randn(q.shape[0], q.shape[2], q.shape[1], device=q.device)
+
+
+def make_tensors(device, backward, **shape):
+    """[q, k, v], and dout too for a test of backward."""
+    q, k, v = make_qkv(device, **shape)
+    return [q, k, v, make_dout(q, v)] if backward else [q, k, v]
 
 
 def ours(q, k, v, **options):

@@ -1,0 +1,125 @@
+"""explain: what attn_fwd would run, from the planner that the ops themselves use."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops.attention import Options
+from .._ops.library import BuildInfo, build_info, cuda_library_loaded, host_module, raise_no_cuda_kernels
+from . import cuda_support
+from .checks import Sizes
+from .dense import attn_fwd, validate
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a persistent kernel. Its CTAs share the work items, each a block of queries or keys."""
+
+    makes: str  # "out", or the gradients: "dq", "dk, dv"
+    tile_queries: int
+    tile_keys: int
+    work_items: int
+    ctas: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.makes}: tiles of {self.tile_queries} queries x {self.tile_keys} keys, "
+            f"{self.work_items} work items on {self.ctas} CTAs"
+        )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Either `kernel` and its launches, or the `reason` why no kernel runs."""
+
+    kernel: str | None = None
+    reason: str | None = None
+    forward: Launch | None = None
+    backward: tuple[Launch, ...] = ()
+    backward_workspace_bytes: int = 0
+
+    def __str__(self) -> str:
+        if self.kernel is None:
+            return f"no kernel: {self.reason}"
+        lines = [f"kernel {self.kernel}", f"forward  {self.forward}"]
+        lines += [f"backward {launch}" for launch in self.backward]
+        return "\n  ".join([*lines, f"backward workspace: {self.backward_workspace_bytes:,} bytes"])
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
+    """The kernel and tiles that attn_fwd(q, k, v, **options) would use, or why there is none.
+
+    Attention is not run. A wrong argument raises as it does in attn_fwd.
+    """
+    call = inspect.signature(attn_fwd).bind(q, k, v, **options)
+    call.apply_defaults()
+    q, _, _, checked, size = validate(**call.arguments)
+    if not q.is_cuda:
+        return Explanation(reason=f"tensors on {q.device} take the PyTorch reference")
+    try:
+        if not cuda_library_loaded:
+            raise_no_cuda_kernels()
+    except RuntimeError as error:
+        return Explanation(reason=str(error))
+    return explain_on(_describe_gpu(q.device), build_info(), q.dtype, size, checked)
+
+
+def explain_on(gpu: Any, built: BuildInfo, dtype: torch.dtype, size: Sizes, options: Options) -> Explanation:
+    """As explain, for a GPU and a build that are only described."""
+    missing = cuda_support.missing_kernel(options)
+    if missing is not None:
+        return Explanation(reason=missing)
+    if 0 in size:
+        return Explanation(reason="a size is 0, so there is nothing to compute")
+
+    host = host_module()
+    problem = host.Problem(
+        dtype=cuda_support.DTYPE_NAMES[dtype],
+        batch=size.batch,
+        heads_q=size.heads,
+        heads_kv=size.kv_heads,
+        seqlen_q=size.q_len,
+        seqlen_k=size.k_len,
+        head_dim_qk=cuda_support.padded(size.head_dim),
+        head_dim_v=cuda_support.padded(size.v_dim),
+        window_left=options.window_left,
+        window_right=options.window_right,
+    )
+    try:
+        kernel = host.choose_kernel(problem, gpu)
+    except RuntimeError as error:
+        return Explanation(reason=str(error))
+    if not (
+        kernel.arch in built.archs and kernel.dtype in built.dtypes and kernel.head_dims in built.head_dims
+    ):
+        return Explanation(
+            reason=f"{kernel.name} was left out of this build. With FLASH_EXT_HEAD_DIMS and FLASH_EXT_DTYPES "
+            f"unset, run this in the repository: FLASH_EXT_ARCHS={kernel.arch} pip install ."
+        )
+
+    backward = host.plan_backward(problem, gpu, kernel)
+    return Explanation(
+        kernel=kernel.name,
+        forward=_launch("out", host.plan_forward(problem, gpu, kernel)),
+        backward=tuple(_launch(plan.gradients, plan) for plan in backward.launches),
+        backward_workspace_bytes=backward.workspace.bytes,
+    )
+
+
+def _launch(makes: str, plan: Any) -> Launch:
+    rows_are_queries = makes in ("out", "dq")
+    queries, keys = (plan.tile_rows, plan.tile_cols) if rows_are_queries else (plan.tile_cols, plan.tile_rows)
+    return Launch(makes, queries, keys, len(plan.order), plan.ctas)
+
+
+def _describe_gpu(device: torch.device) -> Any:
+    gpu = torch.cuda.get_device_properties(device)
+    return host_module().Device(
+        capability=gpu.major * 10 + gpu.minor,
+        sm_count=gpu.multi_processor_count,
+        smem_per_block=gpu.shared_memory_per_block_optin,
+        l2_bytes=gpu.L2_cache_size,
+    )

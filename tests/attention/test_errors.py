@@ -1,0 +1,133 @@
+"""A wrong argument is named, with what was given and what would do, alike on every device."""
+
+import math
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from flash_ext import attn_fwd
+from flash_ext.attention import cuda_support
+from flash_ext.attention.checks import Sizes
+from flash_ext.reference.attention import Options
+
+from . import formula
+from .harness import skip_unless_built
+
+
+class Zeros:
+    """A tensor to be made on the test's device."""
+
+    def __init__(self, *shape, dtype=torch.bfloat16, device=None):
+        self.shape, self.dtype, self.device = shape, dtype, device
+
+    def on(self, device):
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device or device)
+
+
+def call(device, **changes):
+    arguments = {"q": Zeros(2, 5, 4, 16), "k": Zeros(2, 7, 2, 16), "v": Zeros(2, 7, 2, 8)} | changes
+    return attn_fwd(**{name: x.on(device) if isinstance(x, Zeros) else x for name, x in arguments.items()})
+
+
+WRONG = [
+    ({"q": [1.0]}, TypeError, r"q must be a tensor of .*, got \[1.0\]"),
+    ({"v": None}, TypeError, "v must be a tensor of .*, got None"),
+    ({"q": Zeros(2, 5, 4, 16, dtype=torch.int32)}, TypeError, "q must be .*float16.*, got a torch.int32"),
+    (
+        {"k": Zeros(2, 7, 2, 16, dtype=torch.half)},
+        TypeError,
+        "k must be torch.bfloat16 like q, got .*float16",
+    ),
+    ({"v": Zeros(2, 7, 2, 8, device="meta")}, ValueError, "v must be on .*, got meta"),
+    ({"q": Zeros(5, 4, 16)}, ValueError, r"q must be \(batch, seq, heads, dim\), got .*\(5, 4, 16\)"),
+    ({"k": Zeros(1, 7, 2, 16)}, ValueError, "k must be .* with q's batch 2 and dim 16"),
+    ({"k": Zeros(2, 7, 2, 8)}, ValueError, "k must be .* with q's batch 2 and dim 16"),
+    ({"v": Zeros(2, 6, 2, 8)}, ValueError, r"v must be shaped like k .*\(2, 7, 2\)"),
+    ({"q": Zeros(2, 5, 3, 16)}, ValueError, "q's heads must be a multiple of k's, got 3 and 2"),
+    ({"layout": "bhsd"}, ValueError, r"got 5 and 7 .*\(batch, heads, seq, dim\)"),
+    (
+        {"q": Zeros(2, 5, 4, 257), "k": Zeros(2, 7, 2, 257)},
+        ValueError,
+        "q's head dim must be 1 to 256, got 257",
+    ),
+    ({"v": Zeros(2, 7, 2, 0)}, ValueError, "v's head dim must be 1 to 256, got 0"),
+    ({"layout": "sbhd"}, ValueError, "layout must be 'bshd' or 'bhsd', got 'sbhd'"),
+    ({"layout": None}, TypeError, "layout must be"),
+    ({"causal": "yes"}, TypeError, "causal must be True or False, got 'yes'"),
+    ({"deterministic": 1}, TypeError, "deterministic must be True or False"),
+    ({"precise_grad": None}, TypeError, "precise_grad must be True or False"),
+    ({"return_lse": 0}, TypeError, "return_lse must be True or False"),
+    ({"scale": Zeros()}, TypeError, "scale must be a Python number"),
+    ({"scale": math.nan}, ValueError, "scale must be between .*, got nan"),
+    ({"scale": math.inf}, ValueError, "scale must be between .*, got inf"),
+    ({"window": 5}, TypeError, r"window must be \(left, right\).*, got 5"),
+    ({"window": (1, 2, 3)}, ValueError, "window must be"),
+    ({"window": (1.0, 0)}, TypeError, "window must be"),
+    ({"window": (-2, 0)}, ValueError, r"window must be .*, got \(-2, 0\)"),
+    ({"softcap": -1.0}, ValueError, "softcap must be between 0 and"),
+    ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, got 1.5"),
+    ({"dropout_p": True}, TypeError, "dropout_p must be a Python number"),
+    ({"dropout_seed": 3}, TypeError, "dropout_seed must be a tensor of torch.int64, got 3"),
+    ({"dropout_seed": Zeros(2, dtype=torch.int64)}, ValueError, "dropout_seed must be .* one element"),
+    (
+        {"key_range": Zeros(2, 5, 2, dtype=torch.float)},
+        TypeError,
+        "key_range must be a tensor of torch.int32",
+    ),
+    ({"key_range": Zeros(2, 7, 2, dtype=torch.int32)}, ValueError, r"key_range must be .*\(2 or 1, 5, 2\)"),
+    ({"mask": Zeros(5, 7)}, TypeError, "mask must be a tensor of torch.bool"),
+    ({"mask": Zeros(2, 5, 7, dtype=torch.bool)}, ValueError, r"mask must be broadcastable .*\(2, 4, 5, 7\)"),
+    ({"mask": Zeros(5, 7, dtype=torch.bool, device="meta")}, ValueError, "mask must be on"),
+    ({"bias": Zeros(5, 7, dtype=torch.bool)}, TypeError, "bias must be a tensor of torch.float16"),
+    ({"bias": Zeros(1, 1, 1, 5, 7)}, ValueError, "bias must be broadcastable"),
+    ({"alibi_slopes": Zeros(4)}, TypeError, "alibi_slopes must be a tensor of torch.float32"),
+    ({"alibi_slopes": Zeros(2, dtype=torch.float)}, ValueError, r"alibi_slopes must be \(heads,\) = \(4,\)"),
+    ({"sink_logits": Zeros(1, 4)}, ValueError, r"sink_logits must be \(heads,\) = \(4,\)"),
+]
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), WRONG, ids=[",".join(row[0]) for row in WRONG])
+def test_a_wrong_argument(device, changes, error, message):
+    with pytest.raises(error, match=message):
+        call(device, **changes)
+
+
+def test_options_that_are_off_are_accepted(device):
+    skip_unless_built(device, torch.bfloat16, (16, 8))
+    off = {"softcap": 0, "dropout_p": 0, "dropout_seed": Zeros(1, dtype=torch.int64), "window": (None, -1)}
+    assert call(device, **off).shape == (2, 5, 4, 8)
+
+
+# Fake tensors take the GPU's path through Python on any machine.
+
+
+def test_fp32_is_refused_on_a_gpu():
+    x = Zeros(1, 4, 2, 8, dtype=torch.float32)
+    with FakeTensorMode(), pytest.raises(TypeError, match=r"q must be .*bfloat16 on CUDA .*autocast"):
+        call("cuda", q=x, k=x, v=x)
+
+
+@pytest.mark.parametrize("name", cuda_support.OPTIONS_WITHOUT_KERNELS)
+def test_an_option_without_a_kernel_is_refused_on_a_gpu(name):
+    value = {
+        "key_range": Zeros(1, 5, 2, dtype=torch.int32),
+        "mask": Zeros(1, 1, 1, 1, dtype=torch.bool),
+        "bias": Zeros(1, 1, 1, 1),
+        "alibi_slopes": Zeros(4, dtype=torch.float32),
+        "softcap": 30,
+        "sink_logits": Zeros(4),
+        "dropout_p": 0.1,
+    }[name]
+    with FakeTensorMode(), pytest.raises(NotImplementedError, match=f"{name} has no CUDA kernel"):
+        call("cuda", **{name: value})
+
+
+@pytest.mark.parametrize("scale", [0.3, -0.3, 0.0, -1e-50])
+def test_fitting_inputs_to_the_kernels_keeps_the_result(scale):
+    q, k, v = (torch.randn(1, 6, 2, dim, dtype=torch.float64) for dim in (5, 5, 11))
+    options = Options(*[None] * 6, scale, -1, -1, 0.0, 0.0, False)
+    *fitted, options = cuda_support.fit(q, k, v, options, Sizes(1, 2, 2, 6, 6, 5, 11))
+    assert [x.shape[3] for x in fitted] == [8, 8, 16] and options.scale > 1e-38
+    out, lse = formula.attention(*fitted, scale=options.scale)
+    torch.testing.assert_close((out[..., :11], lse), formula.attention(q, k, v, scale=scale))

@@ -1,0 +1,188 @@
+"""Values that random normal inputs never reach."""
+
+import math
+
+import pytest
+import torch
+from support.accuracy import assert_identical, assert_within, relative_error
+
+from flash_ext import attn_fwd
+
+from .harness import (
+    AXES,
+    assert_meet_rule,
+    assert_same,
+    check,
+    each_kernel,
+    expectations,
+    make_dlse,
+    make_dout,
+    make_qkv,
+    make_tensors,
+    run,
+)
+
+
+def mean_of_visible(device, lengths, first, **options):
+    """The output, by query, when every score is 0 and v[j] is first + j."""
+    q, k, v = make_qkv(device, batch=1, lengths=lengths, heads=(1, 1))
+    v[:] = (first + torch.arange(lengths[1], device=device))[:, None, None]
+    return attn_fwd(q * 0, k * 0, v, **options)[0, :, 0, 0].tolist()
+
+
+def test_causal_is_aligned_bottom_right(device):
+    assert mean_of_visible(device, (2, 5), 1, causal=True) == [2.5, 3]
+    assert mean_of_visible(device, (5, 2), 1, causal=True) == [0, 0, 0, 1, 1.5]
+
+
+def test_window_is_inclusive(device):
+    assert mean_of_visible(device, (8, 8), 0, window=(3, 0))[7] == 5.5
+
+
+@pytest.mark.parametrize("side", [2**30 - 1, 2**31 - 1, 2**70])
+def test_a_huge_window_is_no_window(device, side, backward):
+    check(*make_qkv(device, lengths=(150, 300)), backward, window=(min(side, 2**31 - 1),) * 2)
+    assert mean_of_visible(device, (5, 8), 0, window=(side, side)) == [3.5] * 5
+
+
+@each_kernel
+def test_rows_that_see_nothing_are_exactly_zero(device, dims, backward):
+    results = check(*make_qkv(device, lengths=(500, 150), dims=dims), backward, through_lse=True, causal=True)
+    assert (results["lse"][:, :, :350] == -math.inf).all()
+    for name in {"out", "dq"} & results.keys():
+        assert not results[name][:, :350].any(), name
+
+
+@each_kernel
+@pytest.mark.parametrize("sign", [1, -1], ids=["positive", "negative"])
+def test_huge_logits_that_differ(device, half_dtype, dims, sign, backward):
+    """Scores are small integers times a huge scale, so each row's weight is shared among exact ties."""
+    q, k, v = make_qkv(device, half_dtype, lengths=(150, 300), dims=dims)
+    q, k = (q > 0.5).to(half_dtype), (k > 0.5).to(half_dtype) * sign
+    check(q, k, v, backward, causal=True, scale=256.0 if half_dtype == torch.float16 else 2.0**40)
+
+
+@each_kernel
+@pytest.mark.parametrize("sign", [1, -1], ids=["positive", "negative"])
+def test_huge_logits_that_are_equal(device, half_dtype, dims, sign, backward):
+    """Rows are uniform. One fp32 log-sum-exp would lose log(n) here, and backward its weights."""
+    q, k, v = make_qkv(device, half_dtype, lengths=(70, 300), dims=dims)
+    size = 3000.0 if half_dtype == torch.float16 else 3e12
+    q.zero_()[..., 0], k[..., 0] = size, 0.0
+    dout = make_dout(q, v) if backward else None
+    # Softmax ignores an offset that all keys share, so the expected values come from keys without it.
+    exact, yardstick = expectations(q, k, v, dout, causal=True)
+    k[..., 0] = sign * size
+    exact["lse"] += (q[0, 0, 0, 0].double() * k[0, 0, 0, 0].double()) * dims[0] ** -0.5
+
+    results = run(q, k, v, dout, causal=True, poison=True)
+    if backward:
+        assert results["dq"].isfinite().all()
+        results["dq"][..., 0] = 0  # Rounding error times the offset, which only precise_grad bounds.
+    assert_meet_rule(results, exact, yardstick)
+
+
+def test_large_random_logits(device, half_dtype, causal, backward):
+    q, k, v = make_qkv(device, half_dtype, lengths=(300, 300))
+    dout = make_dout(q, v) if backward else None
+    results = run(q * 20, k * 20, v, dout, causal=causal)
+    assert results.pop("lse").isfinite().all()
+    assert_meet_rule(results, *expectations(q * 20, k * 20, v, dout, causal=causal))
+
+
+@each_kernel
+@pytest.mark.parametrize("direction", [1, -1], ids=["rising", "falling"])
+@pytest.mark.parametrize("total", [12, 60])
+def test_a_maximum_that_keeps_moving(device, half_dtype, dims, direction, total):
+    """Logits drift by `total` along the keys, so earlier tiles are rescaled again and again."""
+    q, k, v = make_qkv(device, half_dtype, batch=1, lengths=(130, 1000), dims=dims)
+    q[..., 0] = dims[0] ** 0.5
+    k[..., 0] = direction * total * torch.linspace(-0.5, 0.5, 1000, device=device)[:, None]
+    check(q, k, v, backward=False)
+
+
+@pytest.mark.parametrize("length", [1, 63, 65, 704])
+def test_very_negative_logits_beside_the_tail_of_a_tile(device, length):
+    """The zeros that pad the last key tile score 120 above every real key, so backward must mask them."""
+    q, k, v = make_qkv(device, batch=1, lengths=(length, length), heads=(1, 1))
+    q, k = q * 0.1, k * 0.1
+    q[..., 0], k[..., 0] = 1, -960
+    dout = make_dout(q, v)
+    results = run(q, k, v, dout, poison=True)
+    assert results.pop("dq").isfinite().all()
+    assert_meet_rule(results, *expectations(q, k, v, dout))
+
+
+@each_kernel
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_masked_key_has_no_effect_on_the_output(device, dims, poison):
+    q, k, v = make_qkv(device, lengths=(400, 400), dims=dims)
+    k[:, 205] = 0
+    clean = attn_fwd(q, k, v, window=(50, 0))
+    k[:, 205] = poison
+    out = attn_fwd(q, k, v, window=(50, 0))
+    assert out[:, 205:256].isnan().all(), "the queries that see the key must show it"
+    out[:, 205:256] = clean[:, 205:256]
+    assert_identical("out", out, clean, axes=AXES["out"])
+
+
+@each_kernel
+def test_nan_beyond_a_slice_has_no_effect(device, dims, backward):
+    """The inputs are the filled part of larger buffers, as with a cache."""
+    tensors = make_tensors(device, backward, lengths=(70, 150), dims=dims)
+
+    def among_nans(x):
+        batch, length, heads, dim = x.shape
+        buffer = x.new_full((batch, length + 200, heads + 1, dim + 8), math.nan)
+        return buffer[:, :length, :heads, :dim].copy_(x)
+
+    assert_same(run(*map(among_nans, tensors), deterministic=True), run(*tensors, deterministic=True))
+
+
+def test_nan_stays_in_its_own_head(device, backward):
+    """A persistent CTA must carry nothing over from the work item before."""
+    q, k, v = make_qkv(device, batch=40 if device == "cuda" else 2, lengths=(150, 150), heads=(7, 7))
+    dout = make_dout(q, v) if backward else None
+    clean = run(q, k, v, dout, causal=True, deterministic=True)
+    for x in (q, k, v):
+        x[:, :, 3] = math.nan
+    results = run(q, k, v, dout, causal=True, deterministic=True)
+    for name in results:
+        results[name].select(AXES[name].index("head"), 3).copy_(
+            clean[name].select(AXES[name].index("head"), 3)
+        )
+    assert_same(results, clean)
+
+
+def test_gradient_through_lse_alone(device, half_dtype, causal):
+    q, k, v = make_qkv(device, half_dtype, lengths=(150, 260), heads=(4, 2))
+    dlse = make_dlse(q)
+    results = run(q, k, v, dlse=dlse, causal=causal, poison=True)
+    assert_meet_rule(results, *expectations(q, k, v, dlse=dlse, causal=causal))
+    assert_within("dv", results["dv"], torch.zeros_like(v), 0.0)
+
+
+@pytest.mark.parametrize("offsets", [(0, 0), (8, 0), (8, 4)], ids=lambda pair: "k+{}-v+{}".format(*pair))
+def test_precise_dq_is_at_least_as_accurate_as_eager(device, half_dtype, offsets, causal):
+    q, k, v = make_qkv(device, half_dtype, batch=1, lengths=(1024, 1024), heads=(4, 4))
+    k, v = k + offsets[0], v + offsets[1]
+    dout = make_dout(q, v)
+    exact, eager = expectations(q, k, v, dout, causal=causal)
+    results = run(q, k, v, dout, causal=causal, precise_grad=True, poison=True)
+    ours, theirs = relative_error(results["dq"], exact["dq"]), relative_error(eager["dq"], exact["dq"])
+    assert ours <= theirs, f"dq is off by {ours:.2%}, and eager attention's by {theirs:.2%}"
+    assert_meet_rule(results, exact, eager)
+
+
+@each_kernel
+def test_precise_grad_on_every_kernel(device, half_dtype, dims):
+    q, k, v = make_qkv(device, half_dtype, lengths=(333, 270), heads=(4, 2), dims=dims)
+    check(q, k + 8, v + 4, backward=True, through_lse=True, causal=True, precise_grad=True)
+
+
+def test_precise_grad_with_a_padded_head_dim_and_heads_first(device):
+    q, k, v = make_qkv(device, lengths=(150, 270), dims=(44, 20))
+    k, v, dout = k + 8, v + 4, make_dout(q, v)
+    results = run(*(x.transpose(1, 2) for x in (q, k, v, dout)), layout="bhsd", precise_grad=True)
+    results = {name: x if name == "lse" else x.transpose(1, 2) for name, x in results.items()}
+    assert_meet_rule(results, *expectations(q, k, v, dout))

@@ -1,0 +1,35 @@
+"""GPUs and problems, as the planner takes them."""
+
+from flash_ext._ops.library import host_module
+
+host = host_module()
+
+KIB, MIB = 1 << 10, 1 << 20
+H100 = host.Device(capability=90, sm_count=132, smem_per_block=227 * KIB, l2_bytes=50 * MIB)
+# An eighth of the L2 and few SMs, as in the smallest MIG slice.
+SMALL_HOPPER = host.Device(capability=90, sm_count=16, smem_per_block=227 * KIB, l2_bytes=6 * MIB)
+T4 = host.Device(capability=75, sm_count=40, smem_per_block=64 * KIB, l2_bytes=4 * MIB)
+A100 = host.Device(capability=80, sm_count=108, smem_per_block=163 * KIB, l2_bytes=40 * MIB)
+RTX_4090 = host.Device(capability=89, sm_count=128, smem_per_block=99 * KIB, l2_bytes=72 * MIB)
+
+
+def problem(batch=1, lengths=(1024, 1024), heads=(8, 8), dims=(128, 128), window=(-1, -1), dtype="bf16"):
+    return host.Problem(
+        dtype=dtype,
+        batch=batch,
+        heads_q=heads[0],
+        heads_kv=heads[1],
+        seqlen_q=lengths[0],
+        seqlen_k=lengths[1],
+        head_dim_qk=dims[0],
+        head_dim_v=dims[1],
+        window_left=window[0],
+        window_right=window[1],
+    )
+
+
+def plans(gpu=H100, **shape):
+    """(forward, backward)"""
+    described = problem(**shape)
+    kernel = host.choose_kernel(described, gpu)
+    return host.plan_forward(described, gpu, kernel), host.plan_backward(described, gpu, kernel)

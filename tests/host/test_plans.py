@@ -1,0 +1,111 @@
+"""Kernels, splits and workspaces for described GPUs, and what explain() makes of them."""
+
+from itertools import product
+
+import pytest
+import torch
+from attention.harness import KERNEL_DIMS, each_kernel
+
+from flash_ext._ops.library import BuildInfo
+from flash_ext.attention.checks import Sizes
+from flash_ext.attention.explanation import explain_on
+from flash_ext.reference.attention import Options
+
+from .described import A100, H100, MIB, RTX_4090, T4, host, plans, problem
+
+
+def test_the_narrowest_kernel_that_fits_is_chosen():
+    for dims in product(range(8, 257, 8), repeat=2):
+        fitting = [kernel for kernel in KERNEL_DIMS if kernel[0] >= dims[0] and kernel[1] >= dims[1]]
+        assert host.choose_kernel(problem(dims=dims), H100).head_dims == min(fitting, key=sum)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "shape", "reason"),
+    [
+        (T4, {"dtype": "fp16"}, "sm_75"),
+        (A100, {}, "sm_80"),
+        (RTX_4090, {}, "sm_89"),
+        (H100, {"dtype": "fp32"}, "not fp32"),
+        (H100, {"dims": (264, 64)}, "the limit is 256"),
+    ],
+    ids=["t4", "a100", "rtx4090", "fp32", "too-wide"],
+)
+def test_a_refusal_says_why(gpu, shape, reason):
+    with pytest.raises(RuntimeError, match=reason):
+        host.choose_kernel(problem(**shape), gpu)
+
+
+@each_kernel
+def test_a_large_problem_fills_the_gpu_and_makes_each_gradient_once(dims):
+    forward, backward = plans(batch=4, lengths=(4096, 4096), heads=(16, 16), dims=dims, window=(-1, 0))
+    assert all(plan.ctas == 132 and plan.order.draws_tickets for plan in [forward, *backward.launches])
+    assert sorted(", ".join(plan.gradients for plan in backward.launches).split(", ")) == ["dk", "dq", "dv"]
+    assert backward.splits == 1
+
+
+@each_kernel
+def test_few_key_blocks_are_split_until_the_gpu_is_busy(dims):
+    _, backward = plans(batch=1, lengths=(16384, 128), heads=(8, 2), dims=dims)
+    assert backward.splits > 1
+    assert all(plan.ctas > 132 // 2 for plan in backward.launches)
+
+
+@pytest.mark.parametrize(
+    ("batch", "lengths", "heads"),
+    [
+        (1, (1, 1), (1, 1)),
+        (1, (3001, 77), (2, 2)),
+        (3, (2101, 201), (8, 1)),
+        (8300, (1, 1), (16, 16)),
+        (8300, (4096, 4096), (16, 16)),
+        (1, (2**30, 128), (32, 1)),
+    ],
+    ids=str,
+)
+def test_workspace_parts_are_aligned_and_apart_and_linear(batch, lengths, heads):
+    _, plan = plans(batch=batch, lengths=lengths, heads=heads, dims=(184, 120))
+    space = plan.workspace
+    offsets = [0, space.terms_offset, space.dk_partials_offset, space.dv_partials_offset, space.bytes]
+    partial_rows = plan.splits * batch * heads[1] * lengths[1] if plan.splits > 1 else 0
+    term_bytes = 3 * 4 * batch * heads[0] * lengths[0]
+    needed = [4 * len(plan.launches), term_bytes, 4 * partial_rows * 184, 4 * partial_rows * 120]
+    for start, end, size in zip(offsets, offsets[1:], needed, strict=False):
+        assert start % 16 == 0 and end - start >= size
+    assert space.bytes <= 4 * term_bytes + 128 * MIB
+
+
+def test_workspace_offsets_pass_32_bits():
+    _, plan = plans(batch=1, lengths=(2**30, 128), heads=(32, 1))
+    assert 2**32 < plan.workspace.dk_partials_offset < plan.workspace.dv_partials_offset
+
+
+FULL_BUILD = BuildInfo((90,), tuple(KERNEL_DIMS), ("fp16", "bf16"), "13.0", "4.2.0", None)
+SIZE = Sizes(batch=4, heads=16, kv_heads=4, q_len=4096, k_len=2048, head_dim=129, v_dim=100)
+CAUSAL = Options(*[None] * 6, 0.1, -1, 0, 0.0, 0.0, False)
+
+
+def test_explain_reports_the_plan():
+    explanation = explain_on(H100, FULL_BUILD, torch.float16, SIZE, CAUSAL)
+    assert explanation.kernel == "hdim192_128_fp16_sm90" and explanation.reason is None
+    out, dq, dk = explanation.forward, *explanation.backward[:2]
+    for launch in (out, dq):
+        assert launch.work_items == 4 * 16 * -(-4096 // launch.tile_queries)
+    assert dk.work_items % (4 * 4 * -(-2048 // dk.tile_keys)) == 0
+    assert f"out: tiles of {out.tile_queries} queries x {out.tile_keys} keys" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"gpu": A100}, "sm_80"),
+        ({"built": BuildInfo((90,), ((64, 64),), ("bf16",), "13.0", "4.2.0", None)}, "pip install"),
+        ({"size": SIZE._replace(k_len=0)}, "a size is 0"),
+        ({"options": CAUSAL._replace(softcap=30.0)}, "softcap has no CUDA kernel"),
+    ],
+    ids=["gpu", "build", "empty", "option"],
+)
+def test_explain_says_why_there_is_no_kernel(changes, reason):
+    arguments = {"gpu": H100, "built": FULL_BUILD, "dtype": torch.bfloat16, "size": SIZE, "options": CAUSAL}
+    explanation = explain_on(**(arguments | changes))
+    assert explanation.kernel is None and reason in explanation.reason and reason in str(explanation)

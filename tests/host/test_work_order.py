@@ -1,0 +1,66 @@
+"""Every launch hands out each of its rows exactly once."""
+
+from collections import defaultdict
+from itertools import product
+
+import pytest
+from attention.harness import each_kernel
+
+from .described import H100, SMALL_HOPPER, host, plans
+
+SHAPES = [
+    (1, (1, 1), (1, 1)),
+    (3, (64, 65), (6, 2)),
+    (2, (577, 577), (16, 16)),
+    (5, (1000, 130), (8, 1)),
+    (7, (130, 1000), (3, 3)),
+    (1, (4097, 4097), (14, 7)),
+    (1, (7392, 128), (2, 2)),
+]
+
+
+def assert_partition(plan, batch, kv_heads, members, rows):
+    first_rows = defaultdict(list)
+    for *owner, first_row in plan.order:
+        first_rows[tuple(owner)].append(first_row)
+    assert set(first_rows) == set(product(range(batch), range(kv_heads), range(members)))
+    height = plan.tile_rows
+    for starts in map(sorted, first_rows.values()):
+        assert starts == list(range(starts[0], starts[-1] + 1, height)), "blocks overlap or leave a gap"
+        assert -height < starts[0] <= 0 and starts[-1] < rows <= starts[-1] + height
+        assert starts[0] % 64 == 0, "a warpgroup's rows would straddle row 0"
+
+
+@each_kernel
+@pytest.mark.parametrize("gpu", [H100, SMALL_HOPPER], ids=["h100", "small"])
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (100, 0), (0, -1)], ids=str)
+def test_work_items_partition_the_rows(gpu, dims, window):
+    for batch, lengths, heads in SHAPES:
+        forward, backward = plans(gpu, batch=batch, lengths=lengths, heads=heads, dims=dims, window=window)
+        for plan in [forward, *backward.launches]:
+            if plan is forward or plan.gradients == "dq":
+                assert_partition(plan, batch, heads[1], heads[0] // heads[1], lengths[0])
+            else:
+                assert_partition(plan, batch, heads[1], backward.splits, lengths[1])
+            assert 1 <= plan.ctas <= len(plan.order)
+
+
+def test_causal_work_starts_with_the_longest_blocks():
+    forward, backward = plans(batch=1, lengths=(4096, 4096), heads=(2, 2), window=(-1, 0))
+    query_rows, key_rows = ([item[3] for item in plan.order] for plan in (forward, backward.launches[-1]))
+    assert query_rows == sorted(query_rows, reverse=True)
+    assert key_rows == sorted(key_rows)
+
+
+def test_the_largest_order_ends_on_its_last_head():
+    forward, _ = plans(batch=2**15 - 1, lengths=(64, 64), heads=(2**15, 2**13), window=(-1, 0))
+    order = forward.order
+    assert len(order) == (2**15 - 1) * 2**15
+    assert order[0][:3] == (0, 0, 0) and order[len(order) - 1][:3] == (2**15 - 2, 2**13 - 1, 3)
+
+
+def test_shares_partition_the_steps_evenly():
+    for total, parts in product([*range(40), 2**30], range(1, 20)):
+        shares = [host.share_of(total, part, parts) for part in range(parts)]
+        assert [begin for begin, _ in shares] + [total] == [0] + [end for _, end in shares]
+        assert {end - begin for begin, end in shares} <= {total // parts, total // parts + 1}
