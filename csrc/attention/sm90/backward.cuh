@@ -75,10 +75,10 @@ struct BackwardShared {
   static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
 
   QkTile<kWarpgroupRows> held_qk[kHeldTiles];
-  std::conditional_t<kMakesDqk, VTile<kWarpgroupRows>, char> held_v[kHeldTiles];  // dV alone needs no dP
   QkTile<kTiles.cols> streamed_qk[kTiles.qk_stages];
   VTile<kTiles.cols> streamed_v[kTiles.v_stages];
-  Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];  // they travel with Q
+  std::conditional_t<kMakesDqk, VTile<kWarpgroupRows>, char> held_v[kHeldTiles];  // dV alone needs no dP
+  Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];                     // they travel with Q
   BackwardTask tasks[kHeldTiles];
   RingBarriers<kTiles.row_stages> held_ring[kTiles.consumers];
   RingBarriers<kTiles.qk_stages> qk_ring;

@@ -11,6 +11,9 @@ namespace flash_ext::attention::sm90 {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+// CUTLASS's barrier operations do not tell the compiler that ordinary accesses must stay on their side.
+FLASH_EXT_DEVICE void keep_accesses_in_place() { asm volatile("" ::: "memory"); }
+
 // With -DFLASH_EXT_DEBUG_WAITS a wait that would hang names its barrier and traps.
 FLASH_EXT_DEVICE void wait_on(const Barrier& barrier, uint32_t parity) {
 #ifdef FLASH_EXT_DEBUG_WAITS
@@ -25,6 +28,7 @@ FLASH_EXT_DEVICE void wait_on(const Barrier& barrier, uint32_t parity) {
 #else
   barrier.wait(parity);
 #endif
+  keep_accesses_in_place();
 }
 
 template <int kStages>
@@ -65,6 +69,7 @@ struct RingWriter : RingPosition<kStages> {
   // Publishes what this thread wrote to the stage. It is full once `bytes` have landed on the barrier
   // returned.
   FLASH_EXT_DEVICE Barrier& expect(RingBarriers<kStages>& ring, int bytes) const {
+    keep_accesses_in_place();
     ring.full[this->stage].arrive_and_expect_tx(bytes);
     return ring.full[this->stage];
   }
@@ -78,6 +83,7 @@ struct RingReader : RingPosition<kStages> {
 
   // Hands the stage back and moves to the next. The whole warp calls it, after its last read.
   FLASH_EXT_DEVICE void release(RingBarriers<kStages>& ring) {
+    keep_accesses_in_place();
     if (cute::elect_one_sync()) ring.empty[this->stage].arrive();
     this->advance();
   }

@@ -37,14 +37,14 @@ FLASH_EXT_DEVICE void run_roles(const Args& args) {
 
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
-    cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 40 : 32>();
+    cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 24 : 32>();
     if (uniform(threadIdx.x / 32) == 0 && cute::elect_one_sync()) {
       // Consumers touch global memory only after the producer's first hand-over, so its wait covers them.
       wait_for_earlier_kernels();
       Producer{args, shared}.run();
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 232 : 160>();
+    cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 240 : 160>();
     Consumer{args, shared, warpgroup - 1}.run();
   }
 }

@@ -53,6 +53,8 @@ struct alignas(1024) SharedTile {
       cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(piece), words[0], words[1],
                                     words[2], words[3]);
     }
+    // The reads must be over before the caller hands the tile back to TMA.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
  private:
