@@ -1,0 +1,55 @@
+#include "glu/glu.h"
+
+#include <tuple>
+
+#include "bindings/cuda/row_layout.h"
+
+namespace flash_ext::bindings {
+namespace {
+
+void describe(GluProblem& problem, RowLayout& layout, const Tensor& gate, const Tensor& up,
+              int64_t activation) {
+  require(activation >= 0 && activation <= static_cast<int>(Activation::kGeluTanh), "unknown activation");
+  problem.activation = static_cast<Activation>(activation);
+  layout.add(problem.gate, gate);
+  layout.add(problem.up, up);
+}
+
+template <class Problem>
+void run(const DeviceScope& scope, RowLayout& layout, Problem& problem) {
+  if (layout.empty()) return;
+  problem.space = layout.finish();
+  throw_if_error(run_glu(problem, scope.stream()));
+}
+
+Tensor glu(const Tensor& gate, const Tensor& up, int64_t activation) {
+  const DeviceScope scope(gate);
+  RowLayout layout(scope, gate);
+  GluForward problem = {};
+  describe(problem, layout, gate, up, activation);
+  Tensor out = layout.add_output(problem.out, gate.scalar_type());
+  run(scope, layout, problem);
+  return out;
+}
+
+std::tuple<Tensor, Tensor> glu_bwd(const Tensor& dout, const Tensor& gate, const Tensor& up,
+                                   int64_t activation) {
+  const DeviceScope scope(gate);
+  RowLayout layout(scope, gate);
+  GluBackward problem = {};
+  describe(problem, layout, gate, up, activation);
+  layout.add(problem.dout, dout);
+  const Tensor dgate = layout.add_output(problem.dgate, gate.scalar_type());
+  const Tensor dup = layout.add_output(problem.dup, up.scalar_type());
+  run(scope, layout, problem);
+  return {dgate, dup};
+}
+
+}  // namespace
+
+FLASH_EXT_CUDA_OPS(m) {
+  m.impl("glu", TORCH_BOX(&glu));
+  m.impl("glu_bwd", TORCH_BOX(&glu_bwd));
+}
+
+}  // namespace flash_ext::bindings

@@ -1,0 +1,26 @@
+// Schemas of the norm ops. Python validates the arguments first. Every output is contiguous, and one that was
+// not asked for has shape (0,).
+#include "bindings/namespace.h"
+
+#define RMS_NORM_OPTIONS \
+  "Tensor? weight, float eps, float weight_offset, bool round_before_weight, ScalarType? out_dtype"
+
+FLASH_EXT_SCHEMAS(m) {
+  m.def("rms_norm(Tensor x, " RMS_NORM_OPTIONS ") -> Tensor");
+
+  // -> (out, sum)
+  m.def("add_rms_norm(Tensor x, Tensor residual, " RMS_NORM_OPTIONS ") -> (Tensor, Tensor)");
+
+  // -> (dx, dweight, dx as copy_dtype). For add_rms_norm, x is the sum. copy_dtype needs dsum.
+  m.def(
+      "rms_norm_bwd(Tensor dout, Tensor? dsum, Tensor x, Tensor? weight, float eps, float weight_offset, "
+      "bool weight_grad, ScalarType? copy_dtype) -> (Tensor, Tensor, Tensor)");
+
+  // scale and shift have one shape.
+  m.def("ada_norm(Tensor x, Tensor scale, Tensor shift, float eps, bool centered) -> Tensor");
+
+  // -> (dx, dscale, dshift). The last two are computed when shift_dtype is given.
+  m.def(
+      "ada_norm_bwd(Tensor dout, Tensor x, Tensor scale, float eps, bool centered, ScalarType? shift_dtype) "
+      "-> (Tensor, Tensor, Tensor)");
+}

@@ -1,0 +1,157 @@
+// A team quantizes one group. Each thread takes a span of 32 adjacent elements, which spreads the cost of the
+// group's divisions and gives it 16 bytes of codes to store.
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
+#include "int4/format.cuh"
+#include "int4/int4.h"
+
+namespace flash_ext {
+namespace {
+
+constexpr int kSpanVectors = 4, kSpan = kSpanVectors * kVectorSize;
+constexpr int kBlockThreads = 128, kMaxThreads = 512;
+
+struct QuantizeParams {
+  RowSpace space;
+  Rows x;
+  Int4Rows result;
+  RowPieces groups;
+  bool aligned_words;  // every span's four words are whole and start on 16 bytes
+};
+
+template <class T>
+struct Span {
+  int first;
+  RawVector<T> raw[kSpanVectors];
+
+  FLASH_EXT_DEVICE Span(const Row<T>& x, int first_column) : first(first_column) {
+#pragma unroll
+    for (int k = 0; k < kSpanVectors; ++k) raw[k] = x.load(column(k));
+  }
+
+  FLASH_EXT_DEVICE int column(int k) const { return first + k * kVectorSize; }
+};
+
+// Widens {-minimum, maximum}. A NaN or an infinity makes the maximum +inf.
+FLASH_EXT_DEVICE void widen(Floats<2>& bounds, float low, float high) {
+  const bool finite = low >= -FLT_MAX && high <= FLT_MAX;
+  bounds = {fmaxf(bounds[0], -low), finite ? fmaxf(bounds[1], high) : INFINITY};
+}
+
+FLASH_EXT_DEVICE void widen(Floats<2>& bounds, const Row<AnyType>& x, const Span<AnyType>& span) {
+#pragma unroll
+  for (int k = 0; k < kSpanVectors; ++k) {
+    const Vector values = x.unpack(span.raw[k]);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) {
+      if (x.holds(span.column(k), i)) widen(bounds, values[i], values[i]);
+    }
+  }
+}
+
+// 16-bit values are compared two at a time, or instructions rather than memory would bound the kernel.
+template <class T>
+FLASH_EXT_DEVICE void widen(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  if (!x.holds(span.first)) return;
+  Pair low = reinterpret_cast<const Pair&>(span.raw[0].words[0]), high = low;
+#pragma unroll
+  for (int k = 0; k < kSpanVectors; ++k) {
+    if (!x.holds(span.column(k))) break;
+#pragma unroll
+    for (const uint32_t& word : span.raw[k].words) {
+      low = __hmin2_nan(low, reinterpret_cast<const Pair&>(word));
+      high = __hmax2_nan(high, reinterpret_cast<const Pair&>(word));
+    }
+  }
+  widen(bounds, __hmin_nan(low.x, low.y), __hmax_nan(high.x, high.y));
+}
+
+template <class T>
+FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const GroupCoding& coding,
+                                  uint32_t* row_words, bool aligned_words) {
+  uint32_t words[kSpanVectors];
+  if (is_ordinary(coding.scale, x.dtype())) {
+    const float inverse = __frcp_rn(coding.scale);
+#pragma unroll
+    for (int k = 0; k < kSpanVectors; ++k) words[k] = encode_ordinary(x.unpack(span.raw[k]), coding, inverse);
+  } else {
+#pragma unroll
+    for (int k = 0; k < kSpanVectors; ++k) words[k] = encode(x.unpack(span.raw[k]), coding);
+  }
+  if constexpr (std::is_same_v<T, AnyType>) {  // Only such rows can end inside a word.
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) {
+      if (!x.holds(span.first, i)) words[i / kVectorSize] &= ~(0xfu << (i % kVectorSize * kCodeBits));
+    }
+  }
+
+  uint32_t* destination = row_words + span.first / kVectorSize;
+  if (aligned_words) return store_16_bytes(reinterpret_cast<char*>(destination), words);
+#pragma unroll
+  for (int k = 0; k < kSpanVectors; ++k) {
+    if (x.holds(span.column(k))) destination[k] = words[k];
+  }
+}
+
+// A NaN gets the bits that PyTorch gives it on a CPU, which the GPU's conversions would not keep.
+FLASH_EXT_DEVICE void store_parameter(void* array, uint32_t group, DType dtype, float value) {
+  if (value == value) {
+    store_element(array, group, dtype, value);
+  } else if (dtype == DType::kFloat32) {
+    static_cast<uint32_t*>(array)[group] = 0x7fc00000u;
+  } else {
+    static_cast<uint16_t*>(array)[group] = dtype == DType::kFloat16 ? 0x7e00 : 0x7fc0;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ QuantizeParams p) {
+  const Int4Rows& result = p.result;
+  const uint32_t group = blockIdx.x * blockDim.y + threadIdx.y;
+  const auto [row, group_in_row] = p.groups.per_row.divide(group);
+  const int begin = group_in_row * result.group_size;
+  const int end = group < p.groups.count ? min(begin + result.group_size, p.space.width) : 0;
+  const Row<T> x(p.x, p.space.locate(row), end);
+  uint32_t* row_words = result.packed + uint64_t{row} * ceil_div<uint32_t>(p.space.width, kVectorSize);
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  // The first span stays in registers. Only a group of over 16,384 elements has more, which are read twice.
+  const Span<T> kept(x, begin + threadIdx.x * kSpan);
+  const int step = blockDim.x * kSpan;
+  Floats<2> bounds = {-INFINITY, -INFINITY};
+  widen(bounds, x, kept);
+#pragma unroll 1
+  for (int first = kept.first + step; first < end; first += step) widen(bounds, x, Span<T>(x, first));
+  bounds = TeamReducer().reduce<Max>(bounds);
+  if (!x.holds(kept.first)) return;
+
+  GroupCoding coding = coding_for(-bounds[0], bounds[1], result.offset == nullptr);
+  coding.scale = x.rounded(Vector{coding.scale})[0];
+  if (threadIdx.x == 0) {
+    store_parameter(result.scale, group, x.dtype(), coding.scale);
+    if (result.offset != nullptr) store_parameter(result.offset, group, x.dtype(), coding.offset);
+  }
+
+#pragma unroll 1
+  for (Span<T> span = kept;; span = Span<T>(x, span.first + step)) {
+    store_codes(x, span, coding, row_words, p.aligned_words);
+    if (span.first + step >= end) break;
+  }
+}
+
+}  // namespace
+
+Status quantize_int4(const RowSpace& space, const Rows& x, const Int4Rows& result, cudaStream_t stream) {
+  const RowPieces groups(space.count, ceil_div(space.width, result.group_size));
+  const bool aligned_words = ceil_div(space.width, kVectorSize) % kSpanVectors == 0 &&
+                             reinterpret_cast<uintptr_t>(result.packed) % 16 == 0;
+  const int spans = ceil_div(min_of(result.group_size, space.width), kSpan);
+  const dim3 block = team_block(min_of(spans, kMaxThreads), kBlockThreads);
+  const LaunchShape shape = {ceil_div(groups.count, block.y), block};
+  const QuantizeParams params = {space, x, result, groups, aligned_words};
+  return with_row_type([&](auto type) { return launch<quantize<decltype(type)>>(shape, stream, params); }, x);
+}
+
+}  // namespace flash_ext

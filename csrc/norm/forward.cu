@@ -1,0 +1,119 @@
+// Norm forward: a team reads its row into registers, measures it and writes it.
+#include "common/launch.cuh"
+#include "norm/statistics.cuh"
+#include "norm/tiling.cuh"
+
+namespace flash_ext {
+namespace {
+
+struct ForwardParams : NormForward {
+  const RowStatistics* statistics;  // for rows of several tiles
+};
+
+template <class Config>
+__global__ void __launch_bounds__(kMaxNormThreads) norm_forward(const __grid_constant__ ForwardParams p) {
+  using T = typename Config::T;
+  constexpr int kVectors = Config::kVectors;
+  constexpr bool kResidual = Config::kResidual, kModulated = Config::kModulated;
+  const auto column = [](int k) { return tile_column<kVectors>(k); };
+  const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;
+  const int width = row < p.space.count ? p.space.width : 0;
+  const RowIndex index = p.space.locate(row);
+  const Row<T> x(p.x, index, width), out(p.out, index, width), shift(p.shift, index, width);
+  const Row<T> residual(p.residual, index, width), sum(p.sum, index, width);
+  const auto weight = Row<T>::optional(p.weight, index, width);
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  // Weight and shift are fetched with the row, so that their latency does not follow the reduction's.
+  RawVector<T> raw_x[kVectors], raw_residual[kVectors], raw_weight[kVectors], raw_shift[kVectors];
+#pragma unroll
+  for (int k = 0; k < kVectors; ++k) {
+    raw_x[k] = x.load(column(k));
+    if constexpr (kResidual) raw_residual[k] = residual.load(column(k));
+  }
+#pragma unroll
+  for (int k = 0; k < kVectors; ++k) {
+    raw_weight[k] = weight.load(column(k));
+    if constexpr (kModulated) raw_shift[k] = shift.load(column(k));
+  }
+
+  Vector values[kVectors];
+#pragma unroll
+  for (int k = 0; k < kVectors; ++k) {
+    values[k] = x.unpack(raw_x[k]);
+    if constexpr (kResidual) {
+      values[k] = add_residual(values[k], residual, raw_residual[k]);
+      sum.store(column(k), values[k]);
+    }
+  }
+
+  TeamReducer team;
+  const bool measured = kVectors == kManyVectors && p.statistics != nullptr;
+  RowStatistics statistics = measured ? p.statistics[row] : RowStatistics{};
+  if (kModulated && p.centered) {
+    if (!measured) {
+      float total = 0.0f;
+#pragma unroll
+      for (int k = 0; k < kVectors; ++k) total += sum_of(values[k]);
+      statistics.mean = team.sum(total) / p.space.width;
+    }
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) values[k] = center(values[k], statistics.mean, x, column(k));
+  }
+  if (!measured) {
+    float squares = 0.0f;
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) squares += dot(values[k], values[k]);
+    statistics = statistics_of(p, statistics.mean, team.sum(squares));
+  }
+
+#pragma unroll
+  for (int k = 0; k < kVectors; ++k) {
+    Vector result = make_vector([&](int i) { return values[k][i] * statistics.rstd; });
+    if (!kModulated && p.round_before_weight) result = x.rounded(result);
+    result = weighted(result, weight.unpack(raw_weight[k]), p.weight_offset);
+    if constexpr (kModulated) {
+      const Vector addend = shift.unpack(raw_shift[k]);
+      result = make_vector([&](int i) { return result[i] + addend[i]; });
+    }
+    out.store(column(k), result);
+  }
+}
+
+struct ForwardGeometry {
+  NormTiling tiling;
+  dim3 block;
+};
+
+ForwardGeometry forward_geometry(int width) {
+  constexpr int kBlockThreads = 256;
+  const NormTiling tiling = norm_tiling(width);
+  return {tiling, team_block(tiling.lanes, kBlockThreads)};
+}
+
+Status launch_forward(const NormForward& problem, const ForwardGeometry& geometry, float* workspace,
+                      cudaStream_t stream) {
+  const auto [tiling, block] = geometry;
+  RowStatistics* statistics = tiling.tiles > 1 ? reinterpret_cast<RowStatistics*>(workspace) : nullptr;
+  if (statistics != nullptr) {
+    FLASH_EXT_RETURN_IF_ERROR(measure_wide_rows({problem, problem.residual, {}, statistics}, stream));
+  }
+  const LaunchShape shape = {dim3(ceil_div(problem.space.count, block.y), tiling.tiles), block};
+  const ForwardParams params = {problem, statistics};
+  const auto run = [&](auto config) { return launch<norm_forward<decltype(config)>>(shape, stream, params); };
+  return with_norm_config(run, problem.form, tiling.vectors, problem.x, problem.weight, problem.residual,
+                          problem.shift, problem.out, problem.sum);
+}
+
+}  // namespace
+
+int64_t workspace_floats(const NormForward& problem) {
+  return statistics_floats(problem.space, norm_tiling(problem.space.width).tiles);
+}
+
+Status run_norm(const NormForward& problem, float* workspace, cudaStream_t stream) {
+  return launch_forward(problem, forward_geometry(problem.space.width), workspace, stream);
+}
+
+}  // namespace flash_ext

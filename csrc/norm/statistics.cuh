@@ -1,0 +1,67 @@
+// What the norm kernels need to know about a whole row.
+//
+// With n = (x - mean) * rstd and g = dout * (weight + weight_offset):
+//   out = n * (weight + weight_offset) + shift
+//   dx = (g - mean_g - n * mean_gn) * rstd
+// Without centering, mean and mean_g are 0.
+#pragma once
+
+#include "common/vector.cuh"
+#include "norm/norm.h"
+
+namespace flash_ext {
+
+struct alignas(16) RowStatistics {
+  float mean, rstd, mean_g, mean_gn;
+};
+
+// A row of several tiles is measured by a kernel of its own, since no team sees all of it.
+struct WideRows : NormProblem {
+  Rows residual, dout;  // either may be absent
+  RowStatistics* statistics;
+};
+
+inline int64_t statistics_floats(const RowSpace& space, int tiles) {
+  return tiles > 1 ? int64_t{space.count} * (sizeof(RowStatistics) / sizeof(float)) : 0;
+}
+
+Status measure_wide_rows(const WideRows& rows, cudaStream_t stream);
+
+FLASH_EXT_DEVICE float sum_of(const Vector& vector) {
+  return ((vector[0] + vector[1]) + (vector[2] + vector[3])) +
+         ((vector[4] + vector[5]) + (vector[6] + vector[7]));
+}
+
+FLASH_EXT_DEVICE float dot(const Vector& a, const Vector& b) {
+  float sum = a[0] * b[0];
+#pragma unroll
+  for (int i = 1; i < kVectorSize; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
+
+// x - mean, except that the padding after the row stays 0.
+template <class T>
+FLASH_EXT_DEVICE Vector center(const Vector& x, float mean, const Row<T>& row, int column) {
+  return make_vector([&](int i) { return row.holds(column, i) ? x[i] - mean : 0.0f; });
+}
+
+// The sum is normalized as it is stored, so that backward and an unfused model see the same values.
+template <class T>
+FLASH_EXT_DEVICE Vector add_residual(const Vector& x, const Row<T>& row, const RawVector<T>& raw) {
+  const Vector residual = row.unpack(raw);
+  return row.rounded(make_vector([&](int i) { return x[i] + residual[i]; }));
+}
+
+FLASH_EXT_DEVICE Vector weighted(const Vector& values, const Vector& weight, float weight_offset) {
+  return make_vector([&](int i) { return values[i] * (weight[i] + weight_offset); });
+}
+
+// From a row's sums of c * c, g * c and g, where c = x - mean.
+FLASH_EXT_DEVICE RowStatistics statistics_of(const NormProblem& problem, float mean, float sum_cc,
+                                             float sum_gc = 0.0f, float sum_g = 0.0f) {
+  const float per_element = __fdividef(1.0f, problem.space.width);
+  const float rstd = rsqrtf(sum_cc * per_element + problem.eps);
+  return {mean, rstd, problem.centered ? sum_g * per_element : 0.0f, sum_gc * rstd * per_element};
+}
+
+}  // namespace flash_ext
