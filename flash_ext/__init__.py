@@ -1,8 +1,25 @@
 """Fused attention and row operations for PyTorch."""
 
-from .attention import attn_fwd, merge_attn
+from . import nn
+from .attention import attn_fwd, explain, merge_attn
+from .glu import geglu, swiglu
+from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
+from .norm import ada_norm, add_rms_norm, rms_norm
+from .rope import rope
 
 __all__ = [
+    "Int4Tensor",
+    "ada_norm",
+    "add_rms_norm",
     "attn_fwd",
+    "dequantize_int4",
+    "empty_int4",
+    "explain",
+    "geglu",
     "merge_attn",
+    "nn",
+    "quantize_int4",
+    "rms_norm",
+    "rope",
+    "swiglu",
 ]

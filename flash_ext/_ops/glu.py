@@ -1,0 +1,21 @@
+"""The gated linear units. Backward computes the activation again, so only the inputs are saved."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..reference import glu as reference
+from .rows import define, fake_like
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gate, up, ctx.activation = inputs
+    ctx.save_for_backward(gate, up)
+
+
+def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    return *glu_bwd(dout, *ctx.saved_tensors, ctx.activation), None
+
+
+glu = define("glu", reference.glu, lambda gate, *_: fake_like(gate), _save, _backward)
+glu_bwd = define("glu_bwd", reference.glu_bwd, lambda _dout, gate, up, _: (fake_like(gate), fake_like(up)))

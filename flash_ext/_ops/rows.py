@@ -1,0 +1,75 @@
+"""Registers a row op with PyTorch, and gives the shortest way to call it."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
+
+Function = Callable[..., Any]
+
+_library = torch.library.Library(NAMESPACE, "IMPL")
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+
+def define(
+    name: str,
+    on_cpu: Function,
+    fake: Function,
+    save: Function | None = None,
+    backward: Function | None = None,
+) -> Function:
+    """Returns a function that calls the op. `save` and `backward` are as `register_autograd` takes them."""
+    op = getattr(ops, name).default
+
+    def refuse(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{name} has no gradient: flash_ext does not support double backward through it. "
+            "Write the operation out in PyTorch for the layers that need one."
+        )
+
+    def with_dense_outputs(*inputs: Any) -> Any:
+        output = on_cpu(*inputs)
+        return tuple(map(_dense, output)) if isinstance(output, tuple) else _dense(output)
+
+    # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
+    _library.impl(op, torch._disable_dynamo(with_dense_outputs), "CPU")
+    if not cuda_library_loaded:
+        _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
+    torch.library.register_fake(op, fake)
+    torch.library.register_autograd(op, backward or refuse, setup_context=save)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        with _below_autograd():
+            output = op(*inputs)
+        if save is not None:
+            save(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward or refuse)}
+    recorded: Any = type(name, (torch.autograd.Function,), methods)
+
+    # The op's own autograd wrapper doubles the host time of a call, so only traced graphs go through it.
+    def call(*inputs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(*inputs)
+        if torch.is_grad_enabled() and _any_requires_grad(*inputs):
+            return recorded.apply(*inputs)
+        with _below_autograd():
+            return op(*inputs)
+
+    return call
+
+
+def fake_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous tensor of this shape, as every output is."""
+    return tensor.new_empty(tensor.shape, dtype=dtype)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """With exactly the strides of a new tensor; `contiguous` ignores those of size-1 dimensions."""
+    fresh = fake_like(tensor)
+    return tensor if tensor.stride() == fresh.stride() else fresh.copy_(tensor)
