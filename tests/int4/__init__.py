@@ -1,0 +1,1 @@
+"""Tests of INT4 quantization and its stored format."""

@@ -1,0 +1,1 @@
+"""Tests of the norms, RoPE and the gated linear units."""

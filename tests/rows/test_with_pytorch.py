@@ -1,0 +1,173 @@
+"""Every operation under PyTorch's machinery: autograd, compilation, export, streams and CUDA graphs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support.accuracy import assert_identical
+from torch.utils.checkpoint import checkpoint
+
+import flash_ext
+from flash_ext._ops.library import ops
+
+from .harness import BF16, FP32, as_tuple, assert_same_results, each_operation, make_inputs, randn, run
+
+SHAPE = (2, 5, 3, 32)
+
+
+class Block(torch.nn.Module):
+    """All the operations in a chain, with nothing between them that a compiler could round differently."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.norm = flash_ext.nn.RMSNorm(SHAPE[-1], device=device, dtype=BF16)
+
+    def forward(self, x, residual, weight, scale, shift, up, other_up):
+        x, total = flash_ext.add_rms_norm(self.norm(x), residual, weight, weight_offset=1.0)
+        x = flash_ext.ada_norm(x, scale, shift, kind="layer")
+        table = scale.detach()
+        x = flash_ext.rope(x.transpose(1, 2), table, table, full_tables=True).transpose(1, 2)
+        return flash_ext.geglu(flash_ext.swiglu(x, up), other_up, approximate="tanh"), total
+
+
+def block_inputs(device, shape=SHAPE):
+    x, residual, weight = make_inputs("add_rms_norm", shape, BF16, device)
+    modulation = make_inputs("ada_norm", shape, BF16, device)[1:]
+    return [x, residual.float(), weight, *modulation, *make_inputs("swiglu", shape, BF16, device)]
+
+
+def assert_like_block(function, block, inputs):
+    expected = run(block, inputs)
+    assert_same_results(run(function, inputs, expected[2]), expected)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_one_compiled_graph_serves_every_length(device, backend):
+    torch.compiler.reset()
+    block = Block(device)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
+    assert_like_block(compiled, block, block_inputs(device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_like_block(compiled, block, block_inputs(device, (4, 9, 6, 32)))
+
+
+def test_an_exported_graph_can_be_trained(device):
+    block, inputs = Block(device), block_inputs(device)
+    assert_like_block(torch.export.export(block, tuple(inputs)).module(), block, inputs)
+
+
+def test_checkpointing(device):
+    block = Block(device)
+    assert_like_block(
+        lambda *inputs: checkpoint(block, *inputs, use_reentrant=False), block, block_inputs(device)
+    )
+
+
+def test_autocast_changes_nothing(device):
+    block = Block(device)
+    assert_like_block(torch.autocast(device, torch.float16)(block.forward), block, block_inputs(device))
+
+
+OP_ARGUMENTS = {
+    "rms_norm": lambda x, row: (x, row, 1e-6, 1.0, True, FP32),
+    "add_rms_norm": lambda x, row: (x, x.detach().float().requires_grad_(), row, 1e-6, 0.0, False, None),
+    "ada_norm": lambda x, row: (x, row, row.detach().float().requires_grad_(), 1e-6, True),
+    "rope": lambda x, row: (x, row, row.detach().clone(), True, True, False),
+    "glu": lambda x, row: (x, x.detach().clone(), 1),
+}
+
+
+@pytest.mark.parametrize("op", OP_ARGUMENTS)
+def test_opcheck(device, op):
+    x, row = make_inputs("rms_norm", (3, 2, 16), BF16, device)
+    arguments = OP_ARGUMENTS[op](x.transpose(0, 1).requires_grad_(), row.requires_grad_())
+    torch.library.opcheck(getattr(ops, op).default, arguments)
+
+
+@each_operation
+def test_same_result_without_gradients(device, name):
+    function, inputs = getattr(flash_ext, name), make_inputs(name, SHAPE, BF16, device)
+    expected, _, _ = run(function, inputs)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            outputs = as_tuple(function(*(tensor.requires_grad_() for tensor in map(torch.clone, inputs))))
+        assert not outputs[0].requires_grad
+        assert_identical("out", outputs[0], expected[0])
+
+
+@each_operation
+def test_backward_keeps_only_inputs_and_outputs(device, name):
+    inputs = [tensor.requires_grad_() for tensor in make_inputs(name, SHAPE, BF16, device)]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.data_ptr()), lambda _: None
+    ):
+        outputs = as_tuple(getattr(flash_ext, name)(*inputs))
+    assert saved
+    assert set(saved) <= {tensor.data_ptr() for tensor in (*inputs, *outputs[1:])}
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "ada_norm", "swiglu"])
+def test_double_backward_is_refused(device, name):
+    inputs = [tensor.requires_grad_() for tensor in make_inputs(name, SHAPE, FP32, device)]
+    out = as_tuple(getattr(flash_ext, name)(*inputs))[0]
+    (gradient,) = torch.autograd.grad(out.sum(), inputs[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="does not support double backward"):
+        gradient.sum().backward()
+
+
+def test_graph_replay_sees_new_inputs(cuda):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        block, inputs = Block(cuda), block_inputs(cuda, (2, 300, 3, 32))
+        incoming = run(block, inputs)[2]
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            captured = run(block, inputs, incoming)
+        for _ in range(2):
+            for tensor in inputs:
+                tensor.normal_()
+            graph.replay()
+            assert_same_results(captured, run(block, inputs, incoming))
+
+
+def test_threads_on_delayed_streams(cuda):
+    block, inputs = Block(cuda), block_inputs(cuda)
+    expected = run(block, inputs)
+    torch.cuda.synchronize()
+
+    def on_own_stream(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = [torch.full_like(tensor, torch.nan) for tensor in inputs]
+            torch.cuda._sleep(20_000_000)
+            for tensor, source in zip(late, inputs, strict=True):
+                tensor.copy_(source)
+            assert_same_results(run(block, late, expected[2]), expected)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(on_own_stream, range(8)))
+
+
+def test_kernels_that_start_early_wait_for_their_input(cuda):
+    """Queued behind a delay, each kernel is launched while the one that writes its input still runs."""
+    x, weight = make_inputs("rms_norm", (600, 2048), BF16, cuda)
+
+    def chain(after_each):
+        value = x
+        for _ in range(20):
+            value = flash_ext.rms_norm(value, weight)
+            after_each()
+            value = flash_ext.swiglu(value, x)
+            after_each()
+        return value
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(20_000_000)
+    assert_identical("out", chain(lambda: None), expected)
+
+
+def test_a_gpu_that_is_not_the_current_one(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = randn(SHAPE, BF16, "cuda:0")
+    assert_identical("out", flash_ext.rms_norm(x.to("cuda:1")).to("cuda:0"), flash_ext.rms_norm(x))
