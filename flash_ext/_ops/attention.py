@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..reference import attention as reference
 from ..reference.attention import Options
@@ -23,12 +24,18 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, deterministic: bool | None, precise_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns (out, lse) for arguments that have been validated."""
-    if not (torch.is_grad_enabled() and _may_need_gradients(q, k, v, options)):
+    # Forward-mode AD would take the plain op's derivative for 0. The path below refuses it instead.
+    if (
+        not (torch.is_grad_enabled() and _may_need_gradients(q, k, v, options))
+        and forward_ad._current_level < 0
+    ):
         return _attn_fwd(q, k, v, *options)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    call = _attn_fwd_train if torch.compiler.is_compiling() else _Attention.apply
-    return call(q, k, v, *options, deterministic, precise_grad)[:2]
+    inputs = (q, k, v, *options, deterministic, precise_grad)
+    if torch.compiler.is_compiling():
+        return _attn_fwd_train(*inputs)[:2]
+    return _Attention.apply(q, k, v, options.bias, options.sink_logits, inputs)
 
 
 def _may_need_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
@@ -50,31 +57,39 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     q, k, v, *options, deterministic, precise_grad = inputs
     out, _, row_stats, out_residual = output
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(row_stats, out_residual)
     ctx.save_for_backward(
         q, k, v, out, row_stats, out_residual if precise_grad else None, *options[:_TENSOR_OPTIONS]
     )
     ctx.scalars = (*options[_TENSOR_OPTIONS:], deterministic)
 
 
-def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def _gradients(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, bias_grad: bool, sink_grad: bool
+) -> tuple[Tensor | None, ...]:
+    """Of q, k, v, bias and sink_logits."""
     saved = ctx.saved_tensors
-    needed = ctx.needs_input_grad
     if dout is None:
         out = saved[3]
         dout = out.new_zeros(()).expand(out.shape)
-    arguments = (dout, dlse, *saved, *ctx.scalars, needed[_BIAS_INPUT])
+    arguments = (dout, dlse, *saved, *ctx.scalars, bias_grad)
     if torch.is_grad_enabled():  # create_graph=True: let the op record its refusal of a double backward.
         dq, dk, dv, dbias, dsinks = _attn_bwd(*arguments)
     else:
         with torch._C._AutoDispatchBelowAutograd():
             dq, dk, dv, dbias, dsinks = _attn_bwd(*arguments)
-    gradients: list[Tensor | None] = [dq, dk, dv] + [None] * (len(needed) - 3)
-    if needed[_BIAS_INPUT]:
-        gradients[_BIAS_INPUT] = dbias
-    if needed[_SINK_INPUT]:
-        gradients[_SINK_INPUT] = dsinks
-    return tuple(gradients)
+    return dq, dk, dv, dbias if bias_grad else None, dsinks if sink_grad else None
+
+
+def _op_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[2:])
+    _save_for_backward(ctx, inputs, output)
+
+
+def _op_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    gradients = _gradients(ctx, dout, dlse, needed[_BIAS_INPUT], needed[_SINK_INPUT])
+    by_input = dict(zip((0, 1, 2, _BIAS_INPUT, _SINK_INPUT), gradients, strict=True))
+    return tuple(by_input.get(index) for index in range(len(needed)))
 
 
 def _refuse_double_backward(*_: Any) -> None:
@@ -85,19 +100,25 @@ def _refuse_double_backward(*_: Any) -> None:
 
 
 class _Attention(torch.autograd.Function):
-    """attn_fwd_train's own formula, for eager calls: this way takes about half the host time."""
+    """attn_fwd_train's formula for eager calls. It takes less host time, which grows with each argument."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """Takes the five differentiable tensors, then a tuple of all the op's inputs."""
+        inputs = arguments[-1]
         with torch._C._AutoDispatchBelowAutograd():
             output = _attn_fwd_train(*inputs)
         _save_for_backward(ctx, inputs, output)
-        return output
+        return output[0], output[1]
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        dout, dlse = incoming
+        bias_grad, sink_grad = ctx.needs_input_grad[3:5]
+        return *_gradients(ctx, dout, dlse, bias_grad, sink_grad), None
 
 
-torch.library.register_autograd(_attn_fwd_train, _backward, setup_context=_save_for_backward)
+torch.library.register_autograd(_attn_fwd_train, _op_backward, setup_context=_op_setup)
 torch.library.register_autograd(_attn_bwd, _refuse_double_backward)
 
 

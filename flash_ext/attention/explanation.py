@@ -116,7 +116,7 @@ def _launch(makes: str, plan: Any) -> Launch:
 
 
 def _describe_gpu(device: torch.device) -> Any:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack some fields.
     return host_module().Device(
         capability=gpu.major * 10 + gpu.minor,
         sm_count=gpu.multi_processor_count,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -92,6 +93,14 @@ def test_double_backward_is_refused(device):
     (dq,) = torch.autograd.grad(attn_fwd(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="attn_fwd does not support double backward"):
         (dq.square().sum() + q.sum()).backward()
+
+
+def test_forward_mode_is_refused_rather_than_zero(device):
+    q, k, v = make_qkv(device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        attn_fwd(forward_ad.make_dual(q, q), k, v)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.jvp(lambda q: attn_fwd(q, k, v), (q,), (q,))
 
 
 def test_gradients_agree_with_finite_differences():

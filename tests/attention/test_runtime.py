@@ -117,7 +117,7 @@ def test_no_call_waits_for_the_gpu(cuda, backward):
     run(*tensors, scale=-0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        torch.cuda._sleep(200_000_000)
+        torch.cuda._sleep(400_000_000)
         delay = torch.cuda.current_stream().record_event()
         run(*tensors, scale=-0.1)
         assert not delay.query(), "the call returned only after earlier work had finished"

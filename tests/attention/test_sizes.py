@@ -70,7 +70,7 @@ def test_an_index_times_a_stride_past_31_bits(device, dim, backward):
 def test_tensors_and_workspaces_past_31_bits(cuda):
     """The cases take turns in one test, so that parallel workers never hold two of them."""
     skip_unless_built(cuda, torch.bfloat16, (128, 128))
-    skip_without_gpu_memory(32)
+    skip_without_gpu_memory(20)
     for batch, lengths in [(8300, (1, 1)), (8300, (128, 2)), (8300, (2, 128))]:
         q, k = (torch.randn(batch, length, 16, 128, device=cuda, dtype=torch.bfloat16) for length in lengths)
         v, dout, dlse = k, q, make_dlse(q)
