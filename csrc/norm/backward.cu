@@ -57,7 +57,6 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   const auto column = [](int k) { return tile_column<kVectors>(k); };
   const uint32_t segment_start = blockIdx.x / p.chunks * p.segment_rows;
   const uint32_t block_start = blockIdx.x % p.chunks * blockDim.y, step = p.chunks * blockDim.y;
-  const auto width_of = [&](uint32_t row) { return row < p.segment_rows ? p.space.width : 0; };
   const auto weight = Row<T>::optional(p.weight, p.space.locate(segment_start), p.space.width);
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -71,11 +70,25 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   }
   Vector dweight[kVectors] = {}, dshift[kVectors] = {};
   TeamReducer team;
-  uint32_t ahead = block_start + threadIdx.y + step;
+
+  // The sums leave room for few threads. Prefetches keep memory busy while those threads compute, and at
+  // first while they wait for the weight.
+  const auto prefetch = [&](uint32_t row) {
+    if (row >= p.segment_rows) return;
+    const RowIndex index = p.space.locate(segment_start + row);
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      Row<T>(p.x, index, p.space.width).prefetch(column(k));
+      Row<T>(p.dout, index, p.space.width).prefetch(column(k));
+      if constexpr (kResidual) Row<T>(p.dsum, index, p.space.width).prefetch(column(k));
+    }
+  };
+#pragma unroll 1
+  for (uint32_t ahead = 0; ahead < p.lookahead; ++ahead) prefetch(block_start + threadIdx.y + ahead * step);
 
   for (uint32_t block_row = block_start; block_row < p.segment_rows; block_row += step) {
     const uint32_t row = block_row + threadIdx.y;
-    const int width = width_of(row);
+    const int width = row < p.segment_rows ? p.space.width : 0;
     const RowIndex index = p.space.locate(segment_start + row);
     const Row<T> x(p.x, index, width), dout(p.dout, index, width), dsum(p.dsum, index, width);
     RawVector<T> raw_x[kVectors], raw_dout[kVectors], raw_dsum[kVectors];
@@ -85,18 +98,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
       raw_dout[k] = dout.load(column(k));
       if constexpr (kResidual && kRoomy) raw_dsum[k] = dsum.load(column(k));
     }
-
-    // The sums leave room for few threads. Prefetches keep memory busy while those threads compute.
-#pragma unroll 1
-    for (; ahead <= row + p.lookahead * step && ahead < p.segment_rows; ahead += step) {
-      const RowIndex later = p.space.locate(segment_start + ahead);
-#pragma unroll
-      for (int k = 0; k < kVectors; ++k) {
-        Row<T>(p.x, later, p.space.width).prefetch(column(k));
-        Row<T>(p.dout, later, p.space.width).prefetch(column(k));
-        if constexpr (kResidual) Row<T>(p.dsum, later, p.space.width).prefetch(column(k));
-      }
-    }
+    prefetch(row + p.lookahead * step);
 
     RowStatistics statistics = {};
     const auto c_of = [&](int k) {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..reference import norm as reference
-from .rows import define, fake_like
+from .rows import define, fake_like, implement
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -80,7 +80,17 @@ def _ada_norm_backward(ctx: Any, dout: Tensor) -> Gradients:
     return dx, dscale if scale_grad else None, dshift if shift_grad else None, None, None
 
 
-rms_norm = define("rms_norm", reference.rms_norm, _fake_rms_norm, _save_rms_norm, _rms_norm_backward)
+def rms_norm(x: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
+    """Generation calls this most, on tensors so small that the host's time is the whole cost."""
+    trained = x.requires_grad or (weight is not None and weight.requires_grad)
+    # An exported graph may be trained later, whatever its example inputs were.
+    if (trained and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        return _rms_norm(x, weight, *options)
+    return _rms_norm_no_grad(x, weight, *options)
+
+
+_rms_norm = define("rms_norm", reference.rms_norm, _fake_rms_norm, _save_rms_norm, _rms_norm_backward)
+_rms_norm_no_grad = implement("rms_norm_no_grad", reference.rms_norm, _fake_rms_norm)
 add_rms_norm = define(
     "add_rms_norm", reference.add_rms_norm, _fake_add_rms_norm, _save_add_rms_norm, _add_rms_norm_backward
 )

@@ -15,21 +15,9 @@ _below_autograd = torch._C._AutoDispatchBelowAutograd
 _any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 
-def define(
-    name: str,
-    on_cpu: Function,
-    fake: Function,
-    save: Function | None = None,
-    backward: Function | None = None,
-) -> Function:
-    """Returns a function that calls the op. `save` and `backward` are as `register_autograd` takes them."""
+def implement(name: str, on_cpu: Function, fake: Function) -> Function:
+    """Gives an op its CPU implementation and its fake, and returns it."""
     op = getattr(ops, name).default
-
-    def refuse(*_: Any) -> NoReturn:
-        raise RuntimeError(
-            f"{name} has no gradient: flash_ext does not support double backward through it. "
-            "Write the operation out in PyTorch for the layers that need one."
-        )
 
     def with_dense_outputs(*inputs: Any) -> Any:
         output = on_cpu(*inputs)
@@ -40,6 +28,25 @@ def define(
     if not cuda_library_loaded:
         _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
     torch.library.register_fake(op, fake)
+    return op
+
+
+def define(
+    name: str,
+    on_cpu: Function,
+    fake: Function,
+    save: Function | None = None,
+    backward: Function | None = None,
+) -> Function:
+    """As `implement`, with autograd. `save` and `backward` are as `register_autograd` takes them."""
+    op: Any = implement(name, on_cpu, fake)
+
+    def refuse(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{name} has no gradient: flash_ext does not support double backward through it. "
+            "Write the operation out in PyTorch for the layers that need one."
+        )
+
     torch.library.register_autograd(op, backward or refuse, setup_context=save)
 
     def forward(ctx: Any, *inputs: Any) -> Any:

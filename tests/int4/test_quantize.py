@@ -36,7 +36,7 @@ def quantize_like_the_cpu(x, group_size, symmetric):
     pairs = {"packed": (t.packed, packed), "scale": (t.scale, scale)}
     if not symmetric:
         pairs["offset"] = (t.offset, offset)
-    pairs["values"] = (values.nan_to_num(nan=torch.inf), expected.nan_to_num(nan=torch.inf))
+    pairs["values"] = tuple(each.masked_fill(each.isnan(), torch.inf) for each in (values, expected))
     assert_all(
         *(partial(assert_identical, f"bits of {name}", *map(bits, pair)) for name, pair in pairs.items())
     )

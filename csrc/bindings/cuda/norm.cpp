@@ -153,6 +153,7 @@ Gradients ada_norm_bwd(const Tensor& dout, const Tensor& x, const Tensor& scale,
 
 FLASH_EXT_CUDA_OPS(m) {
   m.impl("rms_norm", TORCH_BOX(&rms_norm));
+  m.impl("rms_norm_no_grad", TORCH_BOX(&rms_norm));
   m.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
   m.impl("rms_norm_bwd", TORCH_BOX(&rms_norm_bwd));
   m.impl("ada_norm", TORCH_BOX(&ada_norm));

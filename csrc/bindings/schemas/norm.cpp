@@ -8,6 +8,9 @@
 FLASH_EXT_SCHEMAS(m) {
   m.def("rms_norm(Tensor x, " RMS_NORM_OPTIONS ") -> Tensor");
 
+  // The same without an autograd formula, which keeps its dispatch short.
+  m.def("rms_norm_no_grad(Tensor x, " RMS_NORM_OPTIONS ") -> Tensor");
+
   // -> (out, sum)
   m.def("add_rms_norm(Tensor x, Tensor residual, " RMS_NORM_OPTIONS ") -> (Tensor, Tensor)");
 
