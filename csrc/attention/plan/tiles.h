@@ -22,18 +22,17 @@ struct Tiles {
   int qk_stages;   // for the streamed K, or Q
   int v_stages;    // for the streamed V, or dO
   bool rows_in_registers;
-  int mode;
 
   constexpr int rows() const { return consumers * 64; }
 };
 
 constexpr Tiles forward_tiles(HeadDims dims) {
-  if (dims.qk == 64) return {3, 128, 3, 4, 4, false, 1};
-  if (dims.qk == 96) return {2, 160, 2, 3, 2, false, 1};
-  if (dims.qk == 128) return {2, 128, 1, 3, 3, true, 1};
-  if (dims.v == 128) return {2, 128, 1, 2, 2, false, 1};
-  if (dims.qk == 192) return {2, 112, 1, 2, 2, false, 1};
-  return {2, 80, 1, 2, 2, false, 1};
+  if (dims.qk == 64) return {3, 128, 3, 4, 4, false};
+  if (dims.qk == 96) return {2, 160, 2, 3, 2, false};
+  if (dims.qk == 128) return {2, 128, 1, 3, 3, true};
+  if (dims.v == 128) return {2, 128, 1, 2, 2, false};
+  if (dims.qk == 192) return {2, 112, 1, 2, 2, false};
+  return {2, 80, 1, 2, 2, false};
 }
 
 // Past this width a thread has no room for its share of both dK and dV.
@@ -41,20 +40,20 @@ constexpr bool makes_dk_and_dv_together(HeadDims dims) { return dims.qk + dims.v
 
 constexpr Tiles backward_tiles(HeadDims dims, Gradients gradients) {
   if (gradients == Gradients::kKeyAndValue) {
-    if (dims.qk == 64) return {2, 128, 2, 4, 4, false, 2};
-    if (dims.qk == 96) return {2, 96, 2, 3, 3, false, 2};
-    if (dims.qk == 128) return {2, 64, 1, 4, 4, false, 6};
-    return {2, 48, 1, 4, 4, false, 2};
+    if (dims.qk == 64) return {2, 128, 2, 4, 4, false};
+    if (dims.qk == 96) return {2, 96, 2, 3, 3, false};
+    if (dims.qk == 128) return {2, 64, 1, 4, 4, false};
+    return {2, 48, 1, 4, 4, false};
   }
   if (gradients == Gradients::kValue) {
-    return dims.qk == 192 ? Tiles{2, 96, 1, 2, 2, false, 2} : Tiles{2, 64, 1, 2, 3, false, 2};
+    return dims.qk == 192 ? Tiles{2, 96, 1, 2, 2, false} : Tiles{2, 64, 1, 2, 3, false};
   }
-  if (dims.qk == 64) return {2, 128, 2, 4, 4, true, 2};
-  if (dims.qk == 96) return {2, 128, 1, 4, 3, false, 2};
-  if (dims.qk == 128) return {2, 128, 1, 3, 2, false, 2};
-  if (dims.v == 128) return {2, 80, 1, 3, 2, false, 2};
-  if (dims.qk == 192) return {2, 64, 1, 3, 2, false, 2};
-  return {2, 48, 1, 2, 2, false, 2};
+  if (dims.qk == 64) return {2, 128, 2, 4, 4, true};
+  if (dims.qk == 96) return {2, 128, 1, 4, 3, false};
+  if (dims.qk == 128) return {2, 128, 1, 3, 2, false};
+  if (dims.v == 128) return {2, 80, 1, 3, 2, false};
+  if (dims.qk == 192) return {2, 64, 1, 3, 2, false};
+  return {2, 48, 1, 2, 2, false};
 }
 
 }  // namespace flash_ext::attention

@@ -107,6 +107,7 @@ FLASH_EXT_DEVICE void advance_step(int& col, int& member, int group_size) {
 template <class Config>
 struct BackwardProducer {
   using Shared = BackwardShared<Config>;
+  static constexpr int kRegisters = 24;
   static constexpr int kConsumers = Config::kTiles.consumers;
   static constexpr int kCols = Config::kTiles.cols;
 
@@ -217,8 +218,9 @@ struct BackwardConsumer {
   static constexpr DType kType = Config::kType;
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kHeldInRegisters = Config::kTiles.rows_in_registers;
-  static constexpr int kTurn = Config::kTiles.mode & 3;
-  static constexpr bool kEarlyDv = Config::kTiles.mode & 4;
+  // dV's product can run under the work on dS, when there are registers for P in both precisions meanwhile.
+  static constexpr bool kEarlyDv =
+      Shared::kMakesDv && (Config::kDims.qk + Config::kDims.v) / 2 + kCols * 5 / 4 <= 208;
 
   const BackwardArgs& args;
   Shared& shared;
@@ -241,10 +243,12 @@ struct BackwardConsumer {
       v_gradient.clear();
       if (task.steps == 0) release_held();
       while (task.steps-- > 0) {
-        if (task.seen.overlaps({task.col, task.col + kCols})) {
+        if (!task.seen.overlaps({task.col, task.col + kCols})) {
+          skip_step();
+        } else if constexpr (Shared::kMakesDqk) {
           step();
         } else {
-          skip_step();
+          dv_step();
         }
         advance_step<Config>(task.col, task.member, args.group_size);
       }
@@ -262,62 +266,78 @@ struct BackwardConsumer {
     RegisterOperand<kType, kCols> rounded_probabilities, rounded_gradient;
     const auto& streamed_qk = shared.streamed_qk[qk_reader.stage];
     const auto& streamed_v = shared.streamed_v[v_reader.stage];
+    const auto start_dv = [&] {
+      rounded_probabilities.pack(scores);
+      start_accumulation(v_gradient, rounded_probabilities, streamed_v);
+    };
 
-    qk_reader.wait(shared.qk_ring);
-    if (kTurn) turns.wait();
-    start_product(scores, held_qk(), streamed_qk);
-    if constexpr (Shared::kMakesDqk) {
-      v_reader.wait(shared.v_ring);
-      start_product(gradient, held_v(), streamed_v);
-    }
-    if (kTurn == 1) turns.pass();
+    start_scores(scores);
+    v_reader.wait(shared.v_ring);
+    start_product(gradient, held_v(), streamed_v);
     const auto terms = current_terms();
-    wait_for<Shared::kMakesDqk ? 1 : 0>(scores);
-    if (kTurn == 2) turns.pass();
+    make_probabilities<1>(scores, terms);
+
+    if constexpr (kEarlyDv) {
+      start_dv();
+      wait_for<1>(gradient);
+    } else {
+      finish_before_waiting(scores, v_reader, shared.v_ring);
+      wait_for<0>(gradient);
+    }
+    if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
+    softmax_gradient(gradient, scores, terms);
+    rounded_gradient.pack(gradient);
+
+    if constexpr (Shared::kMakesDv && !kEarlyDv) {
+      pin(rounded_gradient);
+      start_dv();
+    }
+    start_accumulation(qk_gradient, rounded_gradient, streamed_qk);
+    if (task.steps == 0) release_held();
+    if constexpr (Shared::kMakesDv) {
+      wait_for<1>(v_gradient);
+      v_reader.release(shared.v_ring);
+    }
+    wait_for<0>(qk_gradient);
+    qk_reader.release(shared.qk_ring);
+  }
+
+  // The step of a launch that makes dV alone, which needs neither dP nor dS.
+  FLASH_EXT_DEVICE void dv_step() {
+    Accumulator<kCols> scores;
+    RegisterOperand<kType, kCols> rounded_probabilities;
+    start_scores(scores);
+    make_probabilities<0>(scores, current_terms());
+    rounded_probabilities.pack(scores);
+    pin(rounded_probabilities);
+    qk_reader.release(shared.qk_ring);
+    if (task.steps == 0) release_held();
+
+    v_reader.wait(shared.v_ring);
+    start_accumulation(v_gradient, rounded_probabilities, shared.streamed_v[v_reader.stage]);
+    wait_for<0>(v_gradient);
+    v_reader.release(shared.v_ring);
+  }
+
+  FLASH_EXT_DEVICE void start_scores(Accumulator<kCols>& scores) {
+    qk_reader.wait(shared.qk_ring);
+    turns.wait();
+    start_product(scores, held_qk(), shared.streamed_qk[qk_reader.stage]);
+  }
+
+  // The turn passes only when S is there, which keeps the consumers half a step apart.
+  template <int kNewerProducts, class Terms>
+  FLASH_EXT_DEVICE void make_probabilities(Accumulator<kCols>& scores, const Terms& terms) {
+    wait_for<kNewerProducts>(scores);
+    turns.pass();
     mask_scores(scores, args.band, task.clear, task.first_row + row_of_warp(), task.col);
     scores_to_probabilities(scores, terms, args.scale.base2);
-
-    if constexpr (!Shared::kMakesDqk) {
-      qk_reader.release(shared.qk_ring);
-      if (task.steps == 0) release_held();
-      rounded_probabilities.pack(scores);
-      v_reader.wait(shared.v_ring);
-      start_accumulation(v_gradient, rounded_probabilities, streamed_v);
-      wait_for<0>(v_gradient);
-      v_reader.release(shared.v_ring);
-    } else {
-      if constexpr (Shared::kMakesDv && kEarlyDv) {
-        rounded_probabilities.pack(scores);
-        start_accumulation(v_gradient, rounded_probabilities, streamed_v);
-        wait_for<1>(gradient);
-      } else {
-        pin(scores);
-        if (Config::kTiles.mode & 8) v_reader.wait(shared.v_ring);
-        wait_for<0>(gradient);
-      }
-      if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
-      softmax_gradient(gradient, scores, terms);
-      rounded_gradient.pack(gradient);
-      if constexpr (Shared::kMakesDv && !kEarlyDv) {
-        rounded_probabilities.pack(scores);
-        pin(rounded_gradient);
-        start_accumulation(v_gradient, rounded_probabilities, streamed_v);
-      }
-      start_accumulation(qk_gradient, rounded_gradient, streamed_qk);
-      if (task.steps == 0) release_held();
-      if constexpr (Shared::kMakesDv) {
-        wait_for<1>(v_gradient);
-        v_reader.release(shared.v_ring);
-      }
-      wait_for<0>(qk_gradient);
-      qk_reader.release(shared.qk_ring);
-    }
   }
 
   // Keeps the rings and the turns moving for the consumers that do see this tile.
   FLASH_EXT_DEVICE void skip_step() {
-    if (kTurn) turns.wait();
-    if (kTurn) turns.pass();
+    turns.wait();
+    turns.pass();
     if (task.steps == 0) release_held();
     qk_reader.wait(shared.qk_ring);
     qk_reader.release(shared.qk_ring);

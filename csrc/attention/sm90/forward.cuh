@@ -62,6 +62,7 @@ struct ForwardShared {
 template <class Config>
 struct ForwardProducer {
   using Shared = ForwardShared<Config>;
+  static constexpr int kRegisters = 40;
   static constexpr int kConsumers = Config::kTiles.consumers;
   static constexpr int kCols = Config::kTiles.cols;
 
@@ -149,7 +150,6 @@ struct ForwardConsumer {
   static constexpr DType kType = Config::kType;
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
-  static constexpr int kMode = Config::kTiles.mode;
 
   const ForwardArgs& args;
   ForwardShared<Config>& shared;
@@ -187,7 +187,7 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void fill_step() {
     Accumulator<kCols> scores;
     start_scores(scores);
-    if (kMode & 1) turns.pass();
+    turns.pass();
     finish_scores<0>(scores);
     softmax.start(scores, args.params.scale.base2);
     weights.pack(scores);
@@ -197,13 +197,11 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void inner_step() {
     Accumulator<kCols> scores;
     start_scores(scores);
-    if ((kMode & 3) == 3) turns.pass();
     start_output();
-    if ((kMode & 3) == 1) turns.pass();
+    turns.pass();
     finish_scores<1>(scores);
     const auto correction = softmax.update(scores, args.params.scale.base2);
-    pin(scores);
-    if (kMode & 4) v_reader.wait(shared.v_ring);
+    finish_before_waiting(scores, v_reader, shared.v_ring);
     finish_output();
     correction.apply(out);
     weights.pack(scores);
@@ -213,14 +211,12 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void crossing_step(TileAddress finished) {
     Accumulator<kCols> scores;
     start_scores(scores);
-    if ((kMode & 3) == 3) turns.pass();
     start_output();
-    if ((kMode & 3) == 1) turns.pass();
+    turns.pass();
     finish_scores<1>(scores);
     auto finished_softmax = softmax;
     softmax.start(scores, args.params.scale.base2);
-    pin(scores);
-    if (kMode & 4) v_reader.wait(shared.v_ring);
+    finish_before_waiting(scores, v_reader, shared.v_ring);
     finish_output();
     weights.pack(scores);
     pin(weights);
@@ -239,8 +235,8 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void skip_tiles() {
 #pragma unroll 1
     for (int tile = 0; tile < task.skipped_tiles; ++tile) {
-      if (kMode & 1) turns.wait();
-      if (kMode & 1) turns.pass();
+      turns.wait();
+      turns.pass();
       k_reader.wait(shared.k_ring);
       k_reader.release(shared.k_ring);
       v_reader.wait(shared.v_ring);
@@ -259,7 +255,7 @@ struct ForwardConsumer {
 
   FLASH_EXT_DEVICE void start_scores(Accumulator<kCols>& scores) {
     k_reader.wait(shared.k_ring);
-    if (kMode & 1) turns.wait();
+    turns.wait();
     if constexpr (kQueriesInRegisters) {
       start_product(scores, queries, shared.k[k_reader.stage]);
     } else {

@@ -5,6 +5,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/model/work_order.h"
+#include "attention/sm90/pipeline.cuh"
 #include "attention/sm90/wgmma.cuh"
 #include "common/launch.cuh"
 
@@ -25,6 +26,10 @@ template <int kConsumers, class Shared, class Producer, class Consumer, class Ar
 FLASH_EXT_DEVICE void run_roles(const Args& args) {
   static_assert(kConsumers == 2 || kConsumers == 3);
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
+  // The SM's registers, in steps of 8 a thread. The producer asks for what it needs and consumers share the
+  // rest.
+  constexpr int kProducerRegisters = kConsumers == 2 ? Producer::kRegisters : 32;
+  constexpr int kConsumerRegisters = kConsumers == 2 ? (504 - kProducerRegisters) / 2 : 160;
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
@@ -37,14 +42,14 @@ FLASH_EXT_DEVICE void run_roles(const Args& args) {
 
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
-    cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 24 : 32>();
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (uniform(threadIdx.x / 32) == 0 && cute::elect_one_sync()) {
       // Consumers touch global memory only after the producer's first hand-over, so its wait covers them.
       wait_for_earlier_kernels();
       Producer{args, shared}.run();
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 240 : 160>();
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     Consumer{args, shared, warpgroup - 1}.run();
   }
 }
@@ -52,6 +57,15 @@ FLASH_EXT_DEVICE void run_roles(const Args& args) {
 // A CTA's first item is its own index. Later ones come by a fixed stride, or from a counter that starts at 0.
 FLASH_EXT_DEVICE int next_item_index(int index, const WorkOrder& order, int* ticket_counter) {
   return gridDim.x + (order.draws_tickets ? atomicAdd(ticket_counter, 1) : index);
+}
+
+// ptxas moves a wait for a product up to the nearest branch, above the arithmetic that was meant to run under
+// that product. Waiting again for a stage that is already full costs nothing, and is such a branch.
+template <int kWidth, int kStages>
+FLASH_EXT_DEVICE void finish_before_waiting(Accumulator<kWidth>& values, const RingReader<kStages>& reader,
+                                            RingBarriers<kStages>& ring) {
+  pin(values);
+  reader.wait(ring);
 }
 
 // Consumers start their products one after another, so that one's exponentials run under the next one's
