@@ -98,13 +98,13 @@ void bind_planner(py::module_& module) {
 
   py::class_<KernelId>(module, "Kernel")
       .def_property_readonly("name", &KernelId::name)
-      .def_property_readonly("arch", [](const KernelId& id) { return static_cast<int>(id.family); })
+      .def_property_readonly("arch", [](const KernelId& id) { return arch_of(id.family); })
       .def_property_readonly("dtype", [](const KernelId& id) { return name_of(id.dtype); })
       .def_property_readonly("head_dims", [](const KernelId& id) { return Pair{id.dims.qk, id.dims.v}; });
 
   py::class_<LaunchPlan>(module, "LaunchPlan")
-      .def_property_readonly("tile_rows", [](const LaunchPlan& plan) { return plan.tiles.rows(); })
-      .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.tiles.cols; })
+      .def_property_readonly("tile_rows", [](const LaunchPlan& plan) { return plan.shape.rows; })
+      .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.shape.cols; })
       .def_readonly("order", &LaunchPlan::order)
       .def_readonly("ctas", &LaunchPlan::ctas);
 

@@ -11,11 +11,15 @@ BANNER = "// Generated from tools/build/table.py by `python -m tools.build.gener
 def instance_text(instance: Instance) -> str:
     directory, direction = instance.family.directory, PASSES[instance.pass_name]
     arguments = f"DType::{DTYPES[instance.dtype]}, {instance.head_dims.qk}, {instance.head_dims.v}"
+    named = {f"kSm{each}": f"Family::kSm{each}, {arguments}" for each in instance.family.variants}
+    registrations = "".join(
+        f"static const Registration {name} = {directory}::register_{direction}<{text}>();\n"
+        for name, text in (named or {"kInstance": arguments}).items()
+    )
     return f"""{BANNER}#include "attention/{directory}/{direction}_launch.cuh"
 
 namespace flash_ext::attention {{
-static const Registration kInstance = {directory}::register_{direction}<{arguments}>();
-}}  // namespace flash_ext::attention
+{registrations}}}  // namespace flash_ext::attention
 """
 
 

@@ -24,6 +24,7 @@ class Family:
     directory: str  # under csrc/attention; also the C++ namespace
     dtypes: tuple[str, ...]
     nvcc_flags: tuple[str, ...]
+    variants: tuple[int, ...] = ()  # the C++ Family values to register, where the directory serves several
 
 
 ARCHS = (75, 80, 90)
@@ -38,6 +39,20 @@ HEAD_DIMS = (
 DTYPES = {"fp16": "kFloat16", "bf16": "kBFloat16"}
 PASSES = {"fwd": "forward", "bwd": "backward"}
 FAMILIES = (
+    Family(
+        arch=75,
+        directory="mma",
+        dtypes=("fp16",),
+        nvcc_flags=("-gencode=arch=compute_75,code=sm_75", "-gencode=arch=compute_75,code=compute_75"),
+        variants=(75,),
+    ),
+    Family(
+        arch=80,
+        directory="mma",
+        dtypes=("fp16", "bf16"),
+        nvcc_flags=("-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_80,code=compute_80"),
+        variants=(80, 86),
+    ),
     Family(
         arch=90,
         directory="sm90",

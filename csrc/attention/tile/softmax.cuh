@@ -33,6 +33,15 @@ struct OnlineSoftmax {
   float max[kRows];  // of the unscaled scores so far
   float sum[kRows];  // of this thread's columns, until `finish`
 
+  // The state before any score, for a caller that uses `update` alone.
+  FLASH_EXT_DEVICE void clear() {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      max[r] = -INFINITY;
+      sum[r] = 0.f;
+    }
+  }
+
   // Turns a row's first scores into weights relative to its maximum.
   template <class Scores>
   FLASH_EXT_DEVICE void start(Scores& scores, float scale) {

@@ -1,0 +1,130 @@
+// Copies from global memory into shared memory, made by a whole CTA. Whatever lies outside a tensor becomes
+// 0.
+#pragma once
+
+#include "attention/mma/arch.cuh"
+#include "attention/tile/score_gradient.cuh"
+
+namespace flash_ext::attention::mma {
+
+struct Head {
+  int batch;
+  int index;
+};
+
+// A tile's place, counted from the head that its copy was set up for.
+struct TileSource {
+  int heads_on;
+  int first_row;  // may be negative
+  int rows;       // in the head; 0 makes a tile of zeros, and reads nothing
+
+  FLASH_EXT_DEVICE bool has_row(int row) const {
+    return static_cast<unsigned>(first_row + row) < static_cast<unsigned>(rows);
+  }
+};
+
+// Hides where a pointer came from. The compiler would else keep each of its parts in registers.
+template <class T>
+FLASH_EXT_DEVICE const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Adjacent threads take the pieces of one row of a panel. A pass covers as many rows as that leaves threads
+// for.
+template <class Config, class Tile>
+class TileCopy {
+ public:
+  FLASH_EXT_DEVICE TileCopy(const HalfTensor& tensor, int width, Head head)
+      : tensor_(tensor),
+        width_(width),
+        origin_(opaque(tensor.at(head.batch, head.index, own_row()) + own_col())) {}
+
+  FLASH_EXT_DEVICE void start(Tile& tile, const TileSource& source) {
+    const uint16_t* row =
+        origin_ + (source.heads_on * tensor_.head_stride + source.first_row * tensor_.row_stride);
+    for_each_piece(tile, [&](auto& copy, char* to, int row_step, int col_step) {
+      if (col_step == 0) row = opaque(row_step == 0 ? row : row + kRowsPerPass * tensor_.row_stride);
+      copy.start(to, row + col_step, source.has_row(own_row() + row_step) && own_col() + col_step < width_);
+    });
+  }
+
+  FLASH_EXT_DEVICE void finish(Tile& tile) {
+    for_each_piece(tile, [](auto& copy, char* to, int, int) { copy.finish(to); });
+  }
+
+ private:
+  static constexpr int kThreadsPerRow = Tile::kPanelWidth / kPieceWidth;
+  static constexpr int kRowsPerPass = Config::kTiles.threads() / kThreadsPerRow;
+  static constexpr int kPasses = ceil_div(Tile::kHeight, kRowsPerPass);
+  static constexpr int kPanels = Tile::kWidth / Tile::kPanelWidth;
+  static_assert(kRowsPerPass % 8 == 0);
+
+  static FLASH_EXT_DEVICE int own_row() { return threadIdx.x / kThreadsPerRow; }
+  static FLASH_EXT_DEVICE int own_col() { return threadIdx.x % kThreadsPerRow * kPieceWidth; }
+
+  template <class Visit>
+  FLASH_EXT_DEVICE void for_each_piece(Tile& tile, Visit visit) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row_step = pass * kRowsPerPass;
+      if (row_step + kRowsPerPass > Tile::kHeight && own_row() + row_step >= Tile::kHeight) continue;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int col_step = panel * Tile::kPanelWidth;
+        visit(copies_[pass][panel], tile.bytes + Tile::offset_of(own_row(), own_col(), row_step, col_step),
+              row_step, col_step);
+      }
+    }
+  }
+
+  const HalfTensor& tensor_;
+  int width_;
+  const uint16_t* origin_;  // this thread's piece of a tile at row 0
+  typename Config::Arch::template Copy<uint4> copies_[kPasses][kPanels];
+};
+
+// Float by float, since the padding at the end of a plane holds anything. A pass covers whole planes.
+template <class Config, int kQueries>
+class TermCopy {
+ public:
+  FLASH_EXT_DEVICE TermCopy(const HeadTensor<float>& terms, Head head)
+      : terms_(terms), origin_(opaque(terms.at(head.batch, head.index, own_term()) + own_query())) {}
+
+  FLASH_EXT_DEVICE void start(TermTile<kQueries>& tile, const TileSource& source) {
+    const float* const first = origin_ + (source.heads_on * terms_.head_stride + source.first_row);
+    for_each_float(tile, [&](auto& copy, float* to, int term_step) {
+      copy.start(to, first + term_step * terms_.row_stride, source.has_row(own_query()));
+    });
+  }
+
+  FLASH_EXT_DEVICE void finish(TermTile<kQueries>& tile) {
+    for_each_float(tile, [](auto& copy, float* to, int) { copy.finish(to); });
+  }
+
+ private:
+  static_assert(Config::kTiles.threads() % kQueries == 0);
+  static constexpr int kTermsPerPass = Config::kTiles.threads() / kQueries;
+  static constexpr int kPasses = ceil_div<int>(kRowTermCount, kTermsPerPass);
+
+  static FLASH_EXT_DEVICE int own_term() { return threadIdx.x / kQueries; }
+  static FLASH_EXT_DEVICE int own_query() { return threadIdx.x % kQueries; }
+
+  template <class Visit>
+  FLASH_EXT_DEVICE void for_each_float(TermTile<kQueries>& tile, Visit visit) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int term_step = pass * kTermsPerPass;
+      if (term_step + kTermsPerPass > kRowTermCount && own_term() + term_step >= kRowTermCount) continue;
+      visit(copies_[pass], &tile.planes[own_term() + term_step][own_query()], term_step);
+    }
+    __syncwarp();  // Without it ptxas takes the caller's loop for divergent and gives up its uniform
+                   // registers.
+  }
+
+  const HeadTensor<float>& terms_;
+  const float* origin_;
+  typename Config::Arch::template Copy<float> copies_[kPasses];
+};
+
+}  // namespace flash_ext::attention::mma

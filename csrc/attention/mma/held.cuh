@@ -1,0 +1,92 @@
+// An operand of the block of rows that a CTA holds. Each warp uses its own rows of it, as a left operand.
+#pragma once
+
+#include "attention/mma/copy.cuh"
+#include "attention/tile/store.cuh"
+
+namespace flash_ext::attention::mma {
+
+// The first of this warp's rows within the block. The shuffle tells the compiler that all lanes agree.
+template <class Config>
+FLASH_EXT_DEVICE int row_of_warp() {
+  return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) * Config::kTiles.warp_rows;
+}
+
+// Read again at every step, and first after the step's barrier.
+template <class Config, int kWidth>
+class HeldInShared {
+ public:
+  using Storage = SharedTile<Config::kTiles.rows(), kWidth>;
+
+  FLASH_EXT_DEVICE HeldInShared(Storage& tile, int warp_row) : tile_(tile), warp_row_(warp_row) {}
+
+  FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source) {
+    TileCopy<Config, Storage> copy(tensor, width, head);
+    copy.start(tile_, source);
+    copy.finish(tile_);
+  }
+
+  FLASH_EXT_DEVICE void read(Block& block, int row, int col) const {
+    tile_.read_left(block, warp_row_, row, col);
+  }
+
+ private:
+  Storage& tile_;
+  int warp_row_;
+};
+
+// Comes straight from global memory, and so takes no shared memory at all.
+template <class Config, int kWidth>
+class HeldInRegisters {
+ public:
+  struct Storage {};
+
+  FLASH_EXT_DEVICE HeldInRegisters(Storage&, int warp_row) : warp_row_(warp_row) {}
+
+  FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source) {
+    const auto coords = FragmentCoords::of_warp(warp_row_, 0);
+    const int own_col = threadIdx.x % 4 * kPieceWidth;
+    uint4 pieces[kHeight / 8][kWidth / 32];
+    for_each_piece([&](int r, int span) {
+      const int col = span * 32 + own_col;
+      const uint16_t* const from = tensor.at(head.batch, head.index, source.first_row + coords.row(r)) + col;
+      pieces[r][span] =
+          source.has_row(coords.row(r)) && col < width ? *reinterpret_cast<const uint4*>(from) : uint4{};
+    });
+    for_each_piece([&](int r, int span) {
+      // The transpose that turns a fragment into adjacent bytes also turns them back.
+      const uint4 piece = pieces[r][span];
+      const uint4 words = gather_adjacent(piece.x, piece.y, piece.z, piece.w);
+      Block* const pair = &fragment_.blocks[r / 2][span * 2];
+      pair[0][r % 2] = words.x;
+      pair[0][r % 2 + 2] = words.y;
+      pair[1][r % 2] = words.z;
+      pair[1][r % 2 + 2] = words.w;
+    });
+  }
+
+  FLASH_EXT_DEVICE void read(Block& block, int row, int col) const {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) block[word] = fragment_.blocks[row / 16][col / 16][word];
+  }
+
+ private:
+  static constexpr int kHeight = Config::kTiles.warp_rows;
+
+  template <class Visit>
+  static FLASH_EXT_DEVICE void for_each_piece(Visit visit) {
+#pragma unroll
+    for (int r = 0; r < kHeight / 8; ++r) {
+#pragma unroll
+      for (int span = 0; span < kWidth / 32; ++span) visit(r, span);
+    }
+  }
+
+  PackedFragment<Config::kType, kHeight, kWidth> fragment_;
+  int warp_row_;
+};
+
+template <class Config, int kWidth, bool kInRegisters>
+using Held = std::conditional_t<kInRegisters, HeldInRegisters<Config, kWidth>, HeldInShared<Config, kWidth>>;
+
+}  // namespace flash_ext::attention::mma

@@ -1,0 +1,62 @@
+// A tile in shared memory, swizzled so that 16-byte writes and ldmatrix reads meet no bank conflict.
+#pragma once
+
+// The few CuTe headers needed. cute/tensor.hpp would add every other architecture's atoms to each compile.
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/swizzle.hpp>
+
+#include "attention/tile/fragment.cuh"
+
+namespace flash_ext::attention::mma {
+
+inline constexpr int kPieceWidth = 8;  // the elements in 16 bytes
+
+// A 16 x 16 block in a warp's registers, as four 8 x 8 matrices.
+using Block = uint32_t[4];
+
+// A swizzle spans at most 128 bytes, so a tile is stored as panels of that many columns, one after another.
+template <int kHeight_, int kWidth_>
+struct alignas(128) SharedTile {
+  static constexpr int kHeight = kHeight_;
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kPanelWidth = kWidth % 64 == 0 ? 64 : 32;
+
+  char bytes[kHeight * kWidth * 2];
+
+  // Where the piece at (row + row_step, col + col_step) starts. The steps are constants, and are kept out of
+  // the swizzle so that they become immediate offsets. `row_step` is a multiple of 8; `col` lies in the first
+  // panel, and has no bit in common with `col_step`.
+  static FLASH_EXT_DEVICE int offset_of(int row, int col, int row_step, int col_step) {
+    using Swizzle = cute::Swizzle<kPanelWidth == 64 ? 3 : 2, 4, 3>;
+    const int own = Swizzle::apply((row * kPanelWidth + col) * 2);
+    return (own ^ (col_step % kPanelWidth * 2)) +
+           (col_step / kPanelWidth * kHeight + row_step) * kPanelWidth * 2;
+  }
+
+  // The block at (warp_row + row, col), as a left operand.
+  FLASH_EXT_DEVICE void read_left(Block& block, int warp_row, int row, int col) const {
+    const int lane = threadIdx.x % 32;
+    read<cute::SM75_U32x4_LDSM_N>(block, offset_of(warp_row + lane % 16, lane / 16 * 8, row, col));
+  }
+
+  // As two right operands of a product that sums over the tile's columns: one for each 8 rows.
+  FLASH_EXT_DEVICE void read_right_by_rows(Block& block, int row, int col) const {
+    const int lane = threadIdx.x % 32;
+    read<cute::SM75_U32x4_LDSM_N>(block, offset_of(lane / 16 * 8 + lane % 8, lane & 8, row, col));
+  }
+
+  // As two right operands of a product that sums over the tile's rows: one for each 8 columns.
+  FLASH_EXT_DEVICE void read_right_by_cols(Block& block, int row, int col) const {
+    const int lane = threadIdx.x % 32;
+    read<cute::SM75_U16x8_LDSM_T>(block, offset_of(lane % 16, lane / 16 * 8, row, col));
+  }
+
+ private:
+  template <class Atom>
+  FLASH_EXT_DEVICE void read(Block& block, int offset) const {
+    Atom::copy(*reinterpret_cast<const cute::uint128_t*>(bytes + offset), block[0], block[1], block[2],
+               block[3]);
+  }
+};
+
+}  // namespace flash_ext::attention::mma

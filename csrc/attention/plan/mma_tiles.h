@@ -1,0 +1,83 @@
+// The tile shapes of the mma.sync kernels, as pure functions of the family and the head dims.
+#pragma once
+
+#include "attention/plan/family.h"
+#include "attention/plan/tiles.h"
+
+namespace flash_ext::attention::mma {
+
+// As on Hopper, a kernel holds a block of rows and streams tiles of columns past it.
+struct Tiles {
+  int warps;
+  int warp_rows;  // with 32, each read of a streamed tile feeds two products
+  int cols;
+  int stages;             // buffers for each streamed operand: 1 or 2
+  int held_in_registers;  // 0: neither operand; 1: Q or K; 2: dO or V as well
+  int ctas_per_sm;        // that the registers must leave room for
+
+  constexpr int rows() const { return warps * warp_rows; }
+  constexpr int threads() const { return warps * 32; }
+
+  constexpr bool operator==(const Tiles& other) const {
+    return warps == other.warps && warp_rows == other.warp_rows && cols == other.cols &&
+           stages == other.stages && held_in_registers == other.held_in_registers &&
+           ctas_per_sm == other.ctas_per_sm;
+  }
+};
+
+// Where sm_80 has the tiles of sm_86, the two share one compiled kernel.
+constexpr Family kernel_owner(Family family, const Tiles& own, const Tiles& of_sm86) {
+  return family == Family::kSm80 && own == of_sm86 ? Family::kSm86 : family;
+}
+
+constexpr Tiles forward_tiles(Family family, HeadDims dims) {
+  if (family == Family::kSm75) {
+    if (dims.qk == 64) return {4, 32, 64, 1, 0, 2};
+    if (dims.qk == 96) return {4, 16, 64, 1, 1, 2};
+    if (dims.v == 128) return {8, 16, 64, 1, 1, 1};
+    if (dims.qk == 192) return {8, 16, 32, 1, 1, 1};
+    return {4, 16, 32, 1, 0, 1};
+  }
+  const bool roomy = family == Family::kSm80;
+  if (dims.qk == 64) return {4, 32, 64, 2, 1, 2};
+  if (dims.qk == 96) return {4, 32, 64, 1, 0, 2};
+  if (dims.qk == 128) return roomy ? Tiles{4, 32, 64, 1, 0, 2} : Tiles{4, 32, 32, 1, 0, 2};
+  if (dims.qk == 192) return {4, 16, 64, 1, 1, 2};
+  return roomy ? Tiles{8, 16, 64, 1, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
+}
+
+// Past this width a thread has no room for its share of both dK and dV.
+constexpr bool makes_dk_and_dv_together(Family family, HeadDims dims) {
+  return dims.qk + dims.v <= (family == Family::kSm75 ? 256 : 320);
+}
+
+constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
+  if (gradients == Gradients::kValue)
+    return dims.qk == 192 ? Tiles{8, 16, 32, 1, 1, 1} : Tiles{4, 16, 16, 1, 0, 1};
+  if (dims.qk == 64) return {4, 16, 64, 1, 2, 2};
+  if (dims.qk == 96) return {4, 16, 32, 1, 2, 2};
+  if (dims.qk == 128)
+    return gradients == Gradients::kQuery ? Tiles{4, 16, 32, 1, 2, 2} : Tiles{8, 16, 32, 1, 1, 1};
+  if (dims.v == 128) return {8, 16, 32, 1, 1, 1};
+  if (dims.qk == 192) return {4, 16, 32, 1, 1, 1};
+  return {2, 16, 16, 1, 0, 1};
+}
+
+constexpr Tiles backward_tiles(Family family, HeadDims dims, Gradients gradients) {
+  if (family == Family::kSm75) return turing_backward_tiles(dims, gradients);
+  const bool roomy = family == Family::kSm80;
+  if (gradients == Gradients::kKeyAndValue) {
+    if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
+    if (dims.qk == 96) return {4, 16, 32, 2, 2, 2};
+    if (dims.qk == 128) return roomy ? Tiles{8, 16, 64, 2, 0, 1} : Tiles{4, 16, 32, 2, 1, 2};
+    return roomy ? Tiles{8, 16, 32, 2, 0, 1} : Tiles{8, 16, 16, 1, 0, 1};
+  }
+  if (gradients == Gradients::kValue) return forward_tiles(family, dims);
+  if (dims.qk == 64) return {4, 32, 32, 2, 2, 2};
+  if (dims.qk == 96) return roomy ? Tiles{4, 32, 32, 2, 0, 2} : Tiles{4, 16, 32, 2, 2, 2};
+  if (dims.qk == 128) return roomy ? Tiles{4, 32, 32, 1, 0, 2} : Tiles{4, 16, 32, 2, 2, 2};
+  if (dims.qk == 192) return {8, 16, 32, 2, 1, 1};
+  return roomy ? Tiles{8, 16, 32, 1, 0, 1} : Tiles{4, 16, 32, 1, 0, 1};
+}
+
+}  // namespace flash_ext::attention::mma
