@@ -9,12 +9,11 @@
 // dP comes first so that each streamed operand rests during one product, in which its buffer can be filled.
 #pragma once
 
+#include "attention/mma/cta.cuh"
 #include "attention/mma/held.cuh"
 #include "attention/mma/products.cuh"
 #include "attention/mma/stream.cuh"
-#include "attention/model/work_order.h"
 #include "attention/plan/tiles.h"
-#include "attention/tile/mask.cuh"
 #include "common/launch.cuh"
 
 namespace flash_ext::attention::mma {
@@ -104,13 +103,10 @@ struct BackwardWarp {
   const BackwardArgs& args;
   Shared& shared;
   const WorkItem item = args.order[blockIdx.x];
-  const int warp_row = row_of_warp<Config>();
-  const Range rows{item.first_row + warp_row, item.first_row + warp_row + kWarpRows};
-  const Range seen = args.band.seen_by_any(rows);
-  const Range clear = args.band.seen_by_all(rows);
+  const WarpRows<Config> rows{args.band, item.first_row};
 
-  typename Shared::HeldQk held_qk{shared.held_qk, warp_row};
-  typename Shared::HeldV held_v{shared.held_v, warp_row};
+  typename Shared::HeldQk held_qk{shared.held_qk};
+  typename Shared::HeldV held_v{shared.held_v};
   TermsByRow<kWarpRows / 8> held_terms;
   Fragment<kWarpRows, Config::kDims.qk> qk_gradient;  // dQ or dK
   Fragment<kWarpRows, Config::kDims.v> v_gradient;
@@ -144,7 +140,7 @@ struct BackwardWarp {
 
   template <class AnyStream>
   FLASH_EXT_DEVICE void step(AnyStream& stream, int col, const TileSource& next) {
-    const bool visible = seen.overlaps({col, col + kCols});
+    const bool visible = rows.sees_tile(col);
     const auto& streamed_qk = shared.streamed_qk[stream.stage()];
     const auto& streamed_v = shared.streamed_v[stream.stage()];
     Scores gradient;  // dP, then dS
@@ -176,7 +172,7 @@ struct BackwardWarp {
   // dV alone, whose first operand is Q.
   template <class AnyStream>
   FLASH_EXT_DEVICE void value_step(AnyStream& stream, int col, const TileSource& next) {
-    const bool visible = seen.overlaps({col, col + kCols});
+    const bool visible = rows.sees_tile(col);
     const int stage = stream.stage();
     Rounded probabilities;
 
@@ -191,7 +187,7 @@ struct BackwardWarp {
   FLASH_EXT_DEVICE Scores probabilities_of(const Tile& streamed_qk, const Terms& terms, int col) const {
     Scores scores;
     multiply<Config>(scores, held_qk, streamed_qk, args.dims.qk);
-    mask_scores(scores, args.band, clear, rows.begin, col);
+    rows.mask(scores, col);
     scores_to_probabilities(scores, terms, args.scale.base2);
     return scores;
   }
@@ -224,7 +220,7 @@ struct BackwardWarp {
       term_copy.finish(shared.terms);
       Config::Arch::wait_for_copies();
       __syncthreads();  // A warp's terms were copied by other warps.
-      held_terms.load(shared.terms, warp_row);
+      held_terms.load(shared.terms, rows.in_block());
     }
   }
 
@@ -239,10 +235,9 @@ struct BackwardWarp {
   template <int kWidth>
   FLASH_EXT_DEVICE void store(const Fragment<kWarpRows, kWidth>& values, const HalfTensor& rounded,
                               const HeadTensor<float>& partials, int width) const {
-    // Finding the item again costs less than keeping it in registers all along.
-    const WorkItem own = args.order[__shfl_sync(kWholeWarp, blockIdx.x, 0)];
+    const WorkItem own = find_item_again(args.order);
     const int split = Shared::kHoldsQueries ? 0 : own.member;
-    const Destination to{split * args.batch + own.batch, head_of(own), rows.begin, args.band.rows, width};
+    const Destination to{split * args.batch + own.batch, head_of(own), rows.first(), args.band.rows, width};
     if (Shared::kHoldsQueries || args.order.members == 1) {
       store_rounded<Config::kType>(values, rounded, to);
     } else {

@@ -6,11 +6,10 @@
 //     S = Q K^T     P = softmax(S)     O += P V
 #pragma once
 
+#include "attention/mma/cta.cuh"
 #include "attention/mma/held.cuh"
 #include "attention/mma/products.cuh"
 #include "attention/mma/stream.cuh"
-#include "attention/model/work_order.h"
-#include "attention/tile/mask.cuh"
 #include "common/launch.cuh"
 
 namespace flash_ext::attention::mma {
@@ -39,22 +38,19 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   const HeadDims& dims = params.problem.dims;
 
   const WorkItem item = order[blockIdx.x];
-  const int head = item.kv_head * order.members + item.member;
+  const auto head_of = [&](const WorkItem& own) { return own.kv_head * order.members + own.member; };
   const Head kv_head{item.batch, item.kv_head};
   const TileSpan span = band.tiles_for({item.first_row, item.first_row + kBlockRows}, kCols);
   const auto keys_at = [&](int col) { return TileSource{0, col, col >= span.origin ? band.cols : 0}; };
   const int last_col = span.origin + (span.count - 1) * kCols;
-  const int warp_row = row_of_warp<Config>();
-  const Range rows{item.first_row + warp_row, item.first_row + warp_row + kWarpRows};
-  const Range seen = band.seen_by_any(rows);
-  const Range clear = band.seen_by_all(rows);
+  const WarpRows<Config> rows(band, item.first_row);
 
   wait_for_earlier_kernels();
   auto stream =
       open_stream<Config>(typename Shared::Keys(shared.k, params.k, dims.qk, kv_head),
                           typename Shared::Values(shared.v, params.v, dims.v, kv_head), keys_at(last_col));
-  typename Shared::Queries queries(shared.q, warp_row);
-  queries.load(params.q, dims.qk, {item.batch, head}, {0, item.first_row, band.rows});
+  typename Shared::Queries queries(shared.q);
+  queries.load(params.q, dims.qk, {item.batch, head_of(item)}, {0, item.first_row, band.rows});
 
   Fragment<kWarpRows, Config::kDims.v> out;
   out.clear();
@@ -62,7 +58,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   softmax.clear();
 
   for (int col = last_col; col >= span.origin; col -= kCols) {
-    const bool visible = seen.overlaps({col, col + kCols});
+    const bool visible = rows.sees_tile(col);
     PackedFragment<Config::kType, kWarpRows, kCols> weights;
     RowFactors<kWarpRows / 8> correction;
 
@@ -70,7 +66,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
     if (visible) {
       Fragment<kWarpRows, kCols> scores;
       multiply<Config>(scores, queries, shared.k[stream.stage()], dims.qk);
-      mask_scores(scores, band, clear, rows.begin, col);
+      rows.mask(scores, col);
       correction = softmax.update(scores, params.scale.base2);
       weights.pack(scores);
     }
@@ -83,7 +79,8 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
     }
   }
   stream.close();
-  store_forward_results<Config::kType>(out, softmax, params, item.batch, head, rows.begin);
+  const WorkItem done = find_item_again(order);
+  store_forward_results<Config::kType>(out, softmax, params, done.batch, head_of(done), rows.first());
 }
 
 }  // namespace flash_ext::attention::mma

@@ -2,15 +2,10 @@
 #pragma once
 
 #include "attention/mma/copy.cuh"
+#include "attention/mma/warp_rows.cuh"
 #include "attention/tile/store.cuh"
 
 namespace flash_ext::attention::mma {
-
-// The first of this warp's rows within the block. The shuffle tells the compiler that all lanes agree.
-template <class Config>
-FLASH_EXT_DEVICE int row_of_warp() {
-  return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) * Config::kTiles.warp_rows;
-}
 
 // Read again at every step, and first after the step's barrier.
 template <class Config, int kWidth>
@@ -18,7 +13,7 @@ class HeldInShared {
  public:
   using Storage = SharedTile<Config::kTiles.rows(), kWidth>;
 
-  FLASH_EXT_DEVICE HeldInShared(Storage& tile, int warp_row) : tile_(tile), warp_row_(warp_row) {}
+  FLASH_EXT_DEVICE explicit HeldInShared(Storage& tile) : tile_(tile) {}
 
   FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source) {
     TileCopy<Config, Storage> copy(tensor, width, head);
@@ -27,12 +22,11 @@ class HeldInShared {
   }
 
   FLASH_EXT_DEVICE void read(Block& block, int row, int col) const {
-    tile_.read_left(block, warp_row_, row, col);
+    tile_.read_left(block, WarpRows<Config>::in_block(), row, col);
   }
 
  private:
   Storage& tile_;
-  int warp_row_;
 };
 
 // Comes straight from global memory, and so takes no shared memory at all.
@@ -41,10 +35,10 @@ class HeldInRegisters {
  public:
   struct Storage {};
 
-  FLASH_EXT_DEVICE HeldInRegisters(Storage&, int warp_row) : warp_row_(warp_row) {}
+  FLASH_EXT_DEVICE explicit HeldInRegisters(Storage&) {}
 
   FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source) {
-    const auto coords = FragmentCoords::of_warp(warp_row_, 0);
+    const auto coords = FragmentCoords::of_warp(WarpRows<Config>::in_block(), 0);
     const int own_col = threadIdx.x % 4 * kPieceWidth;
     uint4 pieces[kHeight / 8][kWidth / 32];
     for_each_piece([&](int r, int span) {
@@ -83,7 +77,6 @@ class HeldInRegisters {
   }
 
   PackedFragment<Config::kType, kHeight, kWidth> fragment_;
-  int warp_row_;
 };
 
 template <class Config, int kWidth, bool kInRegisters>

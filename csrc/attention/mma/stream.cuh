@@ -118,12 +118,4 @@ FLASH_EXT_DEVICE Stream<Config, First, Second> open_stream(const First& first, c
   return {first, second, source};
 }
 
-// A kernel's dynamic shared memory.
-template <class Config, class Shared>
-FLASH_EXT_DEVICE Shared& shared_memory() {
-  static_assert(sizeof(Shared) <= shared_memory_limit(Config::kFamily));
-  extern __shared__ __align__(128) char mma_shared_bytes[];
-  return *reinterpret_cast<Shared*>(mma_shared_bytes);
-}
-
 }  // namespace flash_ext::attention::mma

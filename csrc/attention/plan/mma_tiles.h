@@ -30,14 +30,16 @@ constexpr Family kernel_owner(Family family, const Tiles& own, const Tiles& of_s
   return family == Family::kSm80 && own == of_sm86 ? Family::kSm86 : family;
 }
 
+constexpr Tiles turing_forward_tiles(HeadDims dims) {
+  if (dims.qk == 64) return {4, 32, 64, 1, 0, 2};
+  if (dims.qk <= 128) return {4, 16, 64, 1, 1, 2};
+  if (dims.v == 128) return {8, 16, 64, 1, 1, 1};
+  if (dims.qk == 192) return {8, 16, 32, 1, 1, 1};
+  return {4, 16, 16, 1, 0, 1};
+}
+
 constexpr Tiles forward_tiles(Family family, HeadDims dims) {
-  if (family == Family::kSm75) {
-    if (dims.qk == 64) return {4, 32, 64, 1, 0, 2};
-    if (dims.qk == 96) return {4, 16, 64, 1, 1, 2};
-    if (dims.v == 128) return {8, 16, 64, 1, 1, 1};
-    if (dims.qk == 192) return {8, 16, 32, 1, 1, 1};
-    return {4, 16, 32, 1, 0, 1};
-  }
+  if (family == Family::kSm75) return turing_forward_tiles(dims);
   const bool roomy = family == Family::kSm80;
   if (dims.qk == 64) return {4, 32, 64, 2, 1, 2};
   if (dims.qk == 96) return {4, 32, 64, 1, 0, 2};
@@ -46,38 +48,34 @@ constexpr Tiles forward_tiles(Family family, HeadDims dims) {
   return roomy ? Tiles{8, 16, 64, 1, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
 }
 
-// Past this width a thread has no room for its share of both dK and dV.
+// Past this width a thread has no room for its share of both dK and dV. Turing's loads need registers too.
 constexpr bool makes_dk_and_dv_together(Family family, HeadDims dims) {
   return dims.qk + dims.v <= (family == Family::kSm75 ? 256 : 320);
 }
 
 constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
-  if (gradients == Gradients::kValue)
-    return dims.qk == 192 ? Tiles{8, 16, 32, 1, 1, 1} : Tiles{4, 16, 16, 1, 0, 1};
   if (dims.qk == 64) return {4, 16, 64, 1, 2, 2};
   if (dims.qk == 96) return {4, 16, 32, 1, 2, 2};
-  if (dims.qk == 128)
-    return gradients == Gradients::kQuery ? Tiles{4, 16, 32, 1, 2, 2} : Tiles{8, 16, 32, 1, 1, 1};
-  if (dims.v == 128) return {8, 16, 32, 1, 1, 1};
-  if (dims.qk == 192) return {4, 16, 32, 1, 1, 1};
-  return {2, 16, 16, 1, 0, 1};
+  if (dims.qk == 128 && gradients == Gradients::kQuery) return {4, 16, 32, 1, 2, 2};
+  if (dims.qk <= 192) return {8, 16, 16, 1, 1, 1};
+  return gradients == Gradients::kValue ? Tiles{4, 16, 16, 1, 0, 1} : Tiles{2, 16, 16, 1, 0, 1};
 }
 
 constexpr Tiles backward_tiles(Family family, HeadDims dims, Gradients gradients) {
   if (family == Family::kSm75) return turing_backward_tiles(dims, gradients);
   const bool roomy = family == Family::kSm80;
+  if (gradients == Gradients::kValue) return forward_tiles(family, dims);
   if (gradients == Gradients::kKeyAndValue) {
     if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
     if (dims.qk == 96) return {4, 16, 32, 2, 2, 2};
-    if (dims.qk == 128) return roomy ? Tiles{8, 16, 64, 2, 0, 1} : Tiles{4, 16, 32, 2, 1, 2};
-    return roomy ? Tiles{8, 16, 32, 2, 0, 1} : Tiles{8, 16, 16, 1, 0, 1};
+    if (dims.qk == 128) return roomy ? Tiles{4, 16, 64, 1, 0, 2} : Tiles{4, 16, 32, 2, 1, 2};
+    return {4, 16, 32, 1, 0, 2};
   }
-  if (gradients == Gradients::kValue) return forward_tiles(family, dims);
   if (dims.qk == 64) return {4, 32, 32, 2, 2, 2};
-  if (dims.qk == 96) return roomy ? Tiles{4, 32, 32, 2, 0, 2} : Tiles{4, 16, 32, 2, 2, 2};
-  if (dims.qk == 128) return roomy ? Tiles{4, 32, 32, 1, 0, 2} : Tiles{4, 16, 32, 2, 2, 2};
+  if (dims.qk == 96) return roomy ? Tiles{4, 32, 32, 2, 0, 2} : Tiles{4, 16, 64, 2, 2, 2};
+  if (dims.qk == 128) return roomy ? Tiles{4, 32, 32, 1, 0, 2} : Tiles{4, 16, 64, 1, 2, 2};
   if (dims.qk == 192) return {8, 16, 32, 2, 1, 1};
-  return roomy ? Tiles{8, 16, 32, 1, 0, 1} : Tiles{4, 16, 32, 1, 0, 1};
+  return roomy ? Tiles{8, 16, 32, 1, 0, 1} : Tiles{4, 16, 32, 1, 0, 2};
 }
 
 }  // namespace flash_ext::attention::mma
