@@ -46,14 +46,14 @@ def _print_build() -> None:
 def _choose_target() -> tuple[str, torch.dtype, tuple[int, int]]:
     """The GPU, with the built kernel nearest to bf16 and head dim 128, or else the CPU."""
     built = build_info()
-    dtype = torch.float16 if built.dtypes == ("fp16",) else torch.bfloat16
     dims = min(built.head_dims, key=lambda dims: abs(dims[0] - 128), default=(128, 128))
     if torch.cuda.is_available():
         name = torch.cuda.get_device_name()
-        reason = explain(*_inputs("cuda", dtype, dims, 1, 1, 1), layout="bhsd").reason
-        if reason is None:
-            print(f"Running on {name}.")
-            return "cuda", dtype, dims
+        for dtype in (torch.bfloat16, torch.float16):
+            reason = explain(*_inputs("cuda", dtype, dims, 1, 1, 1), layout="bhsd").reason
+            if reason is None:
+                print(f"Running on {name}.")
+                return "cuda", dtype, dims
         print(f"Attention cannot run on {name}: {reason}")
     else:
         print("No GPU was found.")

@@ -16,7 +16,7 @@ from .dense import attn_fwd, validate
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch of a persistent kernel. Its CTAs share the work items, each a block of queries or keys."""
+    """One launch of a kernel. Its CTAs share the work items, each a block of queries or keys."""
 
     makes: str  # "out", or the gradients: "dq", "dk, dv"
     tile_queries: int
@@ -64,7 +64,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
             raise_no_cuda_kernels()
     except RuntimeError as error:
         return Explanation(reason=str(error))
-    return explain_on(_describe_gpu(q.device), build_info(), q.dtype, size, checked)
+    return explain_on(describe_gpu(q.device), build_info(), q.dtype, size, checked)
 
 
 def explain_on(gpu: Any, built: BuildInfo, dtype: torch.dtype, size: Sizes, options: Options) -> Explanation:
@@ -115,7 +115,7 @@ def _launch(makes: str, plan: Any) -> Launch:
     return Launch(makes, queries, keys, len(plan.order), plan.ctas)
 
 
-def _describe_gpu(device: torch.device) -> Any:
+def describe_gpu(device: torch.device) -> Any:
     gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack some fields.
     return host_module().Device(
         capability=gpu.major * 10 + gpu.minor,

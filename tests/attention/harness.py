@@ -9,8 +9,9 @@ from support import accuracy
 from support.memory import Guarded, poison_free_memory
 
 import flash_ext
-from flash_ext._ops.library import build_info
+from flash_ext._ops.library import build_info, host_module
 from flash_ext.attention.cuda_support import DTYPE_NAMES, OPTIONS_WITHOUT_KERNELS
+from flash_ext.attention.explanation import describe_gpu
 
 from . import formula
 
@@ -28,12 +29,27 @@ AXES = {
 }
 
 
+def gpu_arch():
+    """The entry of FLASH_EXT_ARCHS whose kernels this GPU takes, FLASH_EXT_FORCE_ARCH considered."""
+    host = host_module()
+    sizes = dict.fromkeys(("batch", "heads_q", "heads_kv", "seqlen_q", "seqlen_k"), 1)
+    problem = host.Problem(dtype="fp16", head_dim_qk=8, head_dim_v=8, **sizes)
+    return host.choose_kernel(problem, describe_gpu(torch.device("cuda"))).arch
+
+
+def usual_dtype(device):
+    """For tests that are not about the type: bf16, except where it has no kernels."""
+    return torch.float16 if device == "cuda" and gpu_arch() == 75 else torch.bfloat16
+
+
 def skip_unless_built(device, dtype, dims):
     if device == "cpu":
         return
-    built, (major, minor) = build_info(), torch.cuda.get_device_capability()
-    if major * 10 + minor not in built.archs:
-        pytest.skip(f"this build has no attention kernels for sm_{major}{minor}")
+    built, arch = build_info(), gpu_arch()
+    if arch not in built.archs:
+        pytest.skip(f"this build has no attention kernels for sm_{arch}")
+    if arch == 75 and dtype == torch.bfloat16:
+        pytest.skip("sm_75 has no bf16 kernels")
     if DTYPE_NAMES[dtype] not in built.dtypes:
         pytest.skip(f"this build has no {dtype} kernels")
     kernel = next(fit for fit in KERNEL_DIMS if fit[0] >= dims[0] and fit[1] >= dims[1])
@@ -65,8 +81,9 @@ def randn(*shape, device, dtype=torch.float32):
     return torch.randn(shape, device=source).to(dtype).to(device)
 
 
-def make_qkv(device, dtype=torch.bfloat16, *, batch=2, lengths=(200, 200), heads=(2, 2), dims=(64, 64)):
+def make_qkv(device, dtype=None, *, batch=2, lengths=(200, 200), heads=(2, 2), dims=(64, 64)):
     """Each pair is (Sq, Sk), (query heads, key heads), (q and k's width, v's width)."""
+    dtype = dtype or usual_dtype(device)
     skip_unless_built(device, dtype, dims)
     return (
         randn(batch, lengths[0], heads[0], dims[0], device=device, dtype=dtype),

@@ -24,8 +24,8 @@ def test_wrong_arguments_raise_as_in_a_call(device):
 
 @each_kernel
 def test_the_kernel_is_named(cuda, dims):
-    explanation = explain(*make_qkv(cuda, dims=dims), causal=True)
-    assert explanation.kernel.startswith(f"hdim{dims[0]}_") and "bf16" in explanation.kernel
+    explanation = explain(*make_qkv(cuda, torch.float16, dims=dims), causal=True)
+    assert explanation.kernel.startswith(f"hdim{dims[0]}_") and "fp16" in explanation.kernel
     assert explanation.kernel in str(explanation) and explanation.forward.ctas > 0
 
 
@@ -34,7 +34,7 @@ def test_a_call_fails_exactly_when_there_is_no_kernel(cuda, half_dtype, dims):
     """It does not skip, so a partial build shows its refusals here."""
     q, v = (torch.ones(1, 9, 1, dim, dtype=half_dtype, device=cuda) for dim in dims)
     if explain(q, q, v).kernel is None:
-        with pytest.raises(RuntimeError, match=r"pip install|need a Hopper GPU"):
+        with pytest.raises(RuntimeError, match=r"pip install|use fp16"):
             attn_fwd(q, q, v)
     else:
         torch.testing.assert_close(attn_fwd(q, q, v), v)

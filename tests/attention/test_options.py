@@ -25,7 +25,7 @@ def _small_blocks(monkeypatch):
     monkeypatch.setattr(reference, "_SCORES_PER_BLOCK", 1)
 
 
-def make_inputs(device, dtype=torch.bfloat16):
+def make_inputs(device, dtype=None):
     return make_qkv(device, dtype, batch=BATCH, lengths=(Q_LEN, K_LEN), heads=(HEADS, 2))
 
 

@@ -18,7 +18,18 @@ from flash_ext._ops.library import ops
 from flash_ext.reference.attention import Options
 
 from . import formula
-from .harness import assert_same, make_dlse, make_dout, make_qkv, make_tensors, ours, randn, run, uses
+from .harness import (
+    assert_same,
+    make_dlse,
+    make_dout,
+    make_qkv,
+    make_tensors,
+    ours,
+    randn,
+    run,
+    uses,
+    usual_dtype,
+)
 
 causal_attention = functools.partial(ours, causal=True, deterministic=True)
 
@@ -172,7 +183,7 @@ def test_compile_makes_one_graph_for_all_lengths(device, backend, dim, backward)
 def test_compile_under_autocast(device):
     tensors = [x.float() for x in make_tensors(device, True)]
     compiled = torch.compile(causal_attention, fullgraph=True, backend="aot_eager")
-    with torch.autocast(device, dtype=torch.bfloat16):
+    with torch.autocast(device, dtype=usual_dtype(device)):
         assert_same(run(*tensors, function=compiled), run(*tensors, function=causal_attention))
 
 

@@ -14,6 +14,12 @@ def test_instance_registers_what_its_name_says():
     assert "sm90::register_backward<DType::kFloat16, 192, 128>()" in text
 
 
+def test_an_sm80_instance_serves_both_sizes_of_shared_memory():
+    text = generated_files()[INSTANCE_DIR / "fwd_hdim96_bf16_sm80.cu"]
+    for family in ("kSm80", "kSm86"):
+        assert f"mma::register_forward<Family::{family}, DType::kBFloat16, 96, 96>()" in text
+
+
 def test_generator_changes_only_its_own_stale_files(tmp_path):
     directory = tmp_path / INSTANCE_DIR
     directory.mkdir(parents=True)

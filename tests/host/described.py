@@ -11,9 +11,12 @@ SMALL_HOPPER = host.Device(capability=90, sm_count=16, smem_per_block=227 * KIB,
 T4 = host.Device(capability=75, sm_count=40, smem_per_block=64 * KIB, l2_bytes=4 * MIB)
 A100 = host.Device(capability=80, sm_count=108, smem_per_block=163 * KIB, l2_bytes=40 * MIB)
 RTX_4090 = host.Device(capability=89, sm_count=128, smem_per_block=99 * KIB, l2_bytes=72 * MIB)
+RTX_5090 = host.Device(capability=120, sm_count=170, smem_per_block=99 * KIB, l2_bytes=96 * MIB)
+B200 = host.Device(capability=100, sm_count=148, smem_per_block=227 * KIB, l2_bytes=126 * MIB)
+V100 = host.Device(capability=70, sm_count=80, smem_per_block=96 * KIB, l2_bytes=6 * MIB)
 
 
-def problem(batch=1, lengths=(1024, 1024), heads=(8, 8), dims=(128, 128), window=(-1, -1), dtype="bf16"):
+def problem(batch=1, lengths=(1024, 1024), heads=(8, 8), dims=(128, 128), window=(-1, -1), dtype="fp16"):
     return host.Problem(
         dtype=dtype,
         batch=batch,

@@ -11,7 +11,7 @@ from flash_ext.attention.checks import Sizes
 from flash_ext.attention.explanation import explain_on
 from flash_ext.reference.attention import Options
 
-from .described import A100, H100, MIB, RTX_4090, T4, host, plans, problem
+from .described import A100, B200, H100, MIB, RTX_4090, RTX_5090, T4, V100, host, plans, problem
 
 
 def test_the_narrowest_kernel_that_fits_is_chosen():
@@ -23,17 +23,60 @@ def test_the_narrowest_kernel_that_fits_is_chosen():
 @pytest.mark.parametrize(
     ("gpu", "shape", "reason"),
     [
-        (T4, {"dtype": "fp16"}, "sm_75"),
-        (A100, {}, "sm_80"),
-        (RTX_4090, {}, "sm_89"),
+        (T4, {"dtype": "bf16"}, "use fp16"),
+        (V100, {}, "need sm_75 or newer, and this GPU is sm_70"),
         (H100, {"dtype": "fp32"}, "not fp32"),
         (H100, {"dims": (264, 64)}, "the limit is 256"),
     ],
-    ids=["t4", "a100", "rtx4090", "fp32", "too-wide"],
+    ids=["bf16-on-t4", "v100", "fp32", "too-wide"],
 )
 def test_a_refusal_says_why(gpu, shape, reason):
     with pytest.raises(RuntimeError, match=reason):
         host.choose_kernel(problem(**shape), gpu)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "forced", "family", "arch"),
+    [
+        (T4, "", 75, 75),
+        (A100, "", 80, 80),
+        (RTX_4090, "", 86, 80),
+        (H100, "", 90, 90),
+        (B200, "", 80, 80),
+        (RTX_5090, "", 86, 80),
+        (H100, "75", 75, 75),
+        (H100, "80", 80, 80),
+        (H100, "86", 86, 80),
+    ],
+)
+def test_the_gpu_or_the_variable_picks_the_family(gpu, forced, family, arch, monkeypatch):
+    monkeypatch.setenv("FLASH_EXT_FORCE_ARCH", forced)
+    kernel = host.choose_kernel(problem(), gpu)
+    assert (kernel.name, kernel.arch) == (f"hdim128_fp16_sm{family}", arch)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "forced", "choices"),
+    [
+        (T4, "80", "75"),
+        (RTX_4090, "80", "86, 75"),
+        (B200, "90", "80, 86, 75"),
+        (H100, "8.0", "90, 80, 86, 75"),
+    ],
+)
+def test_a_family_that_the_gpu_cannot_run_is_refused(gpu, forced, choices, monkeypatch):
+    monkeypatch.setenv("FLASH_EXT_FORCE_ARCH", forced)
+    with pytest.raises(RuntimeError, match=f"FLASH_EXT_FORCE_ARCH is '{forced}'.* one of {choices}$"):
+        host.choose_kernel(problem(), gpu)
+
+
+@each_kernel
+@pytest.mark.parametrize("gpu", [T4, A100, RTX_4090], ids=["t4", "a100", "rtx4090"])
+def test_older_gpus_start_a_cta_for_each_item_and_make_each_gradient_once(gpu, dims):
+    forward, backward = plans(gpu, batch=4, lengths=(4096, 4096), heads=(16, 16), dims=dims, window=(-1, 0))
+    for plan in [forward, *backward.launches]:
+        assert plan.ctas == len(plan.order) and not plan.order.draws_tickets
+    assert sorted(", ".join(plan.gradients for plan in backward.launches).split(", ")) == ["dk", "dq", "dv"]
 
 
 @each_kernel
@@ -98,12 +141,13 @@ def test_explain_reports_the_plan():
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"gpu": A100}, "sm_80"),
+        ({"gpu": RTX_4090}, "FLASH_EXT_ARCHS=80 pip install"),
+        ({"built": BuildInfo((75, 80), tuple(KERNEL_DIMS), ("bf16",), "13.0", "4.2.0", None)}, "ARCHS=90"),
         ({"built": BuildInfo((90,), ((64, 64),), ("bf16",), "13.0", "4.2.0", None)}, "pip install"),
         ({"size": SIZE._replace(k_len=0)}, "a size is 0"),
         ({"options": CAUSAL._replace(softcap=30.0)}, "softcap has no CUDA kernel"),
     ],
-    ids=["gpu", "build", "empty", "option"],
+    ids=["gpu", "no-fallback", "build", "empty", "option"],
 )
 def test_explain_says_why_there_is_no_kernel(changes, reason):
     arguments = {"gpu": H100, "built": FULL_BUILD, "dtype": torch.bfloat16, "size": SIZE, "options": CAUSAL}

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 from attention.harness import each_kernel
 
-from .described import H100, SMALL_HOPPER, host, plans
+from .described import A100, H100, RTX_4090, SMALL_HOPPER, T4, host, plans
 
 SHAPES = [
     (1, (1, 1), (1, 1)),
@@ -28,11 +28,13 @@ def assert_partition(plan, batch, kv_heads, members, rows):
     for starts in map(sorted, first_rows.values()):
         assert starts == list(range(starts[0], starts[-1] + 1, height)), "blocks overlap or leave a gap"
         assert -height < starts[0] <= 0 and starts[-1] < rows <= starts[-1] + height
-        assert starts[0] % 64 == 0, "a warpgroup's rows would straddle row 0"
+        assert starts[0] % min(height, 64) == 0, "a warpgroup's rows would straddle row 0"
 
 
 @each_kernel
-@pytest.mark.parametrize("gpu", [H100, SMALL_HOPPER], ids=["h100", "small"])
+@pytest.mark.parametrize(
+    "gpu", [H100, SMALL_HOPPER, T4, A100, RTX_4090], ids=["h100", "small", "t4", "a100", "rtx4090"]
+)
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (100, 0), (0, -1)], ids=str)
 def test_work_items_partition_the_rows(gpu, dims, window):
     for batch, lengths, heads in SHAPES:
