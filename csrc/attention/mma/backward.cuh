@@ -52,9 +52,15 @@ struct BackwardShared {
   typename StreamedV::Storage streamed_v;
   typename HeldQk::Storage held_qk;
   typename HeldV::Storage held_v;
-  std::conditional_t<kHoldsQueries, TermTile<Config::kTiles.rows()>,
-                     typename StreamedQueries<Config>::TermStorage>
-      terms;
+  std::conditional_t<kHoldsQueries, char, typename StreamedQueries<Config>::TermStorage> streamed_terms;
+
+  // Held terms only pass through, in a buffer that is idle until the first step's barrier. A place of their
+  // own would cost an A100 its second CTA.
+  FLASH_EXT_DEVICE auto& held_terms() {
+    using Terms = TermTile<Config::kTiles.rows()>;
+    static_assert(sizeof(Terms) <= sizeof(streamed_qk[0]));
+    return reinterpret_cast<Terms&>(streamed_qk[Config::kTiles.stages - 1]);
+  }
 };
 
 // A CTA's way through the streamed side: its tiles from last to first and, when they are queries, the heads
@@ -203,9 +209,11 @@ struct BackwardWarp {
     if constexpr (Shared::kHoldsQueries) {
       return open_stream<Config>(v, qk, source);
     } else if constexpr (Shared::kMakesDqk) {
-      return open_stream<Config>(v, StreamedQueries<Config>(qk, shared.terms, args.terms, first), source);
+      return open_stream<Config>(v, StreamedQueries<Config>(qk, shared.streamed_terms, args.terms, first),
+                                 source);
     } else {
-      return open_stream<Config>(StreamedQueries<Config>(qk, shared.terms, args.terms, first), v, source);
+      return open_stream<Config>(StreamedQueries<Config>(qk, shared.streamed_terms, args.terms, first), v,
+                                 source);
     }
   }
 
@@ -213,14 +221,14 @@ struct BackwardWarp {
     const Head own{item.batch, head_of(item)};
     const TileSource source{0, item.first_row, args.band.rows};
     TermCopy<Config, Config::kTiles.rows()> term_copy(args.terms, own);
-    if constexpr (Shared::kHoldsQueries) term_copy.start(shared.terms, source);
+    if constexpr (Shared::kHoldsQueries) term_copy.start(shared.held_terms(), source);
     if constexpr (Shared::kMakesDqk) held_v.load(args.held.v, args.dims.v, own, source);
     held_qk.load(args.held.qk, args.dims.qk, own, source);
     if constexpr (Shared::kHoldsQueries) {
-      term_copy.finish(shared.terms);
+      term_copy.finish(shared.held_terms());
       Config::Arch::wait_for_copies();
       __syncthreads();  // A warp's terms were copied by other warps.
-      held_terms.load(shared.terms, rows.in_block());
+      held_terms.load(shared.held_terms(), rows.in_block());
     }
   }
 
@@ -228,7 +236,7 @@ struct BackwardWarp {
     if constexpr (Shared::kHoldsQueries) {
       return held_terms;
     } else {
-      return TermsByColumn<kCols>(shared.terms[stage]);
+      return TermsByColumn<kCols>(shared.streamed_terms[stage]);
     }
   }
 
