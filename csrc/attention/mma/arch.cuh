@@ -13,6 +13,16 @@
 
 namespace flash_ext::attention::mma {
 
+// The compiler moves a plain load down to its use, which would leave no work to cover it.
+FLASH_EXT_DEVICE void load_now(uint4& word, const void* from) {
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(from));
+}
+FLASH_EXT_DEVICE void load_now(float& word, const void* from) {
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(word) : "l"(from));
+}
+
 // Both tags offer the same three things:
 //   multiply_add    16 x 8 sums += 16 x 16 left operand * 16 x 8 right operand
 //   Copy            of one word to shared memory, or of zeros unless `inside`. The destination must be free
@@ -37,7 +47,8 @@ struct Turing {
     Word word;
 
     FLASH_EXT_DEVICE void start(void*, const void* from, bool inside) {
-      word = inside ? __ldg(static_cast<const Word*>(from)) : Word{};
+      word = {};
+      if (inside) load_now(word, from);
     }
     FLASH_EXT_DEVICE void finish(void* to) const { *static_cast<Word*>(to) = word; }
   };
