@@ -107,7 +107,6 @@ FLASH_EXT_DEVICE void advance_step(int& col, int& member, int group_size) {
 template <class Config>
 struct BackwardProducer {
   using Shared = BackwardShared<Config>;
-  static constexpr int kRegisters = 24;
   static constexpr int kConsumers = Config::kTiles.consumers;
   static constexpr int kCols = Config::kTiles.cols;
 

@@ -62,7 +62,6 @@ struct ForwardShared {
 template <class Config>
 struct ForwardProducer {
   using Shared = ForwardShared<Config>;
-  static constexpr int kRegisters = 40;
   static constexpr int kConsumers = Config::kTiles.consumers;
   static constexpr int kCols = Config::kTiles.cols;
 
@@ -114,6 +113,7 @@ struct ForwardProducer {
   }
 
   FLASH_EXT_DEVICE void prefetch_queries(TileAddress queries) const {
+#pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer, queries.row += kWarpgroupRows) {
       prefetch<typename Shared::QTile>(args.q, queries);
     }

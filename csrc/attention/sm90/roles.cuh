@@ -26,10 +26,8 @@ template <int kConsumers, class Shared, class Producer, class Consumer, class Ar
 FLASH_EXT_DEVICE void run_roles(const Args& args) {
   static_assert(kConsumers == 2 || kConsumers == 3);
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
-  // The SM's registers, in steps of 8 a thread. The producer asks for what it needs and consumers share the
-  // rest.
-  constexpr int kProducerRegisters = kConsumers == 2 ? Producer::kRegisters : 32;
-  constexpr int kConsumerRegisters = kConsumers == 2 ? (504 - kProducerRegisters) / 2 : 160;
+  constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
+  constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
@@ -40,8 +38,7 @@ FLASH_EXT_DEVICE void run_roles(const Args& args) {
   __syncthreads();  // Nobody touches a barrier before it is set up.
   let_next_kernel_start();
 
-  const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
-  if (warpgroup == 0) {
+  if (uniform(threadIdx.x / kWarpgroupThreads) == 0) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (uniform(threadIdx.x / 32) == 0 && cute::elect_one_sync()) {
       // Consumers touch global memory only after the producer's first hand-over, so its wait covers them.
@@ -50,7 +47,7 @@ FLASH_EXT_DEVICE void run_roles(const Args& args) {
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    Consumer{args, shared, warpgroup - 1}.run();
+    Consumer{args, shared, uniform(threadIdx.x / kWarpgroupThreads - 1)}.run();
   }
 }
 

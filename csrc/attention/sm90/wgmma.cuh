@@ -59,7 +59,10 @@ template <gmma::Major kMajor, class View>
 FLASH_EXT_DEVICE auto slice_descriptors(const View& view) {
   using namespace cute;
   const auto slices = zipped_divide(view, make_shape(size<0>(view), _16{}));
-  return make_tensor<gmma::smem_desc<kMajor>>(slices);
+  auto descriptors = make_tensor<gmma::smem_desc<kMajor>>(slices);
+  // Each costs one addition. Hoisted out of the loop over tiles, each would cost two registers.
+  asm volatile("" : "+r"(descriptors.data().desc_.reg32_[0]));
+  return descriptors;
 }
 
 template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, class View>
