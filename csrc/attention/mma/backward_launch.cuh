@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/mma/backward.cuh"
-#include "attention/passes/passes.h"
+#include "attention/passes/backward_sequence.h"
 #include "attention/registry.h"
 
 namespace flash_ext::attention::mma {
@@ -44,23 +44,14 @@ Status launch_gradients(const BackwardParams& params, const BackwardPlan& plan, 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
 Status launch_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
-  int index = 0;
-  const auto make = [&](auto gradients) {
+  constexpr bool kTogether = makes_dk_and_dv_together(kFamily, kDims);
+  return run_backward<kTogether>(params, plan, stream, [&](auto gradients, int index) {
     constexpr Gradients kMade = decltype(gradients)::value;
     constexpr Family kOwner = kernel_owner(kFamily, backward_tiles(kFamily, kDims, kMade),
                                            backward_tiles(Family::kSm86, kDims, kMade));
-    return launch_gradients<BackwardConfig<kOwner, kType, kQkWidth, kVWidth, kMade>>(params, plan, index++,
-                                                                                     stream);
-  };
-  FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan.workspace, stream));
-  FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kQuery>{}));
-  if constexpr (makes_dk_and_dv_together(kFamily, kDims)) {
-    FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kKeyAndValue>{}));
-  } else {
-    FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kKey>{}));
-    FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kValue>{}));
-  }
-  return plan.splits > 1 ? sum_partial_gradients(params, plan.workspace, plan.splits, stream) : Status{};
+    using Config = BackwardConfig<kOwner, kType, kQkWidth, kVWidth, kMade>;
+    return launch_gradients<Config>(params, plan, index, stream);
+  });
 }
 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>

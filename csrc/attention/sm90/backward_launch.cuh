@@ -1,7 +1,7 @@
 // The host side of the Hopper backward kernels.
 #pragma once
 
-#include "attention/passes/passes.h"
+#include "attention/passes/backward_sequence.h"
 #include "attention/registry.h"
 #include "attention/sm90/backward.cuh"
 
@@ -65,20 +65,11 @@ Status launch_gradients(const BackwardParams& params, const BackwardPlan& plan, 
 
 template <DType kType, int kQkWidth, int kVWidth>
 Status launch_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
-  int index = 0;
-  const auto make = [&](auto gradients) {
-    return launch_gradients<BackwardConfig<kType, kQkWidth, kVWidth, decltype(gradients)::value>>(
-        params, plan, index++, stream);
-  };
-  FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan.workspace, stream));
-  FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kQuery>{}));
-  if constexpr (makes_dk_and_dv_together({kQkWidth, kVWidth})) {
-    FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kKeyAndValue>{}));
-  } else {
-    FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kKey>{}));
-    FLASH_EXT_RETURN_IF_ERROR(make(cute::C<Gradients::kValue>{}));
-  }
-  return plan.splits > 1 ? sum_partial_gradients(params, plan.workspace, plan.splits, stream) : Status{};
+  constexpr bool kTogether = makes_dk_and_dv_together({kQkWidth, kVWidth});
+  return run_backward<kTogether>(params, plan, stream, [&](auto gradients, int index) {
+    using Config = BackwardConfig<kType, kQkWidth, kVWidth, decltype(gradients)::value>;
+    return launch_gradients<Config>(params, plan, index, stream);
+  });
 }
 
 template <DType kType, int kQkWidth, int kVWidth>

@@ -3,7 +3,7 @@
 
 // The few CuTe headers needed. cute/tensor.hpp would add every other architecture's atoms to each compile.
 #include <cute/tensor_impl.hpp>
-// (order matters to CuTe)
+// These expect CuTe's tensors to be declared.
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 #include <cute/pointer_swizzle.hpp>

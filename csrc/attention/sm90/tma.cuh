@@ -5,7 +5,7 @@
 #include "attention/sm90/shared_tile.cuh"
 #include "attention/sm90/tensor_map.h"
 #include "attention/tile/score_gradient.cuh"
-// (after CuTe's tensors)
+// This expects CuTe's tensors to be declared.
 #include <cute/arch/copy_sm90_tma.hpp>
 
 namespace flash_ext::attention::sm90 {
