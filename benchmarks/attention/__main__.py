@@ -1,4 +1,4 @@
-"""Times dense bf16 attention beside cuDNN, FlashAttention-2 and FlashAttention-3.
+"""Times dense attention beside cuDNN, FlashAttention-2 and FlashAttention-3.
 
 Writes the results as JSON, and beside it a Markdown table and a plot. FA3 is optional: `pip install fa3-fwd`
 gives its forward, and without a full build its backward is an estimate. The exit status is 1 if flash_ext
@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from ..reporting import describe_machine, machine_facts, new_result_path, save_json
-from .cases import DENSE_CASES, Case, Pass, select_cases
-from .contenders import NAMES, OURS, dense_contenders
+from .cases import DENSE_CASES, DTYPES, Case, Pass, select_cases
+from .contenders import DEFAULT_NAMES, NAMES, OURS, dense_contenders
 from .measure import estimate_fa3_backward, measure_row
 from .report import Run, markdown, progress_line
 
@@ -26,7 +26,7 @@ PASSES: tuple[Pass, ...] = ("forward", "backward")
 
 def measure(cases: Sequence[Case], passes: Sequence[Pass], names: list[str], path: Path) -> Run:
     """Saves after every row, so a run that is cut short can still be rendered."""
-    run = Run(machine_facts(DEVICE), names, {})
+    run = Run(machine_facts(DEVICE), names, {}, cases[0].dtype)
     print(f"TFLOP/s on {describe_machine(run.machine)}", flush=True)
     for which in passes:
         contenders = dense_contenders(names, which)
@@ -60,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--pass", dest="only_pass", choices=PASSES, help="default: both")
     add("--rows", nargs="+", default=[], metavar="TEXT", help="rows whose name or shape holds one: flux x256")
     add("--shapes", nargs="+", default=[], metavar="SHAPE", help="your own rows: 8x2048x32/8x128,causal")
-    add("--contenders", nargs="+", choices=NAMES, default=NAMES, help="default: all")
+    add("--contenders", nargs="+", choices=NAMES, default=DEFAULT_NAMES, help="default: all but efficient")
+    add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
     add("--out", type=Path, metavar="JSON", help="default: a new file in results/")
     add(
         "--render",
@@ -83,7 +84,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     path = new_result_path(args.out, "attention")
     names = [name for name in NAMES if name in args.contenders]
-    run = measure(cases or DENSE_CASES, [args.only_pass] if args.only_pass else PASSES, names, path)
+    cases = [dataclasses.replace(case, dtype=args.dtype) for case in cases or DENSE_CASES]
+    run = measure(cases, [args.only_pass] if args.only_pass else PASSES, names, path)
     render(run, path)
     return int(any(OURS in row.failures for rows in run.passes.values() for row in rows))
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 Pass = Literal["forward", "backward", "both"]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 _SHAPE = re.compile(r"{n}x{n}(?:/{n})?x{n}(?:/{n})?x{n}(?:/{n})?(,causal)?".format(n=r"([1-9]\d*)"))
 
@@ -34,6 +35,7 @@ class Case:
     causal: bool
     # FA3's backward speed over cuDNN's, measured on an H100 SXM with cuDNN 9.19 and FA3 of August 2026.
     fa3_backward_over_cudnn: float | None = None
+    dtype: str = "bf16"
 
     @classmethod
     def parse(cls, name: str, shape: str, fa3_backward_over_cudnn: float | None = None) -> "Case":
@@ -80,7 +82,9 @@ class Case:
         generator = torch.Generator(device).manual_seed(seed)
 
         def normal(*sizes: int) -> torch.Tensor:
-            return torch.randn(self.batch, *sizes, generator=generator, device=device, dtype=torch.bfloat16)
+            return torch.randn(
+                self.batch, *sizes, generator=generator, device=device, dtype=DTYPES[self.dtype]
+            )
 
         return Inputs(
             q=normal(self.q_len, self.heads, self.qk_dim),

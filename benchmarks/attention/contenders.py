@@ -18,7 +18,9 @@ from .cases import Pass
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], torch.Tensor]
 
 OURS, FA3, CUDNN, FA2 = "flash_ext", "FA3", "cuDNN", "FA2"
-NAMES = (OURS, FA3, CUDNN, FA2)
+EFFICIENT = "efficient"  # SDPA's memory-efficient backend, the only fused one on Turing
+DEFAULT_NAMES = (OURS, FA3, CUDNN, FA2)
+NAMES = (*DEFAULT_NAMES, EFFICIENT)
 FULL_FA3_MODULE, FORWARD_FA3_MODULE = "flash_attn_interface", "fa3_fwd_interface"
 
 
@@ -74,6 +76,7 @@ def dense_contenders(names: Sequence[str], which: Pass) -> dict[str, Attend]:
         FA3: functools.partial(fa3, which=which),
         CUDNN: sdpa_limited_to(SDPBackend.CUDNN_ATTENTION),
         FA2: sdpa_limited_to(SDPBackend.FLASH_ATTENTION),
+        EFFICIENT: sdpa_limited_to(SDPBackend.EFFICIENT_ATTENTION),
     }
     return {name: known[name] for name in names}
 

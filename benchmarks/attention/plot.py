@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..reporting import describe_machine
-from .contenders import CUDNN, FA2, FA3, OURS
+from .contenders import CUDNN, EFFICIENT, FA2, FA3, OURS
 from .measure import Row
 from .report import BEST_PEER, Run, speedup
 
-COLORS = {OURS: "#d55e00", FA3: "#0072b2", CUDNN: "#009e73", FA2: "#a8a8a8"}
+COLORS = {OURS: "#d55e00", FA3: "#0072b2", CUDNN: "#009e73", FA2: "#a8a8a8", EFFICIENT: "#cc79a7"}
 GROUP_HEIGHT = 0.8
 
 
@@ -26,7 +26,7 @@ def save_plot(run: Run, path: Path) -> None:
     panels[0].set_yticks(range(len(labels)), labels, fontsize=9)
     panels[0].set_ylim(len(labels) - 0.5, -0.5)
     figure.supxlabel(
-        f"bf16, batch x seq x heads x dim. Numbers are {OURS}'s speed over the best peer's.\n"
+        f"{run.dtype}, batch x seq x heads x dim. Numbers are {OURS}'s speed over the best peer's.\n"
         + describe_machine(run.machine),
         fontsize=8,
     )

@@ -22,13 +22,14 @@ class Run:
     machine: dict[str, str]
     contenders: list[str]
     passes: dict[str, list[Row]]
+    dtype: str = "bf16"
 
     @classmethod
     def load(cls, path: Path) -> "Run":
         try:
             saved = json.loads(path.read_text())
             passes = {which: [Row(**row) for row in rows] for which, rows in saved["passes"].items()}
-            return cls(saved["machine"], saved["contenders"], passes)
+            return cls(saved["machine"], saved["contenders"], passes, saved["dtype"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"cannot read {path} as the JSON of an attention benchmark: {error!r}"
@@ -74,7 +75,7 @@ def failure_notes(failures_by_row: Mapping[str, Mapping[str, str]]) -> list[str]
 
 def markdown(run: Run) -> str:
     parts = [
-        f"bf16 on {describe_machine(run.machine)}.",
+        f"{run.dtype} on {describe_machine(run.machine)}.",
         "Shape is batch x seq x heads x dim; after a slash, the key length, the KV heads or V's width.",
     ]
     for which, rows in run.passes.items():

@@ -210,6 +210,20 @@ def test_a_saved_run_renders_again_and_is_never_replaced(run_dense, tmp_path):
     assert (saved.read_text(), table.read_text()) == before
 
 
+def test_the_chosen_dtype_reaches_the_contenders_and_the_table(run_dense, monkeypatch):
+    seen = set()
+
+    def attend(q, k, v, causal):
+        seen.add(q.dtype)
+        return contenders.sdpa(q, k, v, causal)
+
+    monkeypatch.setattr(contenders, "ours", attend)
+    _, run = run_dense("--dtype", "fp16", "--contenders", OURS, contenders.EFFICIENT)
+    assert seen == {torch.float16}
+    assert run.dtype == "fp16"
+    assert set(run.passes["forward"][0].seconds) == {OURS, contenders.EFFICIENT}
+
+
 def test_rendering_another_json_is_refused(tmp_path, capsys):
     (tmp_path / "other.json").write_text(json.dumps({"losses": []}))
     with pytest.raises(SystemExit):
