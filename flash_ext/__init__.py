@@ -1,7 +1,7 @@
 """Fused attention and row operations for PyTorch."""
 
 from . import nn
-from .attention import attn_fwd, explain, merge_attn
+from .attention import attn_fwd, attn_varlen, explain, merge_attn, scaled_dot_product_attention
 from .glu import geglu, swiglu
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from .norm import ada_norm, add_rms_norm, rms_norm
@@ -12,6 +12,7 @@ __all__ = [
     "ada_norm",
     "add_rms_norm",
     "attn_fwd",
+    "attn_varlen",
     "dequantize_int4",
     "empty_int4",
     "explain",
@@ -21,5 +22,6 @@ __all__ = [
     "quantize_int4",
     "rms_norm",
     "rope",
+    "scaled_dot_product_attention",
     "swiglu",
 ]

@@ -1,5 +1,7 @@
 """The attention ops: their CPU implementations, fakes and autograd, and the shortest way to call them."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..reference import attention as reference
+from ..reference import packed as packed_reference
 from ..reference.attention import Options
 from . import attention_flops  # noqa: F401  (registers the formulas)
 from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
@@ -14,10 +17,14 @@ from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
 _attn_fwd = ops.attn_fwd.default
 _attn_fwd_train = ops.attn_fwd_train.default
 _attn_bwd = ops.attn_bwd.default
+_attn_varlen_fwd = ops.attn_varlen_fwd.default
+_attn_varlen_fwd_train = ops.attn_varlen_fwd_train.default
 
-_TENSOR_OPTIONS = Options._fields.index("scale")
-_BIAS_INPUT = 3 + Options._fields.index("bias")
-_SINK_INPUT = 3 + Options._fields.index("sink_logits")
+# Places are counted from the end, so that they hold for the packed ops, whose offsets precede the options.
+_FIRST_OPTION = -len(Options._fields)
+_FIRST_SCALAR = _FIRST_OPTION + Options._fields.index("scale")
+_BIAS_INPUT = _FIRST_OPTION + Options._fields.index("bias") - 2
+_SINK_INPUT = _FIRST_OPTION + Options._fields.index("sink_logits") - 2
 
 
 def attend(
@@ -36,6 +43,28 @@ def attend(
     if torch.compiler.is_compiling():
         return _attn_fwd_train(*inputs)[:2]
     return _Attention.apply(q, k, v, options.bias, options.sink_logits, inputs)
+
+
+def attend_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    options: Options,
+    deterministic: bool | None,
+    precise_grad: bool,
+) -> tuple[Tensor, Tensor]:
+    """As attend, for sequences packed into a batch of one."""
+    if any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None
+        for x in (q, k, v, options.sink_logits)
+    ):
+        raise NotImplementedError("attn_varlen does not support forward mode differentiation")
+    if not (torch.is_grad_enabled() and _may_need_gradients(q, k, v, options)):
+        return _attn_varlen_fwd(q, k, v, *offsets, *options)
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    return _attn_varlen_fwd_train(q, k, v, *offsets, *options, deterministic, precise_grad)[:2]
 
 
 def _may_need_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
@@ -58,13 +87,13 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     out, _, row_stats, out_residual = output
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
-        q, k, v, out, row_stats, out_residual if precise_grad else None, *options[:_TENSOR_OPTIONS]
+        q, k, v, out, row_stats, out_residual if precise_grad else None, *options[:_FIRST_SCALAR]
     )
-    ctx.scalars = (*options[_TENSOR_OPTIONS:], deterministic)
+    ctx.scalars = (*options[_FIRST_SCALAR:], deterministic)
 
 
 def _gradients(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, bias_grad: bool, sink_grad: bool
+    op: Any, ctx: Any, dout: Tensor | None, dlse: Tensor | None, bias_grad: bool, sink_grad: bool
 ) -> tuple[Tensor | None, ...]:
     """Of q, k, v, bias and sink_logits."""
     saved = ctx.saved_tensors
@@ -73,10 +102,10 @@ def _gradients(
         dout = out.new_zeros(()).expand(out.shape)
     arguments = (dout, dlse, *saved, *ctx.scalars, bias_grad)
     if torch.is_grad_enabled():  # create_graph=True: let the op record its refusal of a double backward.
-        dq, dk, dv, dbias, dsinks = _attn_bwd(*arguments)
+        dq, dk, dv, dbias, dsinks = op(*arguments)
     else:
         with torch._C._AutoDispatchBelowAutograd():
-            dq, dk, dv, dbias, dsinks = _attn_bwd(*arguments)
+            dq, dk, dv, dbias, dsinks = op(*arguments)
     return dq, dk, dv, dbias if bias_grad else None, dsinks if sink_grad else None
 
 
@@ -85,16 +114,20 @@ def _op_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     _save_for_backward(ctx, inputs, output)
 
 
-def _op_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def _op_backward(
+    op: Any, ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any
+) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
-    gradients = _gradients(ctx, dout, dlse, needed[_BIAS_INPUT], needed[_SINK_INPUT])
-    by_input = dict(zip((0, 1, 2, _BIAS_INPUT, _SINK_INPUT), gradients, strict=True))
-    return tuple(by_input.get(index) for index in range(len(needed)))
+    gradients = _gradients(op, ctx, dout, dlse, needed[_BIAS_INPUT], needed[_SINK_INPUT])
+    by_input: list[Tensor | None] = [None] * len(needed)
+    for index, gradient in zip((0, 1, 2, _BIAS_INPUT, _SINK_INPUT), gradients, strict=True):
+        by_input[index] = gradient
+    return tuple(by_input)
 
 
-def _refuse_double_backward(*_: Any) -> None:
+def _refuse_double_backward(function: str, *_: Any) -> None:
     raise RuntimeError(
-        "attn_fwd does not support double backward (a gradient of its gradients). "
+        f"{function} does not support double backward (a gradient of its gradients). "
         "Write attention out in PyTorch for the layers that need one."
     )
 
@@ -115,72 +148,82 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
         dout, dlse = incoming
         bias_grad, sink_grad = ctx.needs_input_grad[3:5]
-        return *_gradients(ctx, dout, dlse, bias_grad, sink_grad), None
-
-
-torch.library.register_autograd(_attn_fwd_train, _op_backward, setup_context=_op_setup)
-torch.library.register_autograd(_attn_bwd, _refuse_double_backward)
+        return *_gradients(_attn_bwd, ctx, dout, dlse, bias_grad, sink_grad), None
 
 
 # Fakes
 
 
-def _backward_only_shapes(out: Tensor, lse: Tensor, precise_grad: bool) -> tuple[Tensor, Tensor]:
-    """row_stats and out_residual. The reference has no use for them, so on the CPU they stay zero."""
-    return lse.new_zeros((*lse.shape, 2)), out.new_zeros(out.shape if precise_grad else (0,))
+def _forward_train(forward: Callable[..., tuple[Tensor, Tensor]], *inputs: Any) -> tuple[Tensor, ...]:
+    """Adds row_stats and out_residual. The reference has no use for them, so on the CPU they stay zero."""
+    *arguments, _deterministic, precise_grad = inputs
+    out, lse = forward(*arguments)
+    return out, lse, lse.new_zeros((*lse.shape, 2)), out.new_zeros(out.shape if precise_grad else (0,))
 
 
-@torch.library.register_fake(_attn_fwd)
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     batch, second, third, _ = q.shape
-    lse_shape = (batch, second, third) if Options(*options).heads_first else (batch, third, second)
+    _, options = _parse_options(rest)
+    lse_shape = (batch, second, third) if options.heads_first else (batch, third, second)
     return q.new_empty((batch, second, third, v.shape[3])), q.new_empty(lse_shape, dtype=torch.float32)
 
 
-@torch.library.register_fake(_attn_fwd_train)
-def _fake_forward_train(*inputs: Any) -> tuple[Tensor, ...]:
-    out, lse = _fake_forward(*inputs[:-2])
-    return out, lse, *_backward_only_shapes(out, lse, precise_grad=inputs[-1])
-
-
-@torch.library.register_fake(_attn_bwd)
 def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
-    _, _, q, k, v, options, bias_grad = _parse_backward(inputs)
+    (_, _, q, k, v), _, options, bias_grad = _parse_backward(inputs)
     like = (q, k, v, options.bias if bias_grad else None, options.sink_logits)
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in like)
 
 
-def _parse_backward(
-    inputs: tuple[Any, ...],
-) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor, Options, bool]:
-    dout, dlse, q, k, v, _out, _row_stats, _out_residual, *options, _deterministic, bias_grad = inputs
-    return dout, dlse, q, k, v, Options(*options), bias_grad
+def _parse_options(arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Options]:
+    """The offsets, which only the packed ops have, and the options."""
+    return arguments[:_FIRST_OPTION], Options(*arguments[_FIRST_OPTION:])
+
+
+def _parse_backward(inputs: tuple[Any, ...]) -> tuple[Any, Sequence[Tensor], Options, bool]:
+    dout, dlse, q, k, v, _out, _row_stats, _out_residual, *rest, _deterministic, bias_grad = inputs
+    return (dout, dlse, q, k, v), *_parse_options(rest), bias_grad
 
 
 # CPU
 
 
-def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    return reference.forward(q, k, v, Options(*options))
-
-
-def _cpu_forward_train(*inputs: Any) -> tuple[Tensor, ...]:
-    out, lse = _cpu_forward(*inputs[:-2])
-    return out, lse, *_backward_only_shapes(out, lse, precise_grad=inputs[-1])
+def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    offsets, options = _parse_options(rest)
+    if offsets:
+        return packed_reference.forward(q, k, v, offsets, options)
+    return reference.forward(q, k, v, options)
 
 
 def _cpu_backward(*inputs: Any) -> tuple[Tensor, ...]:
-    gradients = reference.backward(*_parse_backward(inputs))
-    return tuple(gradients.q.new_empty(0) if x is None else x for x in gradients)
+    (dout, dlse, q, k, v), offsets, options, bias_grad = _parse_backward(inputs)
+    if offsets:
+        gradients = packed_reference.backward(dout, dlse, q, k, v, offsets, options)
+    else:
+        gradients = reference.backward(dout, dlse, q, k, v, options, bias_grad)
+    return tuple(q.new_empty(0) if x is None else x for x in gradients)
 
+
+# Registration
 
 _library = torch.library.Library(NAMESPACE, "IMPL")
-for _op, _on_cpu in (
-    (_attn_fwd, _cpu_forward),
-    (_attn_fwd_train, _cpu_forward_train),
-    (_attn_bwd, _cpu_backward),
-):
-    # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
-    _library.impl(_op, torch._disable_dynamo(_on_cpu), "CPU")
-    if not cuda_library_loaded:
-        _library.impl(_op, lambda *_: raise_no_cuda_kernels(), "CUDA")
+
+
+def _register(function: str, forward: Any, forward_train: Any, backward: Any) -> None:
+    """The three ops behind one public function."""
+    torch.library.register_autograd(forward_train, partial(_op_backward, backward), setup_context=_op_setup)
+    torch.library.register_autograd(backward, partial(_refuse_double_backward, function))
+    implementations: list[tuple[Any, Callable[..., Any], Callable[..., Any]]] = [
+        (forward, _fake_forward, _cpu_forward),
+        (forward_train, partial(_forward_train, _fake_forward), partial(_forward_train, _cpu_forward)),
+        (backward, _fake_backward, _cpu_backward),
+    ]
+    for op, fake, on_cpu in implementations:
+        torch.library.register_fake(op, fake)
+        # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
+        _library.impl(op, torch._disable_dynamo(on_cpu), "CPU")
+        if not cuda_library_loaded:
+            _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
+
+
+_register("attn_fwd", _attn_fwd, _attn_fwd_train, _attn_bwd)
+_register("attn_varlen", _attn_varlen_fwd, _attn_varlen_fwd_train, ops.attn_varlen_bwd.default)

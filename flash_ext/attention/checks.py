@@ -15,6 +15,7 @@ MAX_TILES = (1 << 30) - 1
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (*HALF_TYPES, torch.float32, torch.float64)
+INDEX_TYPES = (torch.int32, torch.int64)
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
@@ -73,7 +74,7 @@ def qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     device_type = "cuda" if on_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         active = torch.get_autocast_dtype(device_type)
-        q, k, v = _autocast(q, active), _autocast(k, active), _autocast(v, active)
+        q, k, v = autocast(q, active), autocast(k, active), autocast(v, active)
 
     dtype, device = q.dtype, q.device
     if dtype not in HALF_TYPES:
@@ -90,7 +91,7 @@ def qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """As for PyTorch's own ops, fp64 is left alone."""
     return x if x.dtype == dtype or x.dtype == torch.float64 or not x.is_floating_point() else x.to(dtype)
 
@@ -173,22 +174,32 @@ def window(value: Any) -> tuple[int, int]:
 
 
 def key_range(value: Tensor, size: Sizes, device: torch.device) -> Tensor:
-    tensor("key_range", value, (torch.int32, torch.int64), device)
+    tensor("key_range", value, INDEX_TYPES, device)
     if value.dim() != 3 or value.shape[0] not in (1, size.batch) or value.shape[1:] != (size.q_len, 2):
         refuse(ValueError, "key_range", f"(batch or 1, Sq, 2) = ({size.batch} or 1, {size.q_len}, 2)", value)
-    if not torch.compiler.is_compiling() and os.environ.get("FLASH_EXT_CHECK") == "1":
-        _key_range_values(value, size.k_len)
-    return value if value.dtype == torch.int32 else value.clamp(0, MAX_SEQ_LEN).int()
+    if values_are_checked():
+        key_range_values(value, size.k_len)
+    return as_int32(value)
 
 
-def _key_range_values(value: Tensor, k_len: int) -> None:
+def values_are_checked() -> bool:
+    """Whether to read index tensors on the host, which waits for the GPU."""
+    return not torch.compiler.is_compiling() and os.environ.get("FLASH_EXT_CHECK") == "1"
+
+
+def as_int32(positions: Tensor) -> Tensor:
+    return positions if positions.dtype == torch.int32 else positions.clamp(0, MAX_SEQ_LEN).int()
+
+
+def key_range_values(value: Tensor, k_len: int | Tensor) -> None:
+    """`k_len` is one length, or one for each query."""
     low, high = value.unbind(-1)
     faults = ((low < 0) | (low > high) | (high > k_len)).nonzero()
     if len(faults):
-        batch, query = faults[0].tolist()
+        index = faults[0].tolist()
+        limit = k_len if isinstance(k_len, int) else int(k_len[tuple(index)])
         raise ValueError(
-            f"key_range[{batch}, {query}] must have 0 <= lo <= hi <= {k_len}, "
-            f"got {value[batch, query].tolist()}"
+            f"key_range{index} must have 0 <= lo <= hi <= {limit}, got {value[tuple(index)].tolist()}"
         )
 
 

@@ -8,6 +8,7 @@ from .._ops.attention import Options
 from .checks import Sizes
 
 OPTIONS_WITHOUT_KERNELS = ("key_range", "mask", "bias", "alibi_slopes", "softcap", "sink_logits", "dropout_p")
+FUNCTIONS_WITHOUT_KERNELS = ("attn_varlen",)
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -22,8 +23,12 @@ def missing_kernel(options: Options) -> str | None:
     for name, position in _POSITIONS:
         value = options[position]
         if value is not None and (type(value) is not float or value != 0.0):
-            return f"{name} has no CUDA kernel in this version of flash_ext. It works on CPU tensors."
+            return no_kernel_for(name)
     return None
+
+
+def no_kernel_for(name: str) -> str:
+    return f"{name} has no CUDA kernel in this version of flash_ext. It works on CPU tensors."
 
 
 def padded(dim: int) -> int:

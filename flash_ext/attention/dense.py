@@ -71,15 +71,22 @@ def attn_fwd(
         if missing is not None:
             raise NotImplementedError(missing)
         q, k, v, options = cuda_support.fit(q, k, v, options, size)
-    if options.dropout_p and dropout_seed is None:
-        options = options._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
-    elif dropout_seed is not None and not options.dropout_p:
-        options = options._replace(dropout_seed=None)
+    if options.dropout_p or dropout_seed is not None:
+        options = seeded(options, q.device)
 
     out, lse = attend(q, k, v, options, deterministic, precise_grad)
     if on_cuda and size.v_dim % cuda_support.HEAD_DIM_MULTIPLE:
         out = out[..., : size.v_dim].clone(memory_format=torch.contiguous_format)
     return (out, lse) if return_lse else out
+
+
+def seeded(options: Options, device: torch.device) -> Options:
+    """The ops take a seed exactly when there is dropout."""
+    if not options.dropout_p:
+        return options._replace(dropout_seed=None)
+    if options.dropout_seed is None:
+        return options._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=device))
+    return options
 
 
 def validate(

@@ -59,12 +59,17 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     q, _, _, checked, size = validate(**call.arguments)
     if not q.is_cuda:
         return Explanation(reason=f"tensors on {q.device} take the PyTorch reference")
+    return explain_on_device(q.device, q.dtype, size, checked)
+
+
+def explain_on_device(device: torch.device, dtype: torch.dtype, size: Sizes, options: Options) -> Explanation:
+    """As explain, for this build and one of this machine's GPUs."""
     try:
         if not cuda_library_loaded:
             raise_no_cuda_kernels()
     except RuntimeError as error:
         return Explanation(reason=str(error))
-    return explain_on(describe_gpu(q.device), build_info(), q.dtype, size, checked)
+    return explain_on(describe_gpu(device), build_info(), dtype, size, options)
 
 
 def explain_on(gpu: Any, built: BuildInfo, dtype: torch.dtype, size: Sizes, options: Options) -> Explanation:

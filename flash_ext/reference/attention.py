@@ -43,21 +43,30 @@ class Gradients(NamedTuple):
     sink_logits: Tensor | None
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """Returns (out, lse)."""
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, entries: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns (out, lse). `entries` numbers the batch for dropout, when it is part of a larger one."""
     dtype = q.dtype
     with torch.autocast(q.device.type, enabled=False):
         q, k, v = (_to_working_form(x, options) for x in (q, k, v))
         out = q.new_empty(*q.shape[:3], v.shape[3])
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-        for block in _blocks(q, k, options):
+        for block in _blocks(q, k, options, entries):
             out[:, :, block.rows] = _matmul(block.drop(block.weights), v[:, :, block.columns])
             lse[:, :, block.rows] = block.lse
     return _to_result(out, dtype, options), lse
 
 
 def backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: Options, bias_grad: bool
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    bias_grad: bool,
+    entries: Tensor | None = None,
 ) -> Gradients:
     dtype, kv_heads = q.dtype, k.shape[1 if options.heads_first else 2]
     bias, sinks = options.bias, options.sink_logits
@@ -67,7 +76,7 @@ def backward(
         dbias = q.new_zeros(bias.shape) if bias is not None and bias_grad else None
         dsinks = q.new_zeros(sinks.shape) if sinks is not None else None
 
-        for block in _blocks(q, k, options):
+        for block in _blocks(q, k, options, entries):
             rows, columns = block.rows, block.columns
             dv[:, :, columns] += _sum_over_queries(block.drop(block.weights), dout[:, :, rows], kv_heads)
             dweights = block.drop(_matmul(dout[:, :, rows], v[:, :, columns].mT))
@@ -99,7 +108,9 @@ def backward(
 class _Block:
     """The softmax of some query rows, over the key columns that their windows reach."""
 
-    def __init__(self, q: Tensor, k: Tensor, options: Options, rows: slice, columns: slice) -> None:
+    def __init__(
+        self, q: Tensor, k: Tensor, options: Options, entries: Tensor, rows: slice, columns: slice
+    ) -> None:
         self.options, self.rows, self.columns = options, rows, columns
         queries = torch.arange(rows.start, rows.stop, device=q.device)
         keys = torch.arange(columns.start, columns.stop, device=q.device)
@@ -113,9 +124,8 @@ class _Block:
 
         self._kept = None
         if options.dropout_p and options.dropout_seed is not None:
-            batch, heads = q.shape[:2]
             self._kept = dropout.keep_mask(
-                options.dropout_seed, options.dropout_p, batch, heads, queries, keys
+                options.dropout_seed, options.dropout_p, entries, q.shape[1], queries, keys
             )
 
     def cut(self, x: Tensor) -> Tensor:
@@ -168,11 +178,13 @@ class _Block:
         self.weights, self.sink_weight = weights.div_(total), sink_weight.div_(total)
 
 
-def _blocks(q: Tensor, k: Tensor, options: Options) -> Iterator[_Block]:
+def _blocks(q: Tensor, k: Tensor, options: Options, entries: Tensor | None) -> Iterator[_Block]:
     batch, heads, q_len, _ = q.shape
     k_len = k.shape[2]
     if batch * heads == 0:
         return
+    if entries is None:
+        entries = torch.arange(batch, device=q.device)
     step = max(_MIN_BLOCK_ROWS, _SCORES_PER_BLOCK // max(1, batch * heads * k_len))
     for start in range(0, q_len, step):
         stop = min(start + step, q_len)
@@ -181,7 +193,7 @@ def _blocks(q: Tensor, k: Tensor, options: Options) -> Iterator[_Block]:
             first = max(first, start + k_len - q_len - options.window_left)
         if options.window_right >= 0:
             last = max(first, min(last, stop + k_len - q_len + options.window_right))
-        yield _Block(q, k, options, slice(start, stop), slice(first, last))
+        yield _Block(q, k, options, entries, slice(start, stop), slice(first, last))
 
 
 def _fold_groups(x: Tensor, kv_heads: int) -> Tensor:

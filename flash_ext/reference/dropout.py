@@ -26,15 +26,15 @@ def keep_scale(p: float) -> float:
     return 256 / kept if kept else 0.0
 
 
-def keep_mask(seed: Tensor, p: float, batch: int, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
-    """(batch, heads, queries, keys), True where kept. `queries` and `keys` hold positions."""
+def keep_mask(seed: Tensor, p: float, entries: Tensor, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
+    """(batch entries, heads, queries, keys), True where kept. The three tensors hold positions."""
     query_groups, group_of_query = _group(queries).unique(return_inverse=True)
     key_groups, group_of_key = _group(keys).unique(return_inverse=True)
     counter = (
         key_groups.view(1, 1, 1, -1),
         query_groups.view(1, 1, -1, 1),
         torch.arange(heads, device=seed.device).view(1, -1, 1, 1),
-        torch.arange(batch, device=seed.device).view(-1, 1, 1, 1),
+        entries.view(-1, 1, 1, 1),
     )
     seed = seed.reshape(())
     words = torch.stack(philox(counter, (seed & _WORD, (seed >> 32) & _WORD)), dim=3)

@@ -1,4 +1,12 @@
 import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code(request):
+    yield
+    if "compile" in request.node.name:
+        torch.compiler.reset()
 
 
 @pytest.fixture(params=["forward", "backward"])

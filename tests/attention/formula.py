@@ -4,9 +4,11 @@ In fp64 it is the oracle. In the inputs' own type it is the yardstick: every ste
 eager attention does.
 """
 
+import itertools
 import math
 
 import torch
+from torch.nn.functional import pad
 
 
 def visible_pairs(q_len, k_len, device, causal=False, window=None):
@@ -59,6 +61,26 @@ def attention(
         weights = weights * dropout_factors.to(q.dtype)
     lse = _wide(scores).logsumexp(-1).masked_fill(empty.squeeze(-1), -math.inf)
     return _product(weights, v).transpose(1, 2), lse
+
+
+def packed_attention(
+    q, k, v, *, cu_seqlens_q, cu_seqlens_k=None, key_range=None, alibi_slopes=None, **options
+):
+    """(out, lse) for a batch of one that holds packed sequences, taken one at a time."""
+    q_offsets = cu_seqlens_q.tolist()
+    k_offsets = q_offsets if cu_seqlens_k is None else cu_seqlens_k.tolist()
+    outs, lses = [], []
+    for sequence, bounds in enumerate(zip(*map(itertools.pairwise, (q_offsets, k_offsets)), strict=True)):
+        queries, keys = (slice(*pair) for pair in bounds)
+        if key_range is not None:
+            options["key_range"] = key_range[None, queries]
+        if alibi_slopes is not None:
+            options["alibi_slopes"] = alibi_slopes if alibi_slopes.dim() == 1 else alibi_slopes[sequence]
+        out, lse = attention(q[:, queries], k[:, keys], v[:, keys], **options)
+        outs.append(out)
+        lses.append(lse)
+    unused = (q_offsets[0], q.shape[1] - q_offsets[-1])
+    return pad(torch.cat(outs, 1), (0, 0, 0, 0, *unused)), pad(torch.cat(lses, 2), unused, value=-math.inf)
 
 
 def _wide(x):

@@ -10,7 +10,7 @@ from support.memory import Guarded, poison_free_memory
 
 import flash_ext
 from flash_ext._ops.library import build_info, host_module
-from flash_ext.attention.cuda_support import DTYPE_NAMES, OPTIONS_WITHOUT_KERNELS
+from flash_ext.attention.cuda_support import DTYPE_NAMES, FUNCTIONS_WITHOUT_KERNELS, OPTIONS_WITHOUT_KERNELS
 from flash_ext.attention.explanation import describe_gpu
 
 from . import formula
@@ -58,8 +58,8 @@ def skip_unless_built(device, dtype, dims):
 
 
 def uses(*options):
-    """Where one of these options has no kernel, the test passes on CUDA by being refused."""
-    missing = [name for name in options if name in OPTIONS_WITHOUT_KERNELS]
+    """Where one of these options or functions has no kernel, the test passes on CUDA by being refused."""
+    missing = [name for name in options if name in OPTIONS_WITHOUT_KERNELS + FUNCTIONS_WITHOUT_KERNELS]
 
     def decorate(test):
         @functools.wraps(test)
@@ -130,14 +130,14 @@ def run(q, k, v, dout=None, dlse=None, *, function=ours, poison=False, **options
     return {name: x.detach() for name, x in results.items()}
 
 
-def expectations(q, k, v, dout=None, dlse=None, **options):
+def expectations(q, k, v, dout=None, dlse=None, *, written_out=formula.attention, **options):
     """The results of the oracle and of the yardstick."""
     options = {name: x for name, x in options.items() if name not in ("deterministic", "precise_grad")}
     wide = {
         name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in options.items()
     }
-    exact = run(q.double(), k.double(), v.double(), dout, dlse, function=formula.attention, **wide)
-    return exact, run(q, k, v, dout, dlse, function=formula.attention, **options)
+    exact = run(q.double(), k.double(), v.double(), dout, dlse, function=written_out, **wide)
+    return exact, run(q, k, v, dout, dlse, function=written_out, **options)
 
 
 def assert_meet_rule(results, exact, yardstick):
@@ -174,14 +174,14 @@ def assert_same(results, expected):
     )
 
 
-def check(q, k, v, backward, *, through_lse=False, **options):
-    """attn_fwd meets the rule, between guards and over poisoned memory. Returns its results."""
+def check(q, k, v, backward, *, through_lse=False, function=ours, written_out=formula.attention, **options):
+    """The function meets the rule, between guards and over poisoned memory. Returns its results."""
     dout = make_dout(q, v) if backward else None
     dlse = make_dlse(q) if backward and through_lse else None
     guarded = [Guarded(x) for x in (q, k, v, dout) if x is not None]
-    results = run(*(x.tensor for x in guarded), dlse=dlse, poison=True, **options)
+    results = run(*(x.tensor for x in guarded), dlse=dlse, function=function, poison=True, **options)
 
-    assert_meet_rule(results, *expectations(q, k, v, dout, dlse, **options))
+    assert_meet_rule(results, *expectations(q, k, v, dout, dlse, written_out=written_out, **options))
     for name, x in zip(("q", "k", "v", "dout"), guarded, strict=False):
         x.assert_intact(name)
     assert results["out"].dtype == q.dtype and results["lse"].dtype == torch.float32

@@ -34,13 +34,6 @@ from .harness import (
 causal_attention = functools.partial(ours, causal=True, deterministic=True)
 
 
-@pytest.fixture(autouse=True)
-def _forget_compiled_code(request):
-    yield
-    if "compile" in request.node.name:
-        torch.compiler.reset()
-
-
 class RecordOps(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -10,6 +10,9 @@
   "Tensor? dropout_seed, float scale, int window_left, int window_right, float softcap, "      \
   "float dropout_p, bool heads_first"
 
+// The offsets are contiguous int32 (sequences + 1,), on q's device. Their values have not been checked.
+#define PACKED_OPTIONS "Tensor cu_seqlens_q, Tensor cu_seqlens_k, " ATTENTION_OPTIONS
+
 FLASH_EXT_SCHEMAS(m) {
   // -> (out, lse). It has no autograd formula, which keeps its dispatch short.
   m.def("attn_fwd(Tensor q, Tensor k, Tensor v, " ATTENTION_OPTIONS ") -> (Tensor, Tensor)");
@@ -24,5 +27,15 @@ FLASH_EXT_SCHEMAS(m) {
   m.def(
       "attn_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor row_stats, "
       "Tensor? out_residual, " ATTENTION_OPTIONS
+      ", bool deterministic, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+
+  // The same three for packed sequences. Tensors are a batch of one, (1, tokens, heads, dim), except that
+  // alibi_slopes may have a row for each sequence. mask and bias are None and heads_first is false.
+  m.def("attn_varlen_fwd(Tensor q, Tensor k, Tensor v, " PACKED_OPTIONS ") -> (Tensor, Tensor)");
+  m.def("attn_varlen_fwd_train(Tensor q, Tensor k, Tensor v, " PACKED_OPTIONS
+        ", bool deterministic, bool precise_grad) -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def(
+      "attn_varlen_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, "
+      "Tensor row_stats, Tensor? out_residual, " PACKED_OPTIONS
       ", bool deterministic, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 }

@@ -1,0 +1,88 @@
+"""Which calls of scaled_dot_product_attention go back to PyTorch, and the warning that says so."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from .._ops.attention import Options
+from . import checks, cuda_support
+from .explanation import explain_on_device
+
+# Other subclasses, such as DTensor and CausalBias, have their own rules for PyTorch's function.
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+_ARGUMENT_NAMES = {"mask": "a bool attn_mask", "bias": "a float attn_mask", "dropout_p": "dropout_p"}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_warned: set[str] = set()
+
+
+def _run_while_tracing(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, without the import of Dynamo that it would add to ours."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_run_while_tracing
+def warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"flash_ext hands scaled_dot_product_attention back to PyTorch: {reason}", stacklevel=3)
+
+
+def for_tensors(*tensors: Tensor) -> str | None:
+    """The reasons that hold before a shape can be read."""
+    for x in tensors:
+        if x.is_nested:
+            return "nested tensors are not supported"
+        if type(x) not in _PLAIN_TYPES:
+            return f"the tensor subclass {type(x).__name__} is not supported"
+        if not (x.is_cuda or x.is_cpu or x.is_meta):
+            return f"tensors on {x.device.type} are not supported"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func and forward-mode differentiation are not supported"
+    return None
+
+
+def for_problem(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
+) -> str | None:
+    """For tensors of four dimensions, as autocast would have them."""
+    # operator.index makes a traced size a constant.
+    head_dim, v_dim = operator.index(query.shape[3]), operator.index(value.shape[3])
+    if not (1 <= head_dim <= checks.MAX_HEAD_DIM and 1 <= v_dim <= checks.MAX_HEAD_DIM):
+        return f"head dims must be 1 to {checks.MAX_HEAD_DIM}"
+    if key.shape[1] != value.shape[1]:
+        return "key and value have different numbers of heads"
+    mask_option = None if mask is None else "mask" if mask.dtype == torch.bool else "bias"
+    dropout_option = "dropout_p" if dropout_p else None
+    return _for_device(query.device, query.dtype, head_dim, v_dim, mask_option, dropout_option)
+
+
+@_run_while_tracing
+def _for_device(
+    device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int, *options: str | None
+) -> str | None:
+    if device.type != "cuda":
+        return None
+    if dtype not in checks.HALF_TYPES:
+        return f"{dtype} has no CUDA kernel (cast to fp16 or bf16, or use torch.autocast)"
+    for option in options:
+        if option in cuda_support.OPTIONS_WITHOUT_KERNELS:
+            return f"{_ARGUMENT_NAMES[option]} has no CUDA kernel in this version"
+    return _missing_from_build(device, dtype, head_dim, v_dim)
+
+
+@functools.cache
+def _missing_from_build(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int) -> str | None:
+    plain = Options(None, None, None, None, None, None, 1.0, -1, -1, 0.0, 0.0, True)
+    size = checks.Sizes(1, 1, 1, 1, 1, head_dim, v_dim)
+    return explain_on_device(device, dtype, size, plain).reason

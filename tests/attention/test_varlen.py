@@ -1,0 +1,350 @@
+"""attn_varlen. The harness sees packed tensors as a batch of one."""
+
+import functools
+import math
+
+import pytest
+import torch
+from support.memory import Guarded
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+
+from flash_ext import attn_varlen
+from flash_ext._ops.library import ops
+from flash_ext.attention.cuda_support import FUNCTIONS_WITHOUT_KERNELS
+from flash_ext.reference.attention import Options
+
+from . import formula, harness
+from .harness import assert_meet_rule, assert_same, expectations, make_dlse, randn, run, uses
+
+# Lengths 37, 0, 70, 37, 1 and 5 against 50, 9, 20, 50, 131 and 0, with rows to spare at both ends.
+Q_OFFSETS, K_OFFSETS = [2, 39, 39, 109, 146, 147, 152], [0, 50, 59, 79, 129, 260, 260]
+LENGTHS = (155, 264)
+
+
+def packed(q, k, v, **options):
+    out, lse = attn_varlen(q[0], k[0], v[0], return_lse=True, **options)
+    return out[None], lse[None]
+
+
+check = functools.partial(harness.check, function=packed, written_out=formula.packed_attention)
+
+
+def make_tensors(device, backward=False, lengths=LENGTHS, heads=(4, 2), **shape):
+    return harness.make_tensors(device, backward, batch=1, lengths=lengths, heads=heads, **shape)
+
+
+def offsets(device, of_q=Q_OFFSETS, of_k=K_OFFSETS):
+    given = {"cu_seqlens_q": of_q, "cu_seqlens_k": of_k}
+    return {name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in given.items() if x}
+
+
+def every_option(device, tokens=LENGTHS[0], sequences=6):
+    low = torch.arange(tokens, device=device) % 11
+    return {
+        "causal": True,
+        "scale": 0.2,
+        "window": (30, 4),
+        "key_range": torch.stack([low, low * 9], dim=1).int(),
+        "alibi_slopes": randn(sequences, 4, device=device).abs() / 8,
+        "softcap": 5.0,
+        "sink_logits": randn(4, device=device),
+    }
+
+
+# Results
+
+
+@uses("attn_varlen")
+@pytest.mark.parametrize("dims", [(64, 64), (192, 128), (20, 11)], ids=str)
+def test_sequences_of_mixed_lengths(device, half_dtype, dims, causal, backward):
+    qkv = make_tensors(device, dtype=half_dtype, dims=dims)
+    check(*qkv, backward, through_lse=True, causal=causal, **offsets(device))
+
+
+@pytest.mark.parametrize(
+    "names", ["scale", "window", "key_range", "alibi_slopes", "softcap", "sink_logits", "all"]
+)
+def test_options_apply_within_each_sequence(device, names):
+    options = {name: x for name, x in every_option(device).items() if names in (name, "all")}
+
+    @uses("attn_varlen", *options)
+    def test(device):
+        check(*make_tensors(device), True, through_lse=True, **offsets(device), **options)
+
+    test(device=device)
+
+
+@uses("attn_varlen", "alibi_slopes")
+def test_slopes_that_all_sequences_share(device):
+    check(*make_tensors(device), True, alibi_slopes=randn(4, device=device).abs() / 8, **offsets(device))
+
+
+@uses("attn_varlen", "softcap", "dropout_p")
+def test_dropout_numbers_sequences_as_a_batch_does(device):
+    """With softcap 15 and q scaled by 30. Sequence s has the pattern of attn_fwd's batch entry s."""
+    q, k, v, dout = make_tensors(device, True)
+    q = q * 30
+    drop = {"dropout_p": 0.25, "dropout_seed": torch.tensor([7], device=device)}
+    results = run(q, k, v, dout, function=packed, softcap=15.0, **drop, **offsets(device))
+
+    blank = q.new_zeros(6, 131, 4, 8)
+    one_hot = torch.eye(131, dtype=q.dtype, device=device)[None, :, None].expand(6, -1, 4, -1)
+    factors = (harness.ours(blank, blank, one_hot, **drop)[0].transpose(1, 2) != 0) / 0.75
+    for sequence in (0, 2, 3, 4):
+        queries, keys = (slice(*x[sequence : sequence + 2]) for x in (Q_OFFSETS, K_OFFSETS))
+        rows = {"out": queries, "dq": queries, "dk": keys, "dv": keys}
+        own = factors[sequence, :, : queries.stop - queries.start, : keys.stop - keys.start]
+        inputs = (q[:, queries], k[:, keys], v[:, keys], dout[:, queries])
+        expected = expectations(*inputs, softcap=15.0, dropout_factors=own)
+        assert_meet_rule({name: results[name][:, part] for name, part in rows.items()}, *expected)
+
+
+@uses("attn_varlen", "dropout_p")
+def test_the_default_seed_comes_from_torchs_generator(device):
+    draw = functools.partial(packed, *make_tensors(device), dropout_p=0.5, **offsets(device))
+    torch.manual_seed(1)
+    first, second = draw()[0], draw()[0]
+    torch.manual_seed(1)
+    assert torch.equal(draw()[0], first) and not torch.equal(first, second)
+
+
+@uses("attn_varlen")
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_neighbour_full_of_poison_changes_nothing(device, poison, causal):
+    def middle_sequence(filling):
+        torch.manual_seed(0)
+        tensors = make_tensors(device, True, lengths=(160, 160))
+        for x in tensors:
+            x[:, :37] = x[:, 74:] = filling
+        results = run(*tensors, function=packed, causal=causal, **offsets(device, [0, 37, 74, 150], None))
+        return {name: x[..., 37:74] if name == "lse" else x[:, 37:74] for name, x in results.items()}
+
+    assert_same(middle_sequence(poison), middle_sequence(0.0))
+
+
+@uses("attn_varlen")
+def test_gradients_repeat_bitwise(device):
+    tensors = make_tensors(device, True, dims=(256, 256))
+    again = functools.partial(
+        run, *tensors, function=packed, window=(20, 0), deterministic=True, **offsets(device)
+    )
+    first = again()
+    for _ in range(200 if device == "cuda" else 2):
+        assert_same(again(), first)
+
+
+# Sizes
+
+
+@uses("attn_varlen")
+def test_sequences_with_keys_and_no_queries(device, causal):
+    qkv = make_tensors(device, lengths=(2048, 8192), heads=(1, 1))
+    given = offsets(device, [0, 0, 1208, 2048, 2048], [0, 2538, 4280, 5120, 8192])
+    results = check(*qkv, True, causal=causal, **given)
+    assert not any(
+        results[name][:, keys].any() for name in ("dk", "dv") for keys in (slice(2538), slice(5120, None))
+    )
+
+
+@uses("attn_varlen")
+def test_rows_after_the_last_offset_are_zero(device, causal):
+    qkv = make_tensors(device, lengths=(946, 946), heads=(2, 1))
+    results = check(*qkv, True, causal=causal, **offsets(device, [0, 144, 432, 944], None))
+    assert not any(results[name][:, 944:].any() for name in ("out", "dq", "dk", "dv"))
+
+
+@uses("attn_varlen")
+@pytest.mark.parametrize(
+    ("lengths", "of_q", "of_k"),
+    [((0, 0), [0], [0]), ((5, 7), [0], [0]), ((0, 7), [0, 0], [0, 7]), ((5, 0), [0, 2, 5], [0, 0, 0])],
+    ids=["no tokens", "no sequences", "no queries", "no keys"],
+)
+def test_nothing_attends(device, lengths, of_q, of_k):
+    tensors = make_tensors(device, True, lengths)
+    results = run(*tensors, function=packed, poison=True, **offsets(device, of_q, of_k))
+    assert results["out"].shape == tensors[0].shape and (results.pop("lse") == -math.inf).all()
+    assert not any(x.any() for x in results.values())
+
+
+@uses("attn_varlen")
+def test_70000_sequences(device):
+    count = 70_000
+    tensors = make_tensors(device, True, lengths=(2 * count, 2 * count), heads=(1, 1), dims=(8, 8))
+    results = run(
+        *tensors, function=packed, causal=True, cu_seqlens_q=torch.arange(count + 1, device=device) * 2
+    )
+    as_batch = {
+        name: x.view(count, 1, 2) if name == "lse" else x.view(count, 2, 1, 8) for name, x in results.items()
+    }
+    assert_meet_rule(as_batch, *expectations(*(x.view(count, 2, 1, 8) for x in tensors), causal=True))
+
+
+# Arguments as people pass them
+
+
+@uses("attn_varlen")
+@pytest.mark.parametrize(
+    "convert",
+    [torch.Tensor.long, torch.Tensor.cpu, lambda x: x.repeat_interleave(2)[::2]],
+    ids=["int64", "host", "strided"],
+)
+def test_offsets_are_converted(device, convert):
+    tensors, usual = make_tensors(device, True), offsets(device)
+    converted = {name: convert(x) for name, x in usual.items()}
+    assert_same(run(*tensors, function=packed, **converted), run(*tensors, function=packed, **usual))
+
+
+@uses("attn_varlen")
+def test_slices_of_one_projection_and_the_gradient_of_a_sum(device):
+    *qkv, dout = make_tensors(device, True, lengths=(155, 155), heads=(2, 2))
+    attend = functools.partial(run, function=packed, **offsets(device, Q_OFFSETS, None))
+    ones = dout.new_ones(()).expand(dout.shape)
+    assert_same(attend(*torch.stack(qkv, dim=2).unbind(2), ones), attend(*qkv, ones.contiguous()))
+
+
+BAD_OFFSETS = [([0, 20, 2**32 + 5], 2), ([0, 41, 41], 1), ([0, 30, 10], 2), ([-3, 20, 40], 0)]
+
+
+@uses("attn_varlen")
+@pytest.mark.parametrize("bad", [row[0] for row in BAD_OFFSETS], ids=str)
+def test_bad_offsets_touch_nothing_out_of_bounds(device, bad):
+    guarded = [Guarded(x) for x in make_tensors(device, True, lengths=(40, 40))]
+    given = torch.tensor(bad, device=device)
+    results = run(*(x.tensor for x in guarded), function=packed, poison=True, cu_seqlens_q=given)
+    assert not any(x.isnan().any() for x in results.values())
+    for x in guarded:
+        x.assert_intact()
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.parametrize(("bad", "index"), BAD_OFFSETS, ids=str)
+def test_checking_mode_names_a_bad_offset(device, name, bad, index, monkeypatch):
+    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
+    given = offsets(device, [0, 20, 40], [0, 20, 40]) | {name: torch.tensor(bad, device=device)}
+    with pytest.raises(
+        ValueError, match=rf"{name}\[{index}\] must be between \d+ and 40 .*, got {bad[index]}"
+    ):
+        packed(*make_tensors(device, lengths=(40, 40)), **given)
+
+
+def test_checking_mode_holds_a_key_range_to_its_own_sequence(device, monkeypatch):
+    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
+    ranges = torch.zeros(LENGTHS[0], 2, dtype=torch.int64, device=device)
+    ranges[:40, 1] = 50  # Right for the rows before 39, which are in the first sequence or in none.
+    with pytest.raises(ValueError, match=r"key_range\[39\] must have 0 <= lo <= hi <= 20, got \[0, 50\]"):
+        packed(*make_tensors(device), key_range=ranges, **offsets(device))
+
+
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def halves(*shape):
+    return torch.zeros(shape, dtype=torch.float16)
+
+
+WRONG = [
+    ({"q": None}, TypeError, "q must be a tensor of .*, got None"),
+    ({"q": halves(1, 5, 4, 16)}, ValueError, r"q must be \(tokens, heads, dim\), got .*\(1, 5, 4, 16\)"),
+    ({"q": halves(5, 3, 16)}, ValueError, "q's heads must be a multiple of k's, got 3 and 2$"),
+    ({"k": halves(7, 2, 8)}, ValueError, "k must be .* with q's dim 16"),
+    ({"k": halves(7, 2, 16).bfloat16()}, TypeError, r"k must be torch.float16 like q, got .*\(7, 2, 16\)"),
+    ({"v": halves(6, 2, 8)}, ValueError, r"v must be shaped like k .*\(7, 2\)"),
+    ({"v": halves(7, 2, 257)}, ValueError, "v's head dim must be 1 to 256, got 257"),
+    ({"cu_seqlens_q": [0, 2, 5]}, TypeError, r"cu_seqlens_q must be a tensor of torch.int32 .*\[0, 2, 5\]"),
+    ({"cu_seqlens_q": torch.zeros(3)}, TypeError, "cu_seqlens_q must be .*, got a torch.float32"),
+    ({"cu_seqlens_q": ints(1, 3)}, ValueError, r"cu_seqlens_q must be \(sequences \+ 1,\)"),
+    ({"cu_seqlens_q": ints(0)}, ValueError, r"cu_seqlens_q must be \(sequences \+ 1,\)"),
+    ({"cu_seqlens_k": ints(3).to("meta")}, ValueError, "cu_seqlens_k must be on the CPU or .*, got meta"),
+    ({"cu_seqlens_k": ints(4)}, ValueError, r"cu_seqlens_k must be shaped like cu_seqlens_q, \(3,\)"),
+    ({"cu_seqlens_k": None}, ValueError, r"cu_seqlens_k must be given when .*\(5 and 7\)"),
+    ({"key_range": ints(1, 5, 2)}, ValueError, r"key_range must be \(tokens, 2\) = \(5, 2\)"),
+    ({"alibi_slopes": torch.zeros(1, 4)}, ValueError, r"alibi_slopes must be .*\(2, 4\)"),
+    ({"window": 3}, TypeError, "window must be"),
+]
+
+
+def call(place, **changes):
+    arguments = {"q": halves(5, 4, 16), "k": halves(7, 2, 16), "v": halves(7, 2, 8)}
+    arguments |= {"cu_seqlens_q": ints(3), "cu_seqlens_k": ints(3)} | changes
+    return attn_varlen(
+        **{name: place(x) if torch.is_tensor(x) and x.is_cpu else x for name, x in arguments.items()}
+    )
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), WRONG, ids=[",".join(row[0]) for row in WRONG])
+def test_a_wrong_argument(device, changes, error, message):
+    with pytest.raises(error, match=message):
+        call(lambda x: x.to(device), **changes)
+
+
+@pytest.mark.skipif("attn_varlen" not in FUNCTIONS_WITHOUT_KERNELS, reason="it has a kernel")
+def test_it_is_refused_on_a_gpu():
+    with FakeTensorMode(), pytest.raises(NotImplementedError, match="attn_varlen has no CUDA kernel"):
+        call(lambda x: torch.empty(x.shape, dtype=x.dtype, device="cuda"))
+
+
+# With the rest of PyTorch
+
+
+def test_derivatives_that_it_lacks_are_refused():
+    q, k, v = make_tensors("cpu")
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        packed(forward_ad.make_dual(q, q), k, v, **offsets("cpu"))
+    out, _ = packed(q.requires_grad_(), k, v, **offsets("cpu"))
+    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="attn_varlen does not support double backward"):
+        dq.sum().backward()
+
+
+@uses("attn_varlen")
+def test_autocast(device):
+    tensors = make_tensors(device)
+    with torch.autocast(device, dtype=tensors[0].dtype):
+        results = run(*(x.float() for x in tensors), function=packed, **offsets(device))
+    assert_same(results, run(*tensors, function=packed, **offsets(device)))
+
+
+def test_compile_makes_one_graph_for_all_lengths_and_counts():
+    compiled = torch.compile(packed, fullgraph=True, dynamic=True, backend="aot_eager")
+    for lengths, of_q, of_k, stance in [
+        (LENGTHS, Q_OFFSETS, K_OFFSETS, "default"),
+        ((90, 70), [0, 10, 15, 90], [0, 30, 31, 70], "fail_on_recompile"),
+    ]:
+        tensors = make_tensors("cpu", True, lengths)
+        tensors += [make_dlse(tensors[0])]
+        options = offsets("cpu", of_q, of_k) | every_option("cpu", lengths[0], len(of_q) - 1)
+        options |= {"dropout_p": 0.2, "dropout_seed": torch.tensor([5])}
+        with torch.compiler.set_stance(stance):
+            results = run(*tensors, function=compiled, **options)
+        assert_same(results, run(*tensors, function=packed, **options))
+
+
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v, cu_seqlens_q):
+        return packed(q, k, v, cu_seqlens_q=cu_seqlens_q, causal=True)
+
+
+def test_an_exported_graph_takes_other_sequences_and_trains():
+    tokens, count = torch.export.Dim("tokens"), torch.export.Dim("count", min=2)
+    example = (*make_tensors("cpu", lengths=(30, 30)), torch.tensor([0, 9, 30]))
+    exported = torch.export.export(
+        Attention(), example, dynamic_shapes=[{1: tokens}] * 3 + [{0: count}]
+    ).module()
+    tensors, given = make_tensors("cpu", True, (155, 155)), torch.tensor(Q_OFFSETS)
+    results = run(*tensors, function=lambda q, k, v: exported(q, k, v, given))
+    assert_same(results, run(*tensors, function=Attention(), cu_seqlens_q=given))
+
+
+def test_opcheck():
+    qkv, given = make_tensors("cpu", dims=(16, 8)), offsets("cpu").values()
+    options = Options(None, None, None, None, torch.randn(4), torch.tensor([5]), 0.1, 20, 0, 5.0, 0.2, False)
+    torch.library.opcheck(ops.attn_varlen_fwd.default, (*qkv, *given, *options))
+    out, lse, *saved = ops.attn_varlen_fwd_train(*qkv, *given, *options, True, True)
+    torch.library.opcheck(
+        ops.attn_varlen_bwd.default, (out, lse, *qkv, out, *saved, *given, *options, True, False)
+    )
+    for leaf in (*qkv, options.sink_logits):
+        leaf.requires_grad_()
+    torch.library.opcheck(ops.attn_varlen_fwd_train.default, (*qkv, *given, *options, True, True))
