@@ -25,12 +25,13 @@ def build_in_place(settings: Settings, env: Mapping[str, str]) -> list[Path]:
     """Brings flash_ext/_native/ up to date. Returns the files that a wheel needs from it."""
     targets = libraries(settings, env)
     print(summary(settings), flush=True)
-    with _locked(settings.build_dir):
-        _run_ninja(settings, env, targets, goals=[])
+    with locked(settings.build_dir):
+        run_ninja(settings, env, targets, goals=[])
         _check_reports(settings, [unit.source for library in targets for unit in library.units])
         facts = settings.build_dir / "build_info.json"
         facts.write_text(json.dumps(build_facts(settings, env), indent=2) + "\n")
-        return [_publish(path) for path in (*(settings.build_dir / t.file_name for t in targets), facts)]
+        products = [*(settings.build_dir / library.file_name for library in targets), facts]
+        return [publish(path, ROOT / NATIVE_DIR) for path in products]
 
 
 def compile_sources(settings: Settings, env: Mapping[str, str], paths: Sequence[Path]) -> None:
@@ -41,8 +42,8 @@ def compile_sources(settings: Settings, env: Mapping[str, str], paths: Sequence[
         if path.resolve() not in known:
             raise BuildError(f"{path} is not a source of this build\n{summary(settings)}")
     sources = [known[path.resolve()] for path in paths]
-    with _locked(settings.build_dir):
-        _run_ninja(settings, env, targets, [object_of(source, settings.build_dir) for source in sources])
+    with locked(settings.build_dir):
+        run_ninja(settings, env, targets, [object_of(source, settings.build_dir) for source in sources])
         for source in sources:
             print(report_of(source, settings.build_dir).read_text(), end="")
         _check_reports(settings, sources)
@@ -69,7 +70,7 @@ def summary(settings: Settings) -> str:
 
 
 @contextmanager
-def _locked(directory: Path) -> Iterator[None]:
+def locked(directory: Path) -> Iterator[None]:
     directory.mkdir(parents=True, exist_ok=True)
     with (directory / "lock").open("w") as lock:
         try:
@@ -80,14 +81,18 @@ def _locked(directory: Path) -> Iterator[None]:
         yield
 
 
-def _run_ninja(
-    settings: Settings, env: Mapping[str, str], targets: Sequence[Library], goals: Sequence[Path]
+def run_ninja(
+    settings: Settings,
+    env: Mapping[str, str],
+    targets: Sequence[Library],
+    goals: Sequence[Path],
+    flags: Sequence[str] = (),
 ) -> None:
     manifest = settings.build_dir / "build.ninja"
     manifest.write_text(ninja_text(targets, settings.build_dir))
     # ccache's default mode hashes one preprocessor run, and nvcc makes one for each architecture.
     ccache = {"CCACHE_DEPEND": "1", "CCACHE_BASEDIR": str(ROOT)}
-    command = [require_ninja(env), "-f", str(manifest), f"-j{settings.jobs}", *map(str, goals)]
+    command = [require_ninja(env), "-f", str(manifest), f"-j{settings.jobs}", *flags, *map(str, goals)]
     if subprocess.run(command, cwd=ROOT, env={**ccache, **env}, check=False).returncode != 0:
         raise BuildError("compilation failed; the compiler's message is above")
 
@@ -104,10 +109,10 @@ def _check_reports(settings: Settings, sources: Sequence[Path]) -> None:
         raise BuildError("\n  ".join(["FLASH_EXT_STRICT=1 rejects these kernels:", *errors]))
 
 
-def _publish(built: Path) -> Path:
+def publish(built: Path, directory: Path) -> Path:
     """Replaces by renaming: writing into a library would crash the processes that have it loaded."""
-    published = ROOT / NATIVE_DIR / built.name
-    published.parent.mkdir(exist_ok=True)
+    published = directory / built.name
+    directory.mkdir(parents=True, exist_ok=True)
     partial = published.with_name(f".{built.name}.{os.getpid()}")
     shutil.copy2(built, partial)
     return partial.replace(published)

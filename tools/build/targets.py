@@ -36,6 +36,15 @@ class Library:
     link_flags: Sequence[str] = ()  # after the objects
 
 
+@dataclass(frozen=True)
+class CudaCommands:
+    """nvcc also drives host code and the link, because it knows where its toolkit keeps things."""
+
+    compile_host: Sequence[str]
+    compile_kernel: Sequence[str]  # lacks the architectures
+    link: Sequence[str]
+
+
 def libraries(settings: Settings, env: Mapping[str, str]) -> list[Library]:
     torch, cxx = require_torch(env), require_cxx(env)
     compile_cxx = [*compiler_launcher(env), *cxx, *COMMON_FLAGS, *HOST_FLAGS, *WARNING_FLAGS]
@@ -62,13 +71,20 @@ def gencode_flags(archs: Sequence[int]) -> list[str]:
     return [*flags, f"-gencode=arch=compute_{max(archs)},code=compute_{max(archs)}"]
 
 
-def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, planner: list[Unit]) -> Library:
-    # nvcc also drives the bindings and the link, because it knows where its toolkit keeps things.
+def cuda_commands(settings: Settings, env: Mapping[str, str]) -> CudaCommands:
     nvcc = [require_nvcc(env).path, *([f"-ccbin={require_cxx(env)[-1]}"] if env.get("CXX") else [])]
     compile_any = [*compiler_launcher(env), *nvcc, *COMMON_FLAGS, _for_host_compiler(HOST_FLAGS)]
-    compile_host = [*compile_any, _for_host_compiler(WARNING_FLAGS)]
+    return CudaCommands(
+        [*compile_any, _for_host_compiler(WARNING_FLAGS)],
+        [*compile_any, *KERNEL_FLAGS, f"-I{require_cutlass(env).include}", *settings.nvcc_flags],
+        [*nvcc, "--cudart=static", "--no-device-link"],
+    )
+
+
+def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, planner: list[Unit]) -> Library:
+    commands = cuda_commands(settings, env)
+    compile_host, compile_kernel = commands.compile_host, commands.compile_kernel
     compile_binding = [*compile_host, "-DUSE_CUDA", *_torch_flags(torch)]
-    compile_kernel = [*compile_any, *KERNEL_FLAGS, f"-I{require_cutlass(env).include}", *settings.nvcc_flags]
 
     units = [
         *(Unit(each.source, [*compile_kernel, *each.family.nvcc_flags]) for each in settings.instances),
@@ -80,7 +96,7 @@ def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, plann
     link_flags = [*_torch_link_flags(torch), "-Xlinker", "--exclude-libs=ALL"]
     if settings.strict:
         link_flags += ["-Xlinker", f"--no-undefined,--ignore-unresolved-symbol={CUDA_TORCH_SYMBOL}"]
-    return Library("libflash_ext_cuda.so", units, [*nvcc, "--cudart=static", "--no-device-link"], link_flags)
+    return Library("libflash_ext_cuda.so", units, commands.link, link_flags)
 
 
 def _units(pattern: str, command: Sequence[str], skip: Sequence[Path] = ()) -> list[Unit]:
