@@ -29,7 +29,7 @@ lint: native
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(python) -m mypy
-	find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu' | \
+	find csrc benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu' | \
 	  xargs $(VENV)/bin/clang-format --dry-run --Werror
 
 # pip would compile this too, but without showing progress.

@@ -1,0 +1,1 @@
+"""Tuning the tile shapes of the attention kernels."""

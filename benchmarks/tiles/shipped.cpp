@@ -1,0 +1,44 @@
+// Prints the tiles of the headers, in the form of candidates.txt.
+#include <iostream>
+
+#include "attention/instances/table.h"
+#include "attention/plan/mma_tiles.h"
+
+using namespace flash_ext::attention;
+
+template <class AnyTiles>
+void print(Family family, HeadDims dims, const char* launch, const AnyTiles& tiles) {
+  const auto [a, b, c, d, e, f] = tiles;
+  std::cout << std::boolalpha << static_cast<int>(family) << ' ' << dims.qk;
+  if (dims.v != dims.qk) std::cout << '_' << dims.v;
+  std::cout << ' ' << launch << " {" << a << ", " << b << ", " << c << ", " << d << ", " << e << ", " << f
+            << "}\n";
+}
+
+// The functions for Hopper take no family, so `family_argument` is empty for it.
+template <class... FamilyArgument>
+void print_launches(Family family, HeadDims dims, FamilyArgument... family_argument) {
+  using flash_ext::attention::backward_tiles, flash_ext::attention::forward_tiles,
+      flash_ext::attention::makes_dk_and_dv_together;
+  using mma::backward_tiles, mma::forward_tiles, mma::makes_dk_and_dv_together;
+  const auto print_backward = [&](const char* launch, Gradients gradients) {
+    print(family, dims, launch, backward_tiles(family_argument..., dims, gradients));
+  };
+  print(family, dims, "fwd", forward_tiles(family_argument..., dims));
+  print_backward("dq", Gradients::kQuery);
+  if (makes_dk_and_dv_together(family_argument..., dims)) {
+    print_backward("dkv", Gradients::kKeyAndValue);
+  } else {
+    print_backward("dk", Gradients::kKey);
+    print_backward("dv", Gradients::kValue);
+  }
+}
+
+int main() {
+  for (const HeadDims dims : kKernelHeadDims) {
+    print_launches(Family::kSm90, dims);
+    for (const Family family : {Family::kSm75, Family::kSm80, Family::kSm86}) {
+      print_launches(family, dims, family);
+    }
+  }
+}
