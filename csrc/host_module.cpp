@@ -25,17 +25,26 @@ DType dtype_named(const std::string& name) {
 }
 
 Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads_kv, int seqlen_q,
-                     int seqlen_k, int head_dim_qk, int head_dim_v, int64_t window_left,
-                     int64_t window_right) {
+                     int seqlen_k, int head_dim_qk, int head_dim_v, int64_t window_left, int64_t window_right,
+                     bool general, bool deterministic, bool has_key_range,
+                     std::optional<std::array<bool, 4>> mask_axes, std::optional<int> sequences) {
   if (std::min({batch, heads_q, heads_kv, seqlen_q, seqlen_k}) < 1 || heads_q % heads_kv != 0) {
     throw std::invalid_argument("sizes must be positive, and heads_q a multiple of heads_kv");
   }
-  return {dtype_named(dtype),
-          batch,
-          heads_q,
-          heads_kv,
-          {head_dim_qk, head_dim_v},
-          Band::of_window(seqlen_q, seqlen_k, window_left, window_right)};
+  Problem problem{dtype_named(dtype),
+                  batch,
+                  heads_q,
+                  heads_kv,
+                  {head_dim_qk, head_dim_v},
+                  Band::of_window(seqlen_q, seqlen_k, window_left, window_right)};
+  problem.packed = sequences.has_value();
+  problem.sequences = sequences.value_or(batch);
+  problem.has_key_range = has_key_range;
+  problem.has_mask = mask_axes.has_value();
+  if (const auto& axes = mask_axes) problem.mask_axes = {(*axes)[0], (*axes)[1], (*axes)[2], (*axes)[3]};
+  problem.tier = general || mask_axes ? Tier::kGeneral : Tier::kPlain;
+  problem.deterministic = deterministic;
+  return problem;
 }
 
 void bind_model(py::module_& module) {
@@ -60,7 +69,8 @@ void bind_model(py::module_& module) {
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), py::kw_only(), "dtype"_a, "batch"_a, "heads_q"_a, "heads_kv"_a,
            "seqlen_q"_a, "seqlen_k"_a, "head_dim_qk"_a, "head_dim_v"_a, "window_left"_a = -1,
-           "window_right"_a = -1);
+           "window_right"_a = -1, "general"_a = false, "deterministic"_a = false, "has_key_range"_a = false,
+           "mask_axes"_a = py::none(), "sequences"_a = py::none());
 
   py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, first_row).")
       .def_readonly("members", &WorkOrder::members)
@@ -73,12 +83,6 @@ void bind_model(py::module_& module) {
         return std::tuple{item.batch, item.kv_head, item.member, item.first_row};
       });
 
-  py::class_<BackwardWorkspace>(module, "BackwardWorkspace")
-      .def_readonly("terms_offset", &BackwardWorkspace::terms_offset)
-      .def_readonly("dk_partials_offset", &BackwardWorkspace::dk_partials_offset)
-      .def_readonly("dv_partials_offset", &BackwardWorkspace::dv_partials_offset)
-      .def_readonly("bytes", &BackwardWorkspace::bytes);
-
   module.def(
       "share_of",
       [](int total, int part, int parts) {
@@ -86,6 +90,15 @@ void bind_model(py::module_& module) {
         return as_pair(share_of(total, part, parts));
       },
       "total"_a, "part"_a, "parts"_a);
+}
+
+// (offset, bytes) by name, of the parts that are there.
+py::dict present(std::initializer_list<std::pair<const char*, Part>> parts) {
+  py::dict result;
+  for (const auto& [name, part] : parts) {
+    if (part.bytes > 0) result[name] = std::pair{part.offset, part.bytes};
+  }
+  return result;
 }
 
 void bind_planner(py::module_& module) {
@@ -103,10 +116,22 @@ void bind_planner(py::module_& module) {
       .def_property_readonly("head_dims", [](const KernelId& id) { return Pair{id.dims.qk, id.dims.v}; });
 
   py::class_<LaunchPlan>(module, "LaunchPlan")
-      .def_property_readonly("tile_rows", [](const LaunchPlan& plan) { return plan.shape.rows; })
-      .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.shape.cols; })
-      .def_readonly("order", &LaunchPlan::order)
-      .def_readonly("ctas", &LaunchPlan::ctas);
+      .def_property_readonly("tile_rows", [](const LaunchPlan& plan) { return plan.schedule.block_rows; })
+      .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.schedule.tile_cols; })
+      .def_property_readonly("order", [](const LaunchPlan& plan) { return plan.schedule.order; })
+      .def_property_readonly("slots", [](const LaunchPlan& plan) { return plan.schedule.slots; })
+      .def_readonly("ctas", &LaunchPlan::ctas)
+      .def_property_readonly("parts", [](const LaunchPlan& plan) {
+        return present({{"ticket_counter", plan.ticket_counter},
+                        {"places", plan.places},
+                        {"ranges", plan.ranges},
+                        {"hulls", plan.hulls},
+                        {"mask", plan.mask}});
+      });
+
+  py::class_<ForwardPlan>(module, "ForwardPlan")
+      .def_readonly("launch", &ForwardPlan::launch)
+      .def_property_readonly("workspace_bytes", [](const ForwardPlan& plan) { return plan.workspace.bytes; });
 
   py::class_<BackwardLaunchPlan, LaunchPlan>(module, "BackwardLaunchPlan")
       .def_property_readonly("gradients",
@@ -119,7 +144,17 @@ void bind_planner(py::module_& module) {
                                                   plan.launches.begin() + plan.launch_count);
                              })
       .def_readonly("splits", &BackwardPlan::splits)
-      .def_readonly("workspace", &BackwardPlan::workspace);
+      .def_readonly("passes", &BackwardPlan::passes)
+      .def_property_readonly("parts",
+                             [](const BackwardPlan& plan) {
+                               const BackwardParts& parts = plan.parts;
+                               return present({{"terms", parts.terms},
+                                               {"dq_sums", parts.dq_sums},
+                                               {"dk_partials", parts.dk_partials},
+                                               {"dv_partials", parts.dv_partials}});
+                             })
+      .def_property_readonly("workspace_bytes",
+                             [](const BackwardPlan& plan) { return plan.workspace.bytes; });
 
   module.def(
       "choose_kernel",
@@ -130,8 +165,12 @@ void bind_planner(py::module_& module) {
         return kernel;
       },
       "problem"_a, "device"_a, "Raises RuntimeError with the reason when there is none.");
-  module.def("plan_forward", &plan_forward, "problem"_a, "device"_a, "kernel"_a);
-  module.def("plan_backward", &plan_backward, "problem"_a, "device"_a, "kernel"_a);
+  module.def("plan_forward",
+             py::overload_cast<const Problem&, const DeviceInfo&, const KernelId&>(&plan_forward),
+             "problem"_a, "device"_a, "kernel"_a);
+  module.def("plan_backward",
+             py::overload_cast<const Problem&, const DeviceInfo&, const KernelId&>(&plan_backward),
+             "problem"_a, "device"_a, "kernel"_a);
 }
 
 }  // namespace

@@ -29,7 +29,11 @@ from .variants import (
 )
 
 HERE = Path("benchmarks/tiles")
-HOST_SOURCES = ("csrc/attention/plan/plan.cpp", "csrc/attention/sm90/tensor_map.cpp")
+HOST_SOURCES = (
+    "csrc/attention/plan/plan.cpp",
+    "csrc/attention/run.cpp",
+    "csrc/attention/sm90/tensor_map.cpp",
+)
 COMPILE_ERROR = re.compile(r"^.*\b(?:error|fatal)\s*:.*$", re.MULTILINE)
 MANGLED_NAME = re.compile(r" in (?:the )?(?:function )?'?_Z\w+'?")
 
@@ -48,10 +52,10 @@ def source_text(variant: Variant) -> str:
     """The shipped kernel's config, with other tiles."""
     family, dims = FAMILIES[variant.family], HEAD_DIMS[variant.dims]
     gradients = LAUNCHES[variant.launch].gradients
-    steps, launcher = ("Backward", "launch_gradients") if gradients else ("Forward", "launch_forward")
+    steps, launcher = ("Backward", "launch_gradients") if gradients else ("Forward", "launch_output")
     arguments = [
         *([f"Family::kSm{variant.family}"] if family.variants else []),
-        f"DType::{DTYPES[variant.dtype]}, {dims.qk}, {dims.v}",
+        f"DType::{DTYPES[variant.dtype]}, {dims.qk}, {dims.v}, Tier::kPlain",
         *([f"Gradients::{gradients}"] if gradients else []),
     ]
     name = variant.symbol

@@ -59,21 +59,19 @@ class Library:
             l2_bytes=gpu.L2_cache_size,
             stream=torch.cuda.current_stream().cuda_stream,
         )
-        workspace_bytes, prepare, run = (
-            self._library[f"{variant.symbol}_{step}"] for step in ("workspace_bytes", "prepare", "run")
+        workspace_bytes, run = (
+            self._library[f"{variant.symbol}_{step}"] for step in ("workspace_bytes", "run")
         )
-        workspace_bytes.restype = ctypes.c_int64
-        prepare.restype = run.restype = ctypes.c_char_p
+        workspace_bytes.restype, run.restype = ctypes.c_int64, ctypes.c_char_p
         workspace = torch.zeros(workspace_bytes(ctypes.byref(call)), dtype=torch.uint8, device=self.device)
         call.workspace = workspace.data_ptr()
         call.owners = (tensors, workspace)  # The pointers alone would not keep them alive.
 
-        def take(step: Callable[[object], bytes]) -> None:
-            if message := step(ctypes.byref(call)):
+        def launch() -> None:
+            if message := run(ctypes.byref(call)):
                 raise LaunchError(message.decode())
 
-        take(prepare)
-        return lambda: take(run)
+        return launch
 
     def wait(self) -> None:
         """Raises RuntimeError if a kernel faulted or hangs."""

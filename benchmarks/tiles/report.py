@@ -12,6 +12,7 @@ def line_to_paste(variant: Variant) -> str:
     dims, gradients = HEAD_DIMS[variant.dims], LAUNCHES[variant.launch].gradients
     conditions = [
         *([f"family == Family::kSm{variant.family}"] if variant.family != HOPPER else []),
+        "tier == Tier::kPlain",
         f"dims == HeadDims{{{dims.qk}, {dims.v}}}",
         *([f"gradients == Gradients::{gradients}"] if gradients else []),
     ]

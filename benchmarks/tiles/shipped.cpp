@@ -6,9 +6,14 @@
 
 using namespace flash_ext::attention;
 
+#include <tuple>
+auto six(const mma::Tiles& t) { return t; }
+auto six(const Tiles& t) {
+  return std::tuple{t.consumers, t.cols, t.row_stages, t.qk_stages, t.v_stages, t.rows_in_registers};
+}
 template <class AnyTiles>
 void print(Family family, HeadDims dims, const char* launch, const AnyTiles& tiles) {
-  const auto [a, b, c, d, e, f] = tiles;
+  const auto [a, b, c, d, e, f] = six(tiles);
   std::cout << std::boolalpha << static_cast<int>(family) << ' ' << dims.qk;
   if (dims.v != dims.qk) std::cout << '_' << dims.v;
   std::cout << ' ' << launch << " {" << a << ", " << b << ", " << c << ", " << d << ", " << e << ", " << f
@@ -22,9 +27,9 @@ void print_launches(Family family, HeadDims dims, FamilyArgument... family_argum
       flash_ext::attention::makes_dk_and_dv_together;
   using mma::backward_tiles, mma::forward_tiles, mma::makes_dk_and_dv_together;
   const auto print_backward = [&](const char* launch, Gradients gradients) {
-    print(family, dims, launch, backward_tiles(family_argument..., dims, gradients));
+    print(family, dims, launch, backward_tiles(family_argument..., dims, Tier::kPlain, gradients));
   };
-  print(family, dims, "fwd", forward_tiles(family_argument..., dims));
+  print(family, dims, "fwd", forward_tiles(family_argument..., dims, Tier::kPlain));
   print_backward("dq", Gradients::kQuery);
   if (makes_dk_and_dv_together(family_argument..., dims)) {
     print_backward("dkv", Gradients::kKeyAndValue);
@@ -32,6 +37,7 @@ void print_launches(Family family, HeadDims dims, FamilyArgument... family_argum
     print_backward("dk", Gradients::kKey);
     print_backward("dv", Gradients::kValue);
   }
+  if (family == Family::kSm90 && can_sum_dq(dims)) print_backward("all", Gradients::kAll);
 }
 
 int main() {

@@ -4,8 +4,7 @@
 #include <cmath>
 #include <string>
 
-#include "attention/passes/passes.h"
-#include "attention/plan/plan.h"
+#include "attention/run.h"
 
 namespace flash_ext::attention::tuning {
 
@@ -34,75 +33,44 @@ inline HalfTensor view(uint16_t* data, int64_t rows, int64_t heads, int64_t widt
   return {data, rows * heads * width, width, heads * width};
 }
 
-// The members that both passes have.
-template <class Config, class Params>
+template <class Config>
 Params params_of(const Call& call) {
-  Params params{};
-  params.problem = problem_of<Config>(call);
-  params.scale = Scale::of(1 / std::sqrt(call.qk_dim));
+  Params params{problem_of<Config>(call)};
+  params.set_scale(1 / std::sqrt(call.qk_dim), 0);
   params.q = view(call.q, call.q_len, call.heads, call.qk_dim);
   params.k = view(call.k, call.k_len, call.kv_heads, call.qk_dim);
   params.v = view(call.v, call.k_len, call.kv_heads, call.v_dim);
   params.out = view(call.out, call.q_len, call.heads, call.v_dim);
   params.row_stats = call.row_stats;
+  params.workspace = call.workspace;
   return params;
 }
 
 template <class Config, auto kLaunch>
 struct Forward {
-  static int64_t workspace_bytes(const Call&) { return sizeof(int); }
-
-  static Status prepare(const Call&) { return {}; }
+  static ForwardPlan plan(const Call& call) {
+    return plan_forward(problem_of<Config>(call), device_of<Config>(call), Config::kTiles);
+  }
 
   static Status run(const Call& call) {
-    auto params = params_of<Config, ForwardParams>(call);
-    params.lse = call.lse;
-    params.ticket_counter = reinterpret_cast<int*>(call.workspace);
-    return kLaunch(params, plan_query_blocks(params.problem, device_of<Config>(call), Config::kTiles),
-                   call.stream);
+    return run_forward({params_of<Config>(call), call.lse}, plan(call), kLaunch, call.stream);
   }
 };
 
+// One launch with the passes around it.
 template <class Config, auto kLaunch>
 struct Backward {
-  static int64_t workspace_bytes(const Call& call) { return plan_of(call).workspace.bytes; }
-
-  // Apart from `run`, because its time does not depend on the tiles.
-  static Status prepare(const Call& call) {
-    return prepare_backward(backward_params(call), plan_of(call).workspace, call.stream);
+  static BackwardPlan plan(const Call& call) {
+    return plan_backward(problem_of<Config>(call), device_of<Config>(call),
+                         {{Config::kGradients, Config::kTiles}});
   }
 
   static Status run(const Call& call) {
-    const BackwardParams params = backward_params(call);
-    const BackwardPlan plan = plan_of(call);
-    if (plan.launches[0].order.draws_tickets)
-      FLASH_EXT_RETURN_IF_ERROR(reset_ticket_counter(plan.workspace.ticket_counters(params), call.stream));
-    FLASH_EXT_RETURN_IF_ERROR(kLaunch(params, plan, 0, call.stream));
-    return plan.splits > 1 ? sum_partial_gradients(params, plan.workspace, plan.splits, call.stream)
-                           : Status{};
-  }
-
- private:
-  static BackwardParams backward_params(const Call& call) {
-    auto params = params_of<Config, BackwardParams>(call);
-    params.dout = view(call.dout, call.q_len, call.heads, call.v_dim);
-    params.dq = view(call.dq, call.q_len, call.heads, call.qk_dim);
-    params.dk = view(call.dk, call.k_len, call.kv_heads, call.qk_dim);
-    params.dv = view(call.dv, call.k_len, call.kv_heads, call.v_dim);
-    params.workspace = call.workspace;
-    return params;
-  }
-
-  static BackwardPlan plan_of(const Call& call) {
-    constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
-    const Problem problem = problem_of<Config>(call);
-    const DeviceInfo device = device_of<Config>(call);
-    const BlockShape shape = Config::kTiles;
-    const int splits = kHoldsQueries ? 1 : choose_splits(problem, device, shape);
-    const LaunchPlan launch = kHoldsQueries ? plan_query_blocks(problem, device, shape)
-                                            : plan_key_blocks(problem, device, shape, splits);
-    return {
-        {BackwardLaunchPlan{launch, Config::kGradients}}, 1, splits, BackwardWorkspace::of(problem, splits)};
+    const BackwardParams params{params_of<Config>(call), view(call.dout, call.q_len, call.heads, call.v_dim),
+                                view(call.dq, call.q_len, call.heads, call.qk_dim),
+                                view(call.dk, call.k_len, call.kv_heads, call.qk_dim),
+                                view(call.dv, call.k_len, call.kv_heads, call.v_dim)};
+    return run_backward(params, plan(call), kLaunch, call.stream);
   }
 };
 
@@ -119,9 +87,6 @@ inline const char* message_of(const Status& status) {
 
 #define FLASH_EXT_EXPORT_VARIANT(name, Steps)                         \
   FLASH_EXT_EXPORT int64_t name##_workspace_bytes(const Call* call) { \
-    return Steps::workspace_bytes(*call);                             \
-  }                                                                   \
-  FLASH_EXT_EXPORT const char* name##_prepare(const Call* call) {     \
-    return message_of(Steps::prepare(*call));                         \
+    return Steps::plan(*call).workspace.bytes;                        \
   }                                                                   \
   FLASH_EXT_EXPORT const char* name##_run(const Call* call) { return message_of(Steps::run(*call)); }

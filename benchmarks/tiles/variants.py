@@ -26,12 +26,13 @@ LAUNCHES = {
     FORWARD: Launch(("out",), None),
     "dq": Launch(("dq",), "kQuery"),
     "dkv": Launch(("dk", "dv"), "kKeyAndValue"),
+    "all": Launch(("dq", "dk", "dv"), "kAll"),
     "dk": Launch(("dk",), "kKey"),
     "dv": Launch(("dv",), "kValue"),
 }
 
 _FIELD = r"\s*(\d+|true|false)\s*"
-_LINE = re.compile(rf"(\d+)\s+(\S+)\s+(\S+)\s+\{{{','.join([_FIELD] * 6)}\}}")
+_LINE = re.compile(rf"(\d+)\s+(\S+)\s+(\S+)\s+\{{{','.join([_FIELD] * 6)}(?:,{_FIELD})?\}}")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Variant:
         for word, known in ((family, list(map(str, FAMILIES))), (dims, HEAD_DIMS), (launch, LAUNCHES)):
             if word not in known:
                 raise ValueError(f"in {line!r}, {word} is not one of {', '.join(known)}")
-        return cls(int(family), dims, launch, f"{{{', '.join(fields)}}}", shipped)
+        return cls(int(family), dims, launch, f"{{{', '.join(filter(None, fields))}}}", shipped)
 
     def __str__(self) -> str:
         return f"{self.family} {self.dims} {self.launch} {self.tiles}"

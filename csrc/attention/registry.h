@@ -8,8 +8,31 @@
 
 namespace flash_ext::attention {
 
+// Each starts one main kernel, of the problem's tier. run.h has the launches around it.
 using ForwardLauncher = Status (*)(const ForwardParams&, const LaunchPlan&, cudaStream_t);
-using BackwardLauncher = Status (*)(const BackwardParams&, const BackwardPlan&, cudaStream_t);
+using BackwardLauncher = Status (*)(const BackwardParams&, const BackwardLaunchPlan&, const BackwardTensors&,
+                                    cudaStream_t);
+
+// These call `run` with the value as a compile-time constant.
+template <class Run>
+Status with_tier(Tier tier, Run run) {
+  if (tier == Tier::kPlain) return run(std::integral_constant<Tier, Tier::kPlain>{});
+  return run(std::integral_constant<Tier, Tier::kGeneral>{});
+}
+
+template <bool kDkAndDvTogether, bool kCanSumDq, class Run>
+Status with_gradients(Gradients gradients, Run run) {
+  if constexpr (kCanSumDq) {
+    if (gradients == Gradients::kAll) return run(std::integral_constant<Gradients, Gradients::kAll>{});
+  }
+  if (gradients == Gradients::kQuery) return run(std::integral_constant<Gradients, Gradients::kQuery>{});
+  if constexpr (kDkAndDvTogether) {
+    return run(std::integral_constant<Gradients, Gradients::kKeyAndValue>{});
+  } else {
+    if (gradients == Gradients::kKey) return run(std::integral_constant<Gradients, Gradients::kKey>{});
+    return run(std::integral_constant<Gradients, Gradients::kValue>{});
+  }
+}
 
 struct Registration {
   Registration(const KernelId& kernel, ForwardLauncher launcher);

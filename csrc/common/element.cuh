@@ -1,4 +1,4 @@
-// The 16-bit element types, two to a 32-bit word.
+// Single elements and pairs, to and from fp32.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -31,6 +31,26 @@ FLASH_EXT_DEVICE float2 unpack_pair(uint32_t word) {
     return __half22float2(reinterpret_cast<const __half2&>(word));
   } else {
     return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+  }
+}
+
+// The rest take the type at run time.
+FLASH_EXT_DEVICE float widen(uint16_t bits, DType dtype) {
+  return dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits * 0x10000u);
+}
+
+FLASH_EXT_DEVICE float load_element(const void* data, int64_t index, DType dtype) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+  return widen(static_cast<const uint16_t*>(data)[index], dtype);
+}
+
+FLASH_EXT_DEVICE void store_element(void* data, int64_t index, DType dtype, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else if (dtype == DType::kFloat16) {
+    static_cast<__half*>(data)[index] = __float2half_rn(value);
+  } else {
+    static_cast<__nv_bfloat16*>(data)[index] = __float2bfloat16_rn(value);
   }
 }
 

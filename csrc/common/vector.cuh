@@ -83,22 +83,6 @@ FLASH_EXT_DEVICE void store_16_bytes(char* address, const uint32_t* words) {
   *reinterpret_cast<uint4*>(address) = {words[0], words[1], words[2], words[3]};
 }
 
-FLASH_EXT_DEVICE float load_element(const void* data, int64_t index, DType dtype) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-  return dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits * 0x10000u);
-}
-
-FLASH_EXT_DEVICE void store_element(void* data, int64_t index, DType dtype, float value) {
-  if (dtype == DType::kFloat32) {
-    static_cast<float*>(data)[index] = value;
-  } else if (dtype == DType::kFloat16) {
-    static_cast<__half*>(data)[index] = __float2half_rn(value);
-  } else {
-    static_cast<__nv_bfloat16*>(data)[index] = __float2bfloat16_rn(value);
-  }
-}
-
 // Columns are multiples of kVectorSize. Past the width, loads give zeros and stores do nothing; so a thread
 // without a row passes a width of 0 and runs the same code as the others.
 template <class T>

@@ -36,7 +36,6 @@ def attn_fwd(
     """softmax(scale * q k^T) v, in memory linear in the sequence length.
 
     Differentiable in q, k, v, bias and sink_logits, and through lse. A query that sees no key gives 0.
-    On CUDA, key_range, mask, bias, alibi_slopes, softcap, sink_logits and dropout raise NotImplementedError.
 
     Args:
         q: (batch, Sq, heads, dim), with any strides. fp16 or bf16; on the CPU also fp32 or fp64.
@@ -67,16 +66,13 @@ def attn_fwd(
     )  # fmt: skip
     on_cuda = q.is_cuda
     if on_cuda:
-        missing = cuda_support.missing_kernel(options)
-        if missing is not None:
-            raise NotImplementedError(missing)
         q, k, v, options = cuda_support.fit(q, k, v, options, size)
     if options.dropout_p or dropout_seed is not None:
         options = seeded(options, q.device)
 
     out, lse = attend(q, k, v, options, deterministic, precise_grad)
-    if on_cuda and size.v_dim % cuda_support.HEAD_DIM_MULTIPLE:
-        out = out[..., : size.v_dim].clone(memory_format=torch.contiguous_format)
+    if on_cuda:
+        out = cuda_support.unpadded(out, size)
     return (out, lse) if return_lse else out
 
 

@@ -37,6 +37,7 @@ class Explanation:
 
     kernel: str | None = None
     reason: str | None = None
+    tier: str | None = None  # "general" with a mask, a bias, ALiBi, softcap or dropout, else "plain"
     forward: Launch | None = None
     backward: tuple[Launch, ...] = ()
     backward_workspace_bytes: int = 0
@@ -44,7 +45,7 @@ class Explanation:
     def __str__(self) -> str:
         if self.kernel is None:
             return f"no kernel: {self.reason}"
-        lines = [f"kernel {self.kernel}", f"forward  {self.forward}"]
+        lines = [f"kernel {self.kernel}, {self.tier} tier", f"forward  {self.forward}"]
         lines += [f"backward {launch}" for launch in self.backward]
         return "\n  ".join([*lines, f"backward workspace: {self.backward_workspace_bytes:,} bytes"])
 
@@ -59,27 +60,33 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     q, _, _, checked, size = validate(**call.arguments)
     if not q.is_cuda:
         return Explanation(reason=f"tensors on {q.device} take the PyTorch reference")
-    return explain_on_device(q.device, q.dtype, size, checked)
+    deterministic = call.arguments["deterministic"]
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    return explain_on_device(q.device, q.dtype, size, checked, deterministic)
 
 
-def explain_on_device(device: torch.device, dtype: torch.dtype, size: Sizes, options: Options) -> Explanation:
+def explain_on_device(
+    device: torch.device, dtype: torch.dtype, size: Sizes, options: Options, deterministic: bool = False
+) -> Explanation:
     """As explain, for this build and one of this machine's GPUs."""
     try:
         if not cuda_library_loaded:
             raise_no_cuda_kernels()
     except RuntimeError as error:
         return Explanation(reason=str(error))
-    return explain_on(describe_gpu(device), build_info(), dtype, size, options)
+    return explain_on(describe_gpu(device), build_info(), dtype, size, options, deterministic)
 
 
-def explain_on(gpu: Any, built: BuildInfo, dtype: torch.dtype, size: Sizes, options: Options) -> Explanation:
+def explain_on(
+    gpu: Any, built: BuildInfo, dtype: torch.dtype, size: Sizes, options: Options, deterministic: bool = False
+) -> Explanation:
     """As explain, for a GPU and a build that are only described."""
-    missing = cuda_support.missing_kernel(options)
-    if missing is not None:
-        return Explanation(reason=missing)
     if 0 in size:
         return Explanation(reason="a size is 0, so there is nothing to compute")
 
+    tensors = (options.mask, options.bias, options.alibi_slopes)
+    general = any(x is not None for x in tensors) or options.softcap > 0 or options.dropout_p > 0
     host = host_module()
     problem = host.Problem(
         dtype=cuda_support.DTYPE_NAMES[dtype],
@@ -92,6 +99,10 @@ def explain_on(gpu: Any, built: BuildInfo, dtype: torch.dtype, size: Sizes, opti
         head_dim_v=cuda_support.padded(size.v_dim),
         window_left=options.window_left,
         window_right=options.window_right,
+        general=general,
+        deterministic=deterministic,
+        has_key_range=options.key_range is not None,
+        mask_axes=None if options.mask is None else _varying_axes(options.mask),
     )
     try:
         kernel = host.choose_kernel(problem, gpu)
@@ -108,10 +119,15 @@ def explain_on(gpu: Any, built: BuildInfo, dtype: torch.dtype, size: Sizes, opti
     backward = host.plan_backward(problem, gpu, kernel)
     return Explanation(
         kernel=kernel.name,
-        forward=_launch("out", host.plan_forward(problem, gpu, kernel)),
+        tier="general" if general else "plain",
+        forward=_launch("out", host.plan_forward(problem, gpu, kernel).launch),
         backward=tuple(_launch(plan.gradients, plan) for plan in backward.launches),
-        backward_workspace_bytes=backward.workspace.bytes,
+        backward_workspace_bytes=backward.workspace_bytes,
     )
+
+
+def _varying_axes(x: Tensor) -> list[bool]:
+    return [size > 1 and stride != 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
 
 
 def _launch(makes: str, plan: Any) -> Launch:

@@ -13,13 +13,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from .._ops.attention import Options
-from . import checks, cuda_support
+from . import checks
 from .explanation import explain_on_device
 
 # Other subclasses, such as DTensor and CausalBias, have their own rules for PyTorch's function.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-
-_ARGUMENT_NAMES = {"mask": "a bool attn_mask", "bias": "a float attn_mask", "dropout_p": "dropout_p"}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _warned: set[str] = set()
@@ -52,9 +50,7 @@ def for_tensors(*tensors: Tensor) -> str | None:
     return None
 
 
-def for_problem(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
-) -> str | None:
+def for_problem(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     """For tensors of four dimensions, as autocast would have them."""
     # operator.index makes a traced size a constant.
     head_dim, v_dim = operator.index(query.shape[3]), operator.index(value.shape[3])
@@ -62,22 +58,15 @@ def for_problem(
         return f"head dims must be 1 to {checks.MAX_HEAD_DIM}"
     if key.shape[1] != value.shape[1]:
         return "key and value have different numbers of heads"
-    mask_option = None if mask is None else "mask" if mask.dtype == torch.bool else "bias"
-    dropout_option = "dropout_p" if dropout_p else None
-    return _for_device(query.device, query.dtype, head_dim, v_dim, mask_option, dropout_option)
+    return _for_device(query.device, query.dtype, head_dim, v_dim)
 
 
 @_run_while_tracing
-def _for_device(
-    device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int, *options: str | None
-) -> str | None:
+def _for_device(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int) -> str | None:
     if device.type != "cuda":
         return None
     if dtype not in checks.HALF_TYPES:
         return f"{dtype} has no CUDA kernel (cast to fp16 or bf16, or use torch.autocast)"
-    for option in options:
-        if option in cuda_support.OPTIONS_WITHOUT_KERNELS:
-            return f"{_ARGUMENT_NAMES[option]} has no CUDA kernel in this version"
     return _missing_from_build(device, dtype, head_dim, v_dim)
 
 

@@ -55,7 +55,7 @@ def scaled_dot_product_attention(
         query, key, value, attn_mask = _check_types(query, key, value, attn_mask)
         leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
         q, k, v, mask = _as_one_batch(query, key, value, attn_mask, leading)
-        reason = handback.for_problem(q, k, v, mask, dropout_p)
+        reason = handback.for_problem(q, k, v)
         if reason is None:
             out = _attend(q, k, v, mask, dropout_p, is_causal, _as_number(scale), follow_q=len(leading) == 2)
             return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])

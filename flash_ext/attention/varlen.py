@@ -30,7 +30,7 @@ def attn_varlen(
     precise_grad: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """attn_fwd on each of several packed sequences. On CUDA it raises NotImplementedError.
+    """attn_fwd on each of several packed sequences.
 
     Options mean what they do in attn_fwd, with positions counted within each sequence. Sequences may be
     empty. A row that is in no sequence has output 0, lse -inf and gradient 0.
@@ -61,10 +61,11 @@ def attn_varlen(
     if alibi_slopes is not None:
         by_sequence = size._replace(batch=offsets[0].shape[0] - 1)
         options = options._replace(alibi_slopes=checks.alibi_slopes(alibi_slopes, by_sequence, q.device))
-    if q.is_cuda and "attn_varlen" in cuda_support.FUNCTIONS_WITHOUT_KERNELS:
-        raise NotImplementedError(cuda_support.no_kernel_for("attn_varlen"))
+    if q.is_cuda:
+        q, k, v, options = cuda_support.fit(q, k, v, options, size)
 
     out, lse = attend_packed(q, k, v, offsets, seeded(options, q.device), deterministic, precise_grad)
+    out = cuda_support.unpadded(out, size)
     return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
 
 

@@ -11,6 +11,8 @@ SPILL = re.compile(
     r"\d+ bytes stack frame, (?P<stores>\d+) bytes spill stores, (?P<loads>\d+) bytes spill loads"
 )
 SPILL_FREE_DIR = Path("csrc/attention")
+# Tier::kGeneral in a mangled name. Its rare branches, such as a bias that is read entry by entry, may spill.
+GENERAL_TIER = re.compile(r"4TierE1E")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ def findings_in(source: Path, report: str) -> list[Finding]:
     spills = [
         f"{spill['stores']} bytes of spill stores and {spill['loads']} of loads in {spill['function']}"
         for spill in SPILL.finditer(report)
-        if int(spill["stores"]) or int(spill["loads"])
+        if (int(spill["stores"]) or int(spill["loads"])) and not GENERAL_TIER.search(spill["function"])
     ]
     return [
         *(Finding(source, fault, fails_strict_build=True) for fault in faults),

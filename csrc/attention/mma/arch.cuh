@@ -32,7 +32,7 @@ FLASH_EXT_DEVICE void load_now(float& word, const void* from) {
 
 struct Turing {
   template <DType kType>
-  static FLASH_EXT_DEVICE void multiply_add(float (&sums)[4], const Block& left, uint32_t right0,
+  static FLASH_EXT_DEVICE void multiply_add(float (&sums)[4], const Operand& left, uint32_t right0,
                                             uint32_t right1) {
     static_assert(kType == DType::kFloat16);
     using Atom = cute::SM75_16x8x8_F32F16F16F32_TN;
@@ -58,7 +58,7 @@ struct Turing {
 
 struct Ampere {
   template <DType kType>
-  static FLASH_EXT_DEVICE void multiply_add(float (&sums)[4], const Block& left, uint32_t right0,
+  static FLASH_EXT_DEVICE void multiply_add(float (&sums)[4], const Operand& left, uint32_t right0,
                                             uint32_t right1) {
     using Atom = std::conditional_t<kType == DType::kFloat16, cute::SM80_16x8x16_F32F16F16F32_TN,
                                     cute::SM80_16x8x16_F32BF16BF16F32_TN>;

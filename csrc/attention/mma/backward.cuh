@@ -14,7 +14,6 @@
 #include "attention/mma/products.cuh"
 #include "attention/mma/stream.cuh"
 #include "attention/plan/tiles.h"
-#include "common/launch.cuh"
 
 namespace flash_ext::attention::mma {
 
@@ -24,18 +23,14 @@ struct Side {
 };
 
 struct BackwardArgs {
-  Side held, streamed, gradients;
-  HeadTensor<float> qk_partials, v_partials;  // take the gradients when several CTAs each make a share
-  HeadTensor<float> terms;
-  Band band;  // rows are the held side
-  HeadDims dims;
-  WorkOrder order;
-  Scale scale;
-  int batch;
+  Side held, streamed;
+  Params params;
+  Schedule schedule;
+  BackwardTensors tensors;
   int group_size;
 };
 
-// Config gives Arch, kFamily, kType, kDims, kGradients and kTiles.
+// Config gives Arch, kFamily, kType, kDims, kTier, kGradients and kTiles.
 template <class Config>
 struct BackwardShared {
   static constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
@@ -53,6 +48,8 @@ struct BackwardShared {
   typename HeldQk::Storage held_qk;
   typename HeldV::Storage held_v;
   std::conditional_t<kHoldsQueries, char, typename StreamedQueries<Config>::TermStorage> streamed_terms;
+  Block block;
+  WarpRows<Config> rows[Config::kTiles.warps];
 
   // Held terms only pass through, in a buffer that is idle until the first step's barrier. A place of their
   // own would cost an A100 its second CTA.
@@ -68,25 +65,27 @@ struct BackwardShared {
 template <class Config>
 class Steps {
  public:
-  FLASH_EXT_DEVICE Steps(const BackwardArgs& args, const WorkItem& item)
-      : rows_(args.band.cols), heads_(kHoldsQueries ? 1 : args.group_size) {
-    constexpr int kBlockRows = Config::kTiles.rows();
-    const TileSpan span = args.band.tiles_for({item.first_row, item.first_row + kBlockRows}, kCols);
+  FLASH_EXT_DEVICE Steps(const BackwardArgs& args, const Block& block)
+      : block_(block), heads_(kHoldsQueries ? 1 : args.group_size) {
+    const int steps = block.span.count * heads_;
     const Range share =
-        kHoldsQueries ? Range{0, span.count} : share_of(span.count * heads_, item.member, args.order.members);
+        kHoldsQueries ? Range{0, steps} : share_of(steps, block.member, args.schedule.order.members);
     left_ = share.end - share.begin;
-    col_ = span.origin + (span.count - 1 - share.begin / heads_) * kCols;
+    position_ = block.span.last(kCols) - share.begin / heads_ * kCols;
     member_ = share.begin % heads_;
   }
 
   FLASH_EXT_DEVICE bool done() const { return left_ <= 0; }
-  FLASH_EXT_DEVICE TileSource source() const { return {member_, col_, done() ? 0 : rows_}; }
+  FLASH_EXT_DEVICE Tile tile() const { return block_.tile_at<Config::kTier, kCols>(position_); }
+  FLASH_EXT_DEVICE TileSource source() const {
+    return done() ? TileSource{} : TileSource{member_, tile().col, block_.band.cols};
+  }
 
   FLASH_EXT_DEVICE void advance() {
     --left_;
     if (kHoldsQueries || ++member_ == heads_) {
       member_ = 0;
-      col_ -= kCols;
+      position_ -= kCols;
     }
   }
 
@@ -94,8 +93,9 @@ class Steps {
   static constexpr bool kHoldsQueries = BackwardShared<Config>::kHoldsQueries;
   static constexpr int kCols = Config::kTiles.cols;
 
-  int rows_, heads_;
-  int left_, col_, member_;
+  const Block& block_;
+  int heads_;
+  int left_, position_, member_;
 };
 
 template <class Config>
@@ -103,13 +103,16 @@ struct BackwardWarp {
   using Shared = BackwardShared<Config>;
   static constexpr int kWarpRows = Config::kTiles.warp_rows;
   static constexpr int kCols = Config::kTiles.cols;
+  static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   using Scores = Fragment<kWarpRows, kCols>;
   using Rounded = PackedFragment<Config::kType, kWarpRows, kCols>;
 
   const BackwardArgs& args;
   Shared& shared;
-  const WorkItem item = args.order[blockIdx.x];
-  const WarpRows<Config> rows{args.band, item.first_row};
+  const Params& params = args.params;
+  const HeadDims& dims = params.problem.dims;
+  const Block& block = shared.block;
+  WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
 
   typename Shared::HeldQk held_qk{shared.held_qk};
   typename Shared::HeldV held_v{shared.held_v};
@@ -118,8 +121,9 @@ struct BackwardWarp {
   Fragment<kWarpRows, Config::kDims.v> v_gradient;
 
   FLASH_EXT_DEVICE void run() {
-    Steps<Config> steps(args, item);
-    wait_for_earlier_kernels();
+    if (!find_block<Config>(args.schedule, shared.block)) return;
+    rows.find(block);
+    Steps<Config> steps(args, block);
     auto stream = open(steps.source());
     load_held();
     qk_gradient.clear();
@@ -127,103 +131,129 @@ struct BackwardWarp {
 
     while (!steps.done()) {
       const TileSource current = steps.source();
+      const Tile tile = steps.tile();
       steps.advance();
       stream.wait_for_first(current, steps.source());
       if constexpr (Shared::kMakesDqk) {
-        step(stream, current.first_row, steps.source());
+        step(stream, tile, current.heads_on, steps);
       } else {
-        value_step(stream, current.first_row, steps.source());
+        value_step(stream, tile, current.heads_on, steps);
       }
     }
     stream.close();
 
+    const int split = Shared::kHoldsQueries ? kNoSplit : block.member;
     if constexpr (Shared::kMakesDqk) {
-      qk_gradient.for_each([&](float& x, int, int) { x *= args.scale.natural; });
-      store(qk_gradient, args.gradients.qk, args.qk_partials, args.dims.qk);
+      store_gradient<Config::kType>(qk_gradient, params.gradient_scale,
+                                    Shared::kHoldsQueries ? args.tensors.dq : args.tensors.dk, block,
+                                    held_head(), rows.first(block), split);
     }
-    if constexpr (Shared::kMakesDv) store(v_gradient, args.gradients.v, args.v_partials, args.dims.v);
+    if constexpr (Shared::kMakesDv) {
+      store_gradient<Config::kType>(v_gradient, kPlain ? 1.f : params.options.dropout.scale, args.tensors.dv,
+                                    block, held_head(), rows.first(block), split);
+    }
   }
 
   template <class AnyStream>
-  FLASH_EXT_DEVICE void step(AnyStream& stream, int col, const TileSource& next) {
-    const bool visible = rows.sees_tile(col);
+  FLASH_EXT_DEVICE void step(AnyStream& stream, Tile tile, int member, const Steps<Config>& next) {
+    const bool visible = rows.sees(tile);
     const auto& streamed_qk = shared.streamed_qk[stream.stage()];
     const auto& streamed_v = shared.streamed_v[stream.stage()];
     Scores gradient;  // dP, then dS
     Rounded rounded_gradient;
 
-    if (visible) multiply<Config>(gradient, held_v, streamed_v, args.dims.v);
+    if (visible) multiply<Config>(gradient, held_v, streamed_v, dims.v);
 
     stream.wait_for_second();
-    if constexpr (!Shared::kMakesDv) stream.replace_first(next);
+    if constexpr (!Shared::kMakesDv) stream.replace_first(next.source());
     if (visible) {
+      Scores scores;  // S, then P
+      KeptWeights<kWarpRows, kCols> kept;
+      const bool drops = !kPlain && params.options.dropout.seed != nullptr;
       const auto terms = terms_of(stream.stage());
-      const Scores probabilities = probabilities_of(streamed_qk, terms, col);
-      softmax_gradient(gradient, probabilities, terms);
+      multiply<Config>(scores, held_qk, streamed_qk, dims.qk);
+      if constexpr (kPlain) {
+        mask_by_ranges(scores, own(tile, member));
+        scores_to_probabilities(scores, terms, params.scale.base2);
+        softmax_gradient(gradient, scores, terms);
+      } else {
+        if (drops) kept.draw(own(tile, member));
+        general_gradient<true>(gradient, scores, kept, terms, own(tile, member), params.scale.base2);
+      }
       rounded_gradient.pack(gradient);
       if constexpr (Shared::kMakesDv) {
         Rounded rounded_probabilities;
-        rounded_probabilities.pack(probabilities);
-        accumulate<Config>(v_gradient, rounded_probabilities, streamed_v, args.dims.v);
+        rounded_probabilities.pack(scores);
+        if (drops) kept.apply(rounded_probabilities);
+        accumulate<Config>(v_gradient, rounded_probabilities, streamed_v, dims.v);
       }
     }
 
     if constexpr (Shared::kMakesDv) {
       stream.wait_for_readers_of_first();
-      stream.replace_first(next);
+      stream.replace_first(next.source());
     }
-    if (visible) accumulate<Config>(qk_gradient, rounded_gradient, streamed_qk, args.dims.qk);
+    if (visible) accumulate<Config>(qk_gradient, rounded_gradient, streamed_qk, dims.qk);
   }
 
   // dV alone, whose first operand is Q.
   template <class AnyStream>
-  FLASH_EXT_DEVICE void value_step(AnyStream& stream, int col, const TileSource& next) {
-    const bool visible = rows.sees_tile(col);
+  FLASH_EXT_DEVICE void value_step(AnyStream& stream, Tile tile, int member, const Steps<Config>& next) {
+    const bool visible = rows.sees(tile);
     const int stage = stream.stage();
     Rounded probabilities;
 
-    if (visible) probabilities.pack(probabilities_of(shared.streamed_qk[stage], terms_of(stage), col));
+    if (visible) {
+      Scores scores;
+      multiply<Config>(scores, held_qk, shared.streamed_qk[stage], dims.qk);
+      apply_options<Config::kTier>(scores, own(tile, member));
+      scores_to_probabilities(scores, terms_of(stage), params.scale.base2);
+      pack_weights<Config::kTier>(probabilities, scores, own(tile, member));
+    }
 
     stream.wait_for_second();
-    stream.replace_first(next);
-    if (visible) accumulate<Config>(v_gradient, probabilities, shared.streamed_v[stage], args.dims.v);
+    stream.replace_first(next.source());
+    if (visible) accumulate<Config>(v_gradient, probabilities, shared.streamed_v[stage], dims.v);
   }
 
-  template <class Tile, class Terms>
-  FLASH_EXT_DEVICE Scores probabilities_of(const Tile& streamed_qk, const Terms& terms, int col) const {
-    Scores scores;
-    multiply<Config>(scores, held_qk, streamed_qk, args.dims.qk);
-    rows.mask(scores, col);
-    scores_to_probabilities(scores, terms, args.scale.base2);
-    return scores;
+  // `member` counts only when queries are streamed.
+  FLASH_EXT_DEVICE int query_head(int member) const {
+    return block.kv_head * args.group_size + (Shared::kHoldsQueries ? block.member : member);
+  }
+  FLASH_EXT_DEVICE int held_head() const { return Shared::kHoldsQueries ? query_head(0) : block.kv_head; }
+
+  FLASH_EXT_DEVICE auto own(Tile tile, int member) const {
+    return rows.template part_of<Shared::kHoldsQueries>(tile, params.options, block, query_head(member));
   }
 
-  FLASH_EXT_DEVICE int head_of(const WorkItem& own) const {
-    return Shared::kHoldsQueries ? own.kv_head * args.group_size + own.member : own.kv_head;
+  FLASH_EXT_DEVICE Head head_of_terms() const {
+    const int origin = Shared::kHoldsQueries ? block.row_origin : block.col_origin;
+    return {padded_origin(params.problem, block.sequence, origin), query_head(0)};
   }
 
   FLASH_EXT_DEVICE auto open(const TileSource& source) const {
-    const Head first{item.batch, Shared::kHoldsQueries ? item.kv_head : item.kv_head * args.group_size};
-    const typename Shared::StreamedQk qk(shared.streamed_qk, args.streamed.qk, args.dims.qk, first);
-    const typename Shared::StreamedV v(shared.streamed_v, args.streamed.v, args.dims.v, first);
+    const Head first{block.col_origin, Shared::kHoldsQueries ? block.kv_head : query_head(0)};
+    const typename Shared::StreamedQk qk(shared.streamed_qk, args.streamed.qk, dims.qk, first);
+    const typename Shared::StreamedV v(shared.streamed_v, args.streamed.v, dims.v, first);
     if constexpr (Shared::kHoldsQueries) {
       return open_stream<Config>(v, qk, source);
-    } else if constexpr (Shared::kMakesDqk) {
-      return open_stream<Config>(v, StreamedQueries<Config>(qk, shared.streamed_terms, args.terms, first),
-                                 source);
     } else {
-      return open_stream<Config>(StreamedQueries<Config>(qk, shared.streamed_terms, args.terms, first), v,
-                                 source);
+      const StreamedQueries<Config> queries(qk, shared.streamed_terms, args.tensors.terms, head_of_terms());
+      if constexpr (Shared::kMakesDqk) {
+        return open_stream<Config>(v, queries, source);
+      } else {
+        return open_stream<Config>(queries, v, source);
+      }
     }
   }
 
   FLASH_EXT_DEVICE void load_held() {
-    const Head own{item.batch, head_of(item)};
-    const TileSource source{0, item.first_row, args.band.rows};
-    TermCopy<Config, Config::kTiles.rows()> term_copy(args.terms, own);
+    const Head head{block.row_origin, held_head()};
+    const TileSource source{0, block.first_row, block.band.rows};
+    TermCopy<Config, Config::kTiles.rows()> term_copy(args.tensors.terms, head_of_terms());
     if constexpr (Shared::kHoldsQueries) term_copy.start(shared.held_terms(), source);
-    if constexpr (Shared::kMakesDqk) held_v.load(args.held.v, args.dims.v, own, source);
-    held_qk.load(args.held.qk, args.dims.qk, own, source);
+    if constexpr (Shared::kMakesDqk) held_v.load(args.held.v, dims.v, head, source);
+    held_qk.load(args.held.qk, dims.qk, head, source);
     if constexpr (Shared::kHoldsQueries) {
       term_copy.finish(shared.held_terms());
       Config::Arch::wait_for_copies();
@@ -237,19 +267,6 @@ struct BackwardWarp {
       return held_terms;
     } else {
       return TermsByColumn<kCols>(shared.streamed_terms[stage]);
-    }
-  }
-
-  template <int kWidth>
-  FLASH_EXT_DEVICE void store(const Fragment<kWarpRows, kWidth>& values, const HalfTensor& rounded,
-                              const HeadTensor<float>& partials, int width) const {
-    const WorkItem own = find_item_again(args.order);
-    const int split = Shared::kHoldsQueries ? 0 : own.member;
-    const Destination to{split * args.batch + own.batch, head_of(own), rows.first(), args.band.rows, width};
-    if (Shared::kHoldsQueries || args.order.members == 1) {
-      store_rounded<Config::kType>(values, rounded, to);
-    } else {
-      store_exact(values, partials, to);
     }
   }
 };

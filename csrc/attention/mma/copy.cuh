@@ -8,7 +8,7 @@
 namespace flash_ext::attention::mma {
 
 struct Head {
-  int batch;
+  int origin;
   int index;
 };
 
@@ -38,7 +38,7 @@ class TileCopy {
   FLASH_EXT_DEVICE TileCopy(const HalfTensor& tensor, int width, Head head)
       : tensor_(tensor),
         width_(width),
-        origin_(opaque(tensor.at(head.batch, head.index, own_row()) + own_col())) {}
+        origin_(opaque(tensor.at(head.origin, head.index, own_row()) + own_col())) {}
 
   FLASH_EXT_DEVICE void start(Tile& tile, const TileSource& source) {
     const uint16_t* row =
@@ -89,7 +89,7 @@ template <class Config, int kQueries>
 class TermCopy {
  public:
   FLASH_EXT_DEVICE TermCopy(const HeadTensor<float>& terms, Head head)
-      : terms_(terms), origin_(opaque(terms.at(head.batch, head.index, own_term()) + own_query())) {}
+      : terms_(terms), origin_(opaque(terms.at(head.origin, head.index, own_term()) + own_query())) {}
 
   FLASH_EXT_DEVICE void start(TermTile<kQueries>& tile, const TileSource& source) {
     const float* const first = origin_ + (source.heads_on * terms_.head_stride + source.first_row);

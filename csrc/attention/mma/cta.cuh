@@ -1,9 +1,9 @@
-// What a CTA is given: its shared memory and its work item.
+// What a CTA is given: its shared memory and its block.
 #pragma once
 
-#include "attention/model/work_order.h"
+#include "attention/model/schedule.h"
 #include "attention/plan/family.h"
-#include "attention/tile/fragment.cuh"
+#include "common/launch.cuh"
 
 namespace flash_ext::attention::mma {
 
@@ -14,9 +14,14 @@ FLASH_EXT_DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(mma_shared_bytes);
 }
 
-// For the stores at the end. The shuffle keeps the compiler from holding the item in registers until then.
-FLASH_EXT_DEVICE WorkItem find_item_again(const WorkOrder& order) {
-  return order[__shfl_sync(kWholeWarp, blockIdx.x, 0)];
+// The block stays in shared memory, since the registers are all taken. Returns whether there is one.
+template <class Config>
+FLASH_EXT_DEVICE bool find_block(const Schedule& schedule, Block& block) {
+  wait_for_earlier_kernels();
+  if (threadIdx.x == 0)
+    schedule.find<Config::kTier, Config::kTiles.rows(), Config::kTiles.cols>(blockIdx.x, block);
+  __syncthreads();  // Everyone waits for that thread.
+  return block.exists();
 }
 
 }  // namespace flash_ext::attention::mma

@@ -10,11 +10,12 @@
 #include "attention/mma/held.cuh"
 #include "attention/mma/products.cuh"
 #include "attention/mma/stream.cuh"
-#include "common/launch.cuh"
+#include "attention/tile/dropout.cuh"
+#include "attention/tile/logits.cuh"
 
 namespace flash_ext::attention::mma {
 
-// Config gives Arch, kFamily, kType, kDims and kTiles.
+// Config gives Arch, kFamily, kType, kDims, kTier and kTiles.
 template <class Config>
 struct ForwardShared {
   using Queries = Held<Config, Config::kDims.qk, (Config::kTiles.held_in_registers > 0)>;
@@ -24,63 +25,67 @@ struct ForwardShared {
   typename Keys::Storage k;
   typename Values::Storage v;
   typename Queries::Storage q;
+  Block block;
+  WarpRows<Config> rows[Config::kTiles.warps];
 };
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_per_sm)
-    forward_kernel(const __grid_constant__ ForwardParams params, const WorkOrder order) {
+    forward_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ Schedule schedule) {
   using Shared = ForwardShared<Config>;
   constexpr int kWarpRows = Config::kTiles.warp_rows;
-  constexpr int kBlockRows = Config::kTiles.rows();
   constexpr int kCols = Config::kTiles.cols;
   Shared& shared = shared_memory<Config, Shared>();
-  const Band& band = params.problem.band;
   const HeadDims& dims = params.problem.dims;
+  if (!find_block<Config>(schedule, shared.block)) return;
+  const Block& block = shared.block;
+  WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
+  rows.find(block);
 
-  const WorkItem item = order[blockIdx.x];
-  const auto head_of = [&](const WorkItem& own) { return own.kv_head * order.members + own.member; };
-  const Head kv_head{item.batch, item.kv_head};
-  const TileSpan span = band.tiles_for({item.first_row, item.first_row + kBlockRows}, kCols);
-  const auto keys_at = [&](int col) { return TileSource{0, col, col >= span.origin ? band.cols : 0}; };
-  const int last_col = span.origin + (span.count - 1) * kCols;
-  const WarpRows<Config> rows(band, item.first_row);
-
-  wait_for_earlier_kernels();
-  auto stream =
-      open_stream<Config>(typename Shared::Keys(shared.k, params.k, dims.qk, kv_head),
-                          typename Shared::Values(shared.v, params.v, dims.v, kv_head), keys_at(last_col));
+  const auto tile_at = [&](int position) { return block.tile_at<Config::kTier, kCols>(position); };
+  const auto keys_at = [&](int position) {
+    return position >= block.span.origin ? TileSource{0, tile_at(position).col, block.band.cols}
+                                         : TileSource{};
+  };
+  const Head kv_head{block.col_origin, block.kv_head};
+  auto stream = open_stream<Config>(typename Shared::Keys(shared.k, params.k, dims.qk, kv_head),
+                                    typename Shared::Values(shared.v, params.v, dims.v, kv_head),
+                                    keys_at(block.span.last(kCols)));
   typename Shared::Queries queries(shared.q);
-  queries.load(params.q, dims.qk, {item.batch, head_of(item)}, {0, item.first_row, band.rows});
+  queries.load(params.q, dims.qk, {block.row_origin, schedule.query_head(block)},
+               {0, block.first_row, block.band.rows});
 
   Fragment<kWarpRows, Config::kDims.v> out;
   out.clear();
   OnlineSoftmax<kWarpRows / 8> softmax;
   softmax.clear();
 
-  for (int col = last_col; col >= span.origin; col -= kCols) {
-    const bool visible = rows.sees_tile(col);
+  for (int position = block.span.last(kCols); position >= block.span.origin; position -= kCols) {
+    const Tile tile = tile_at(position);
+    const bool visible = rows.sees(tile);
     PackedFragment<Config::kType, kWarpRows, kCols> weights;
     RowFactors<kWarpRows / 8> correction;
 
-    stream.wait_for_first(keys_at(col), keys_at(col - kCols));
+    stream.wait_for_first(keys_at(position), keys_at(position - kCols));
     if (visible) {
       Fragment<kWarpRows, kCols> scores;
       multiply<Config>(scores, queries, shared.k[stream.stage()], dims.qk);
-      rows.mask(scores, col);
+      const auto own = rows.template part_of<true>(tile, params.options, block, schedule.query_head(block));
+      apply_options<Config::kTier>(scores, own);
       correction = softmax.update(scores, params.scale.base2);
-      weights.pack(scores);
+      pack_weights<Config::kTier>(weights, scores, own);
     }
 
     stream.wait_for_second();
-    stream.replace_first(keys_at(col - kCols));
+    stream.replace_first(keys_at(position - kCols));
     if (visible) {
       correction.apply(out);
       accumulate<Config>(out, weights, shared.v[stream.stage()], dims.v);
     }
   }
   stream.close();
-  const WorkItem done = find_item_again(order);
-  store_forward_results<Config::kType>(out, softmax, params, done.batch, head_of(done), rows.first());
+  store_forward_results<Config::kType>(out, softmax, params, block, schedule.query_head(block),
+                                       rows.first(block));
 }
 
 }  // namespace flash_ext::attention::mma

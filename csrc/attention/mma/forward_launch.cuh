@@ -6,27 +6,36 @@
 
 namespace flash_ext::attention::mma {
 
-template <Family kKernelFamily, DType kElementType, int kQkWidth, int kVWidth>
+template <Family kKernelFamily, DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier>
 struct ForwardConfig {
   using Arch = ArchOf<kKernelFamily>;
   static constexpr Family kFamily = kKernelFamily;
   static constexpr DType kType = kElementType;
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
-  static constexpr Tiles kTiles = forward_tiles(kFamily, kDims);
+  static constexpr Tier kTier = kKernelTier;
+  static constexpr Tiles kTiles = forward_tiles(kFamily, kDims, kTier);
 };
 
 template <class Config>
-Status launch_forward(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
+Status launch_output(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
   const LaunchShape shape{dim3(plan.ctas), Config::kTiles.threads(), sizeof(ForwardShared<Config>)};
-  return launch<forward_kernel<Config>>(shape, stream, params, plan.order);
+  return launch<forward_kernel<Config>>(shape, stream, params, plan.schedule_in(params.workspace));
+}
+
+template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
+Status launch_forward(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
+  static constexpr HeadDims kDims{kQkWidth, kVWidth};
+  return with_tier(params.problem.tier, [&](auto tier) {
+    constexpr Tier kTier = decltype(tier)::value;
+    constexpr Family kOwner = kernel_owner(kFamily, forward_tiles(kFamily, kDims, kTier),
+                                           forward_tiles(Family::kSm86, kDims, kTier));
+    return launch_output<ForwardConfig<kOwner, kType, kQkWidth, kVWidth, kTier>>(params, plan, stream);
+  });
 }
 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
 Registration register_forward() {
-  constexpr HeadDims kDims{kQkWidth, kVWidth};
-  constexpr Family kOwner =
-      kernel_owner(kFamily, forward_tiles(kFamily, kDims), forward_tiles(Family::kSm86, kDims));
-  return {{kFamily, kType, kDims}, &launch_forward<ForwardConfig<kOwner, kType, kQkWidth, kVWidth>>};
+  return {{kFamily, kType, {kQkWidth, kVWidth}}, &launch_forward<kFamily, kType, kQkWidth, kVWidth>};
 }
 
 }  // namespace flash_ext::attention::mma

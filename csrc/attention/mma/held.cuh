@@ -21,7 +21,7 @@ class HeldInShared {
     copy.finish(tile_);
   }
 
-  FLASH_EXT_DEVICE void read(Block& block, int row, int col) const {
+  FLASH_EXT_DEVICE void read(Operand& block, int row, int col) const {
     tile_.read_left(block, WarpRows<Config>::in_block(), row, col);
   }
 
@@ -43,7 +43,7 @@ class HeldInRegisters {
     uint4 pieces[kHeight / 8][kWidth / 32];
     for_each_piece([&](int r, int span) {
       const int col = span * 32 + own_col;
-      const uint16_t* const from = tensor.at(head.batch, head.index, source.first_row + coords.row(r)) + col;
+      const uint16_t* const from = tensor.at(head.origin, head.index, source.first_row + coords.row(r)) + col;
       pieces[r][span] =
           source.has_row(coords.row(r)) && col < width ? *reinterpret_cast<const uint4*>(from) : uint4{};
     });
@@ -51,7 +51,7 @@ class HeldInRegisters {
       // The transpose that turns a fragment into adjacent bytes also turns them back.
       const uint4 piece = pieces[r][span];
       const uint4 words = gather_adjacent(piece.x, piece.y, piece.z, piece.w);
-      Block* const pair = &fragment_.blocks[r / 2][span * 2];
+      Operand* const pair = &fragment_.blocks[r / 2][span * 2];
       pair[0][r % 2] = words.x;
       pair[0][r % 2 + 2] = words.y;
       pair[1][r % 2] = words.z;
@@ -59,7 +59,7 @@ class HeldInRegisters {
     });
   }
 
-  FLASH_EXT_DEVICE void read(Block& block, int row, int col) const {
+  FLASH_EXT_DEVICE void read(Operand& block, int row, int col) const {
 #pragma unroll
     for (int word = 0; word < 4; ++word) block[word] = fragment_.blocks[row / 16][col / 16][word];
   }

@@ -18,8 +18,8 @@ FLASH_EXT_DEVICE void for_used_channels(int width, Visit visit) {
 
 // Adds left * right to the 16 x 16 block at (row, col).
 template <class Config, int kHeight, int kWidth>
-FLASH_EXT_DEVICE void multiply_block(Fragment<kHeight, kWidth>& sums, int row, int col, const Block& left,
-                                     const Block& right) {
+FLASH_EXT_DEVICE void multiply_block(Fragment<kHeight, kWidth>& sums, int row, int col, const Operand& left,
+                                     const Operand& right) {
   using Arch = typename Config::Arch;
   Arch::template multiply_add<Config::kType>(sums.blocks[row / 16][col / 8], left, right[0], right[1]);
   Arch::template multiply_add<Config::kType>(sums.blocks[row / 16][col / 8 + 1], left, right[2], right[3]);
@@ -33,7 +33,7 @@ FLASH_EXT_DEVICE void multiply(Fragment<kHeight, kCols>& scores, const HeldOpera
   for_used_channels<kWidth>(width, [&](auto begin, auto end) {
 #pragma unroll
     for (int channel = begin; channel < end; channel += 16) {
-      Block left[kHeight / 16], right[kCols / 16];
+      Operand left[kHeight / 16], right[kCols / 16];
 #pragma unroll
       for (int row = 0; row < kHeight; row += 16) held.read(left[row / 16], row, channel);
 #pragma unroll
@@ -59,7 +59,7 @@ FLASH_EXT_DEVICE void accumulate(Fragment<kHeight, kWidth>& sums,
     for (int col = 0; col < kCols; col += 16) {
 #pragma unroll
       for (int channel = begin; channel < end; channel += 16) {
-        Block right;
+        Operand right;
         tile.read_right_by_cols(right, col, channel);
 #pragma unroll
         for (int row = 0; row < kHeight; row += 16) {

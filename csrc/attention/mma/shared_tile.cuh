@@ -12,7 +12,7 @@ namespace flash_ext::attention::mma {
 inline constexpr int kPieceWidth = 8;  // the elements in 16 bytes
 
 // A 16 x 16 block in a warp's registers, as four 8 x 8 matrices.
-using Block = uint32_t[4];
+using Operand = uint32_t[4];
 
 // A swizzle spans at most 128 bytes, so a tile is stored as panels of that many columns, one after another.
 template <int kHeight_, int kWidth_>
@@ -34,26 +34,26 @@ struct alignas(128) SharedTile {
   }
 
   // The block at (warp_row + row, col), as a left operand.
-  FLASH_EXT_DEVICE void read_left(Block& block, int warp_row, int row, int col) const {
+  FLASH_EXT_DEVICE void read_left(Operand& block, int warp_row, int row, int col) const {
     const int lane = threadIdx.x % 32;
     read<cute::SM75_U32x4_LDSM_N>(block, offset_of(warp_row + lane % 16, lane / 16 * 8, row, col));
   }
 
   // As two right operands of a product that sums over the tile's columns: one for each 8 rows.
-  FLASH_EXT_DEVICE void read_right_by_rows(Block& block, int row, int col) const {
+  FLASH_EXT_DEVICE void read_right_by_rows(Operand& block, int row, int col) const {
     const int lane = threadIdx.x % 32;
     read<cute::SM75_U32x4_LDSM_N>(block, offset_of(lane / 16 * 8 + lane % 8, lane & 8, row, col));
   }
 
   // As two right operands of a product that sums over the tile's rows: one for each 8 columns.
-  FLASH_EXT_DEVICE void read_right_by_cols(Block& block, int row, int col) const {
+  FLASH_EXT_DEVICE void read_right_by_cols(Operand& block, int row, int col) const {
     const int lane = threadIdx.x % 32;
     read<cute::SM75_U16x8_LDSM_T>(block, offset_of(lane % 16, lane / 16 * 8, row, col));
   }
 
  private:
   template <class Atom>
-  FLASH_EXT_DEVICE void read(Block& block, int offset) const {
+  FLASH_EXT_DEVICE void read(Operand& block, int offset) const {
     Atom::copy(*reinterpret_cast<const cute::uint128_t*>(bytes + offset), block[0], block[1], block[2],
                block[3]);
   }

@@ -8,20 +8,32 @@
 namespace flash_ext::attention {
 
 // Half open, and empty when end <= begin.
-struct Range {
+struct alignas(8) Range {
   int begin;
   int end;
 
   FLASH_EXT_HOST_DEVICE bool empty() const { return end <= begin; }
-  FLASH_EXT_HOST_DEVICE bool overlaps(Range other) const {
-    return max_of(begin, other.begin) < min_of(end, other.end);
+  FLASH_EXT_HOST_DEVICE Range operator&(Range other) const {
+    return {max_of(begin, other.begin), min_of(end, other.end)};
   }
+  FLASH_EXT_HOST_DEVICE bool overlaps(Range other) const { return !(*this & other).empty(); }
 };
 
 // `count` tiles side by side, the first at column `origin`.
 struct TileSpan {
   int origin;
   int count;
+
+  // Tiles start on multiples of this, which keeps per-column data aligned for vector loads.
+  static constexpr int kAlignment = 16;
+
+  static FLASH_EXT_HOST_DEVICE TileSpan covering(Range cols, int tile_cols) {
+    if (cols.empty()) return {0, 0};
+    const int origin = cols.begin / kAlignment * kAlignment;
+    return {origin, ceil_div(cols.end - origin, tile_cols)};
+  }
+
+  FLASH_EXT_HOST_DEVICE int last(int tile_cols) const { return origin + (count - 1) * tile_cols; }
 };
 
 // The visible part of the score matrix: row i sees the columns i + lo <= j < i + hi. Causal masks and
@@ -32,11 +44,8 @@ struct Band {
   int lo;
   int hi;
 
-  // Tiles start on multiples of this, which keeps per-column data aligned for vector loads.
-  static constexpr int kTileAlignment = 16;
-
   // Aligned bottom-right, both sides inclusive; a negative side is unbounded.
-  static Band of_window(int seqlen_q, int seqlen_k, int64_t left, int64_t right) {
+  static FLASH_EXT_HOST_DEVICE Band of_window(int seqlen_q, int seqlen_k, int64_t left, int64_t right) {
     const int shift = seqlen_k - seqlen_q;
     const bool sees_first = left < 0 || left >= seqlen_k;
     const bool sees_last = right < 0 || right >= seqlen_q;
@@ -47,6 +56,11 @@ struct Band {
   FLASH_EXT_HOST_DEVICE Band transposed() const { return {cols, rows, 1 - hi, 1 - lo}; }
 
   FLASH_EXT_HOST_DEVICE bool is_full() const { return lo <= 1 - rows && hi >= cols; }
+
+  FLASH_EXT_HOST_DEVICE bool last_row_is_longest() const {
+    const Range first = seen_by(0), last = seen_by(rows - 1);
+    return last.end - last.begin > first.end - first.begin;
+  }
 
   // A row outside the matrix, which only pads a tile, counts as the nearest real one.
   FLASH_EXT_HOST_DEVICE Range seen_by(int row) const {
@@ -66,10 +80,7 @@ struct Band {
 
   // The tiles of `tile_cols` columns that hold all that a block of rows sees.
   FLASH_EXT_HOST_DEVICE TileSpan tiles_for(Range block, int tile_cols) const {
-    const Range seen = seen_by_any(block);
-    if (seen.empty()) return {0, 0};
-    const int origin = seen.begin / kTileAlignment * kTileAlignment;
-    return {origin, ceil_div(seen.end - origin, tile_cols)};
+    return TileSpan::covering(seen_by_any(block), tile_cols);
   }
 };
 

@@ -3,11 +3,13 @@
 
 #include <cstdint>
 
+#include "attention/model/options.h"
 #include "attention/model/problem.h"
 
 namespace flash_ext::attention {
 
-// (batch, head, row, channel) with adjacent channels and 16-byte aligned rows. Strides count elements.
+// (origin, head, row, channel) with adjacent channels and 16-byte aligned rows. Strides count elements. The
+// origin is a batch entry or, when sequences are packed, a first token: then `batch_stride` is `row_stride`.
 template <class Element>
 struct HeadTensor {
   Element* data;
@@ -15,8 +17,8 @@ struct HeadTensor {
   int64_t head_stride;
   int64_t row_stride;
 
-  FLASH_EXT_HOST_DEVICE Element* at(int batch, int head, int row) const {
-    return data + batch * batch_stride + head * head_stride + row * row_stride;
+  FLASH_EXT_HOST_DEVICE Element* at(int origin, int head, int row) const {
+    return data + origin * batch_stride + head * head_stride + row * row_stride;
   }
 };
 
@@ -41,30 +43,42 @@ struct Scale {
   }
 };
 
-struct ForwardParams {
+struct Params {
   Problem problem;
-  Scale scale;
+  Options options;
+  Scale scale;           // from what the options make of the scores to logits
+  float gradient_scale;  // the caller's scale, which dQ and dK take
   HalfTensor q, k, v, out;
   HalfTensor out_residual;  // optional: what rounding took from `out`
-  float* lse;               // (batch, heads_q, seqlen_q)
-  RowStats* row_stats;      // optional, likewise
-  int* ticket_counter;      // scratch, when the plan draws tickets
+  RowStats* row_stats;      // (batch, heads_q, seqlen_q); optional in forward
+  char* workspace;          // laid out by the plan
+
+  // `softcap` is 0 for none. Bias and ALiBi must be in `options` by now.
+  void set_scale(double caller_scale, double softcap) {
+    const double to_logits = softcap > 0 ? softcap : caller_scale;
+    const bool adds = options.bias.data != nullptr || options.slopes.data != nullptr;
+    options.cap_factor = softcap > 0 ? static_cast<float>(caller_scale / softcap) : 0.f;
+    options.to_logits = static_cast<float>(to_logits);
+    scale = Scale::of(adds ? 1 : to_logits);
+    gradient_scale = static_cast<float>(caller_scale);
+  }
 };
 
-struct BackwardParams {
-  Problem problem;
-  Scale scale;
-  HalfTensor q, k, v, out, dout;
-  HalfTensor out_residual;  // optional
-  const RowStats* row_stats;
+struct ForwardParams : Params {
+  float* lse;  // (batch, heads_q, seqlen_q)
+};
+
+struct BackwardParams : Params {
+  HalfTensor dout, dq, dk, dv;
   const float* dlse;  // optional: (batch, heads_q, seqlen_q)
-  HalfTensor dq, dk, dv;
-  char* workspace;  // laid out by BackwardWorkspace
+  ScoreTensor dbias;  // optional, of the bias's type
+  void* dsinks;       // with sinks, of their type
 };
 
 // Where a query's entry is in `lse`, `dlse` and `row_stats`.
-FLASH_EXT_HOST_DEVICE int64_t row_index(const Problem& problem, int batch, int head, int row) {
-  return (static_cast<int64_t>(batch) * problem.heads_q + head) * problem.seqlen_q() + row;
+FLASH_EXT_HOST_DEVICE int64_t row_index(const Problem& problem, int origin, int head, int row) {
+  const int64_t batch_stride = problem.packed ? 1 : int64_t{problem.heads_q} * problem.seqlen_q();
+  return origin * batch_stride + int64_t{head} * problem.seqlen_q() + row;
 }
 
 }  // namespace flash_ext::attention

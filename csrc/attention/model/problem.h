@@ -7,6 +7,15 @@
 
 namespace flash_ext::attention {
 
+// Every kernel is compiled twice. The general tier adds what works on single scores: softcap, ALiBi, bias, a
+// dense mask and dropout.
+enum class Tier { kPlain, kGeneral };
+
+// The axes along which a mask or a bias varies.
+struct ScoreAxes {
+  bool batch, head, query, key;
+};
+
 struct Problem {
   DType dtype;
   int batch;
@@ -14,6 +23,16 @@ struct Problem {
   int heads_kv;
   HeadDims dims;
   Band band;  // rows are queries
+
+  // Packed sequences are a batch of one. Their `band` has the sizes of the whole tensors.
+  bool packed = false;
+  int sequences = batch;
+  bool has_key_range = false;
+  bool has_sinks = false;
+  bool has_mask = false;
+  ScoreAxes mask_axes = {};
+  Tier tier = Tier::kPlain;
+  bool deterministic = false;
 
   FLASH_EXT_HOST_DEVICE int seqlen_q() const { return band.rows; }
   FLASH_EXT_HOST_DEVICE int seqlen_k() const { return band.cols; }

@@ -1,4 +1,4 @@
-// The scratch memory of backward. Its size and every offset into it come from here.
+// The scratch memory of a call. Its size and every offset into it come from here.
 #pragma once
 
 #include <cstdint>
@@ -7,54 +7,100 @@
 
 namespace flash_ext::attention {
 
+// A part of a workspace. One of no bytes is absent.
+struct Part {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+
+  template <class T>
+  T* in(char* workspace) const {
+    return bytes > 0 ? reinterpret_cast<T*>(workspace + offset) : nullptr;
+  }
+};
+
+// Lays parts out one after another.
+struct Workspace {
+  int64_t bytes = 0;
+
+  template <class T>
+  Part reserve(int64_t count) {
+    constexpr int64_t kAlignment = 128;
+    const Part part{bytes, count * static_cast<int64_t>(sizeof(T))};
+    bytes += round_up(part.bytes, kAlignment);
+    return part;
+  }
+};
+
 // What the main kernels need of each query row: P = exp2((S - shift) * scale - offset) and
 // dS = P * (dP - delta). Each term is a plane of its own, so that a tile's terms load as vectors.
 enum RowTerm { kOffset, kDelta, kShift, kRowTermCount };
 
-struct BackwardWorkspace {
-  static constexpr int kMaxLaunches = 3;  // each has a ticket counter, at the start of the workspace
+// In the workspace, every sequence's queries start on a multiple of this and are padded to one.
+inline constexpr int kQueryAlignment = 16;
 
-  int64_t term_pitch;  // floats in one plane of one head
-  int64_t terms_offset;
-  int64_t dk_partials_offset;
-  int64_t dv_partials_offset;
-  int64_t bytes;
+FLASH_EXT_HOST_DEVICE int padded_origin(const Problem& problem, int sequence, int origin) {
+  return problem.packed ? (origin / kQueryAlignment + sequence + 1) * kQueryAlignment : origin;
+}
+
+inline int padded_queries(const Problem& problem) {
+  return problem.packed ? padded_origin(problem, problem.sequences + 1, problem.seqlen_q())
+                        : round_up(problem.seqlen_q(), kQueryAlignment);
+}
+
+// The sums of dQ come in whole blocks of this many channels.
+inline constexpr int kSumChannels = 64;
+
+// A gradient goes to `rounded`, or to `partials` when several CTAs each make a share of it.
+struct GradientTensor {
+  HalfTensor rounded;
+  HeadTensor<float> partials;
+  int64_t split_stride;
+  int width;
+};
+
+struct BackwardTensors {
+  HeadTensor<float> terms;    // (padded origin, head, RowTerm, query)
+  HeadTensor<float> dq_sums;  // by padded origin; each 16 queries are in the order of a warp's fragment
+  GradientTensor dq, dk, dv;
+};
+
+struct BackwardParts {
+  Part terms, dq_sums, dk_partials, dv_partials;
+  Part sink_shares;  // (heads_q, batch, seqlen_q)
 
   // With `splits` > 1, that many CTAs share a key block's queries and each leaves an fp32 partial sum.
-  static BackwardWorkspace of(const Problem& problem, int splits) {
-    constexpr int64_t kAlignment = 128;
-    const int64_t pitch = round_up<int64_t>(problem.seqlen_q(), 4);
-    const int64_t term_bytes = int64_t{4} * problem.batch * problem.heads_q * kRowTermCount * pitch;
-    const int64_t partial_rows =
-        splits > 1 ? int64_t{splits} * problem.batch * problem.heads_kv * problem.seqlen_k() : 0;
-    const int64_t dk_offset = kAlignment + round_up(term_bytes, kAlignment);
-    const int64_t dv_offset = dk_offset + 4 * partial_rows * problem.dims.qk;
-    return {pitch, kAlignment, dk_offset, dv_offset, dv_offset + 4 * partial_rows * problem.dims.v};
+  static BackwardParts of(const Problem& problem, int splits, bool sums_dq, Workspace& workspace) {
+    const int64_t queries = int64_t{problem.batch} * problem.heads_q * padded_queries(problem);
+    const int64_t partial_rows = splits > 1 ? splits * key_rows(problem) : 0;
+    return {workspace.reserve<float>(queries * kRowTermCount),
+            workspace.reserve<float>(sums_dq ? queries * round_up(problem.dims.qk, kSumChannels) : 0),
+            workspace.reserve<float>(partial_rows * problem.dims.qk),
+            workspace.reserve<float>(partial_rows * problem.dims.v),
+            workspace.reserve<float>(problem.has_sinks ? queries : 0)};
   }
 
-  int* ticket_counters(const BackwardParams& params) const {
-    return reinterpret_cast<int*>(params.workspace);
-  }
-
-  // (batch, heads_q, RowTerm, query)
-  HeadTensor<float> terms(const BackwardParams& params) const {
-    return dense(params.workspace + terms_offset, params.problem.heads_q, kRowTermCount, term_pitch);
-  }
-
-  // (split * batch, heads_kv, key, channel), the split outermost
-  HeadTensor<float> dk_partials(const BackwardParams& params) const {
+  BackwardTensors in(const BackwardParams& params) const {
     const Problem& problem = params.problem;
-    return dense(params.workspace + dk_partials_offset, problem.heads_kv, problem.seqlen_k(),
-                 problem.dims.qk);
-  }
-  HeadTensor<float> dv_partials(const BackwardParams& params) const {
-    const Problem& problem = params.problem;
-    return dense(params.workspace + dv_partials_offset, problem.heads_kv, problem.seqlen_k(), problem.dims.v);
+    const auto dense = [&](Part part, int64_t heads, int64_t rows, int64_t width, int64_t token_stride) {
+      return HeadTensor<float>{part.in<float>(params.workspace),
+                               problem.packed ? token_stride : heads * rows * width, rows * width, width};
+    };
+    const auto of_keys = [&](const HalfTensor& rounded, Part part, int width) {
+      return GradientTensor{rounded, dense(part, problem.heads_kv, problem.seqlen_k(), width, width),
+                            key_rows(problem) * width, width};
+    };
+    const int queries = padded_queries(problem), width = problem.dims.qk,
+              sum_width = round_up(width, kSumChannels);
+    return {dense(terms, problem.heads_q, kRowTermCount, queries, 1),
+            dense(dq_sums, problem.heads_q, queries, sum_width, sum_width),
+            {params.dq, {}, 0, width},
+            of_keys(params.dk, dk_partials, width),
+            of_keys(params.dv, dv_partials, problem.dims.v)};
   }
 
  private:
-  static HeadTensor<float> dense(char* data, int64_t heads, int64_t rows, int64_t width) {
-    return {reinterpret_cast<float*>(data), heads * rows * width, rows * width, width};
+  static int64_t key_rows(const Problem& problem) {
+    return int64_t{problem.batch} * problem.heads_kv * problem.seqlen_k();
   }
 };
 

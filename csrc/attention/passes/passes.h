@@ -3,23 +3,29 @@
 
 #include <cuda_runtime_api.h>
 
-#include "attention/model/workspace.h"
-#include "common/status.h"
+#include "attention/plan/plan.h"
 
 namespace flash_ext::attention {
+
+// These fill a schedule's tables, in this order.
+Status place_packed_blocks(const Params& params, const Schedule& schedule, cudaStream_t stream);
+Status summarize_key_ranges(const Params& params, const Schedule& schedule, cudaStream_t stream);
+Status summarize_mask(const Params& params, const Schedule& schedule, cudaStream_t stream);
 
 // A kernel and not a memset, so that the launches on both sides of it can overlap their start-up.
 Status reset_ticket_counter(int* counter, cudaStream_t stream);
 
-// The result of forward when there are no keys at all.
-Status fill_empty_rows(const ForwardParams& params, cudaStream_t stream);
-
-// Writes each query's row terms and resets the ticket counters.
-Status prepare_backward(const BackwardParams& params, const BackwardWorkspace& workspace,
-                        cudaStream_t stream);
+// Writes each query's row terms, clears the sums of dQ and resets the ticket counters.
+Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
 
 // Adds the partial sums of dK and dV, in a fixed order, and rounds them.
-Status sum_partial_gradients(const BackwardParams& params, const BackwardWorkspace& workspace, int splits,
-                             cudaStream_t stream);
+Status sum_partial_gradients(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
+
+// Scales and rounds the sums of dQ.
+Status round_query_gradient(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
+
+// Both add in a fixed order, and need the row terms.
+Status make_sink_gradient(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
+Status make_bias_gradient(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
 
 }  // namespace flash_ext::attention

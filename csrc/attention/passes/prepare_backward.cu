@@ -7,7 +7,7 @@ namespace flash_ext::attention {
 namespace {
 
 constexpr int kLanesPerRow = 4;
-constexpr int kRowsPerBlock = 64;
+constexpr int kThreads = kLanesPerRow * kPassRows;
 constexpr int kChannelsPerLoad = 8;
 constexpr int kLoadsInFlight = 2;
 
@@ -44,53 +44,84 @@ FLASH_EXT_DEVICE float partial_dot(const uint16_t* a, const uint16_t* b, int wid
   return sum;
 }
 
+struct Outputs {
+  HeadTensor<float> terms, dq_sums;
+  float* sink_shares;
+  int* ticket_counters[BackwardPlan::kMaxLaunches];
+};
+
 template <DType kType>
-__global__ void __launch_bounds__(kLanesPerRow* kRowsPerBlock)
-    prepare_backward_kernel(BackwardParams params, HeadTensor<float> terms, int* ticket_counters) {
+__global__ void __launch_bounds__(kThreads)
+    prepare_backward_kernel(const __grid_constant__ BackwardParams params,
+                            const __grid_constant__ Schedule schedule,
+                            const __grid_constant__ Outputs outputs) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  if (blockIdx.x == 0 && threadIdx.x < BackwardWorkspace::kMaxLaunches) ticket_counters[threadIdx.x] = 0;
+  if (blockIdx.x == 0 && threadIdx.x < BackwardPlan::kMaxLaunches) {
+    if (int* const counter = outputs.ticket_counters[threadIdx.x]) *counter = 0;
+  }
 
   // Last rows first, so that the rows that the next kernel starts with are still in L2.
   const Problem& problem = params.problem;
   const unsigned block = gridDim.x - 1 - blockIdx.x;
-  const unsigned row_blocks = ceil_div(problem.seqlen_q(), kRowsPerBlock);
   const int head = block % problem.heads_q;
-  const int batch = block / problem.heads_q / row_blocks;
-  const int wanted_row = block / problem.heads_q % row_blocks * kRowsPerBlock + threadIdx.x / kLanesPerRow;
-  const int row = min_of(wanted_row, problem.seqlen_q() - 1);  // Spare lanes stay for the shuffles.
-  const int64_t index = row_index(problem, batch, head, row);
+  const BlockPlace place = schedule.place_of(block / problem.heads_q);
+  if (!place.exists()) return;
+  const int padded = padded_origin(problem, place.sequence, place.row_origin);
+  const int padded_rows = round_up(place.band.rows, kQueryAlignment);
+  const int wanted_row = place.first_row + threadIdx.x / kLanesPerRow;
+  const int row = min_of(wanted_row, place.band.rows - 1);  // Spare lanes stay for the shuffles.
+  const int64_t index = row_index(problem, place.row_origin, head, row);
   const RowStats stats = params.row_stats[index];
 
-  const uint16_t* dout = params.dout.at(batch, head, row);
-  float delta = partial_dot<kType>(dout, params.out.at(batch, head, row), problem.dims.v);
+  const uint16_t* dout = params.dout.at(place.row_origin, head, row);
+  float delta = partial_dot<kType>(dout, params.out.at(place.row_origin, head, row), problem.dims.v);
   if (params.out_residual.data != nullptr) {
-    delta += partial_dot<kType>(dout, params.out_residual.at(batch, head, row), problem.dims.v);
+    delta += partial_dot<kType>(dout, params.out_residual.at(place.row_origin, head, row), problem.dims.v);
   }
   delta = sum_across_row(delta);
-  if (threadIdx.x % kLanesPerRow != 0 || row != wanted_row) return;
-
-  const bool empty = stats.max == -INFINITY;
-  const bool shifted = !empty && is_huge(stats.max * params.scale.base2);
-  const float offset = shifted ? stats.log2_sum : stats.max * params.scale.base2 + stats.log2_sum;
   if (params.dlse != nullptr) delta -= params.dlse[index];
-  terms.at(batch, head, kOffset)[row] = empty ? INFINITY : offset;
-  terms.at(batch, head, kDelta)[row] = empty ? 0.f : delta;
-  terms.at(batch, head, kShift)[row] = shifted ? stats.max : 0.f;
+
+  if (outputs.dq_sums.data != nullptr) {
+    float4* const sums = reinterpret_cast<float4*>(outputs.dq_sums.at(padded, head, place.first_row));
+    const int pieces =
+        min_of(kPassRows, padded_rows - place.first_row) * static_cast<int>(outputs.dq_sums.row_stride) / 4;
+    for (int piece = threadIdx.x; piece < pieces; piece += kThreads) sums[piece] = {};
+  }
+
+  const bool empty = stats.max == -INFINITY || row != wanted_row;
+  const bool shifted = !empty && is_huge(stats.max * params.scale.base2);
+  // -0 shifts nothing, but tells a kernel that looks at one of the warp's 8 queries about the others.
+  const float no_shift = __any_sync(kWholeWarp, shifted) ? -0.f : 0.f;
+  if (threadIdx.x % kLanesPerRow != 0 || wanted_row >= padded_rows) return;
+  const float offset = shifted ? stats.log2_sum : stats.max * params.scale.base2 + stats.log2_sum;
+  outputs.terms.at(padded, head, kOffset)[wanted_row] = empty ? INFINITY : offset;
+  outputs.terms.at(padded, head, kDelta)[wanted_row] = empty ? 0.f : delta;
+  outputs.terms.at(padded, head, kShift)[wanted_row] = shifted ? stats.max : no_shift;
+
+  // A sink has no value, so its dP is 0.
+  if (outputs.sink_shares != nullptr && row == wanted_row) {
+    const Sinks& sinks = params.options.sinks;
+    const float score = sink_score(load_element(sinks.data, head, sinks.dtype), params.scale);
+    const float weight = fast_exp2((score - stats.max) * params.scale.base2 - stats.log2_sum);
+    const int64_t query = int64_t{place.row_origin} * (problem.packed ? 1 : problem.seqlen_q()) + row;
+    outputs.sink_shares[int64_t{head} * problem.batch * problem.seqlen_q() + query] =
+        empty ? 0.f : -weight * delta;
+  }
 }
 
 }  // namespace
 
-Status prepare_backward(const BackwardParams& params, const BackwardWorkspace& workspace,
-                        cudaStream_t stream) {
-  const Problem& problem = params.problem;
-  const unsigned blocks = problem.batch * problem.heads_q * ceil_div(problem.seqlen_q(), kRowsPerBlock);
-  const LaunchShape shape{blocks, kLanesPerRow * kRowsPerBlock};
-  const HeadTensor<float> terms = workspace.terms(params);
-  int* const counters = workspace.ticket_counters(params);
-  return problem.dtype == DType::kFloat16
-             ? launch<prepare_backward_kernel<DType::kFloat16>>(shape, stream, params, terms, counters)
-             : launch<prepare_backward_kernel<DType::kBFloat16>>(shape, stream, params, terms, counters);
+Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
+  const BackwardTensors tensors = plan.parts.in(params);
+  Outputs outputs{tensors.terms, tensors.dq_sums, plan.parts.sink_shares.in<float>(params.workspace)};
+  for (int index = 0; index < plan.launch_count; ++index) {
+    outputs.ticket_counters[index] = plan.launches[index].ticket_counter.in<int>(params.workspace);
+  }
+  return with_half_type(params.problem.dtype, [&](auto type) {
+    return launch<prepare_backward_kernel<type()>>({dim3(plan.passes.ctas), kThreads}, stream, params,
+                                                   plan.passes.schedule_in(params.workspace), outputs);
+  });
 }
 
 }  // namespace flash_ext::attention

@@ -38,9 +38,12 @@ constexpr Tiles turing_forward_tiles(HeadDims dims) {
   return {4, 16, 16, 1, 0, 1};
 }
 
-constexpr Tiles forward_tiles(Family family, HeadDims dims) {
+// In the general tier a warp takes 16 rows, which leaves registers for the options, and sm_80 shares the
+// kernels of sm_86.
+constexpr Tiles forward_tiles(Family family, HeadDims dims, Tier tier) {
+  const bool plain = tier == Tier::kPlain, roomy = family == Family::kSm80 && plain;
+  if (!plain && dims.qk <= 128) return {4, 16, 64, 1, 1, 2};
   if (family == Family::kSm75) return turing_forward_tiles(dims);
-  const bool roomy = family == Family::kSm80;
   if (dims.qk == 64) return {4, 32, 64, 2, 1, 2};
   if (dims.qk == 96) return {4, 32, 64, 1, 0, 2};
   if (dims.qk == 128) return roomy ? Tiles{4, 32, 64, 1, 0, 2} : Tiles{4, 32, 32, 1, 0, 2};
@@ -61,10 +64,11 @@ constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
   return gradients == Gradients::kValue ? Tiles{4, 16, 16, 1, 0, 1} : Tiles{2, 16, 16, 1, 0, 1};
 }
 
-constexpr Tiles backward_tiles(Family family, HeadDims dims, Gradients gradients) {
+constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradients gradients) {
+  const bool plain = tier == Tier::kPlain, roomy = family == Family::kSm80 && plain;
+  if (!plain && dims.qk <= 96) return {4, 16, 32, family == Family::kSm75 ? 1 : 2, 2, 2};
   if (family == Family::kSm75) return turing_backward_tiles(dims, gradients);
-  const bool roomy = family == Family::kSm80;
-  if (gradients == Gradients::kValue) return forward_tiles(family, dims);
+  if (gradients == Gradients::kValue) return forward_tiles(family, dims, tier);
   if (gradients == Gradients::kKeyAndValue) {
     if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
     if (dims.qk == 96) return {4, 16, 32, 2, 2, 2};

@@ -1,116 +1,97 @@
 #include "attention/plan/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
-
-#include "attention/instances/table.h"
 
 namespace flash_ext::attention {
 namespace {
 
-int64_t bytes_per_row(const Problem& problem) {
-  return int64_t{problem.dims.qk + problem.dims.v} * size_of(problem.dtype);
-}
-
 // Blocks of the band's rows, longest first. `streamed_bytes` is what all the items of one group read.
-LaunchPlan plan_blocks(const Problem& problem, const DeviceInfo& device, BlockShape shape, const Band& band,
-                       int members, int64_t streamed_bytes) {
+WorkOrder dense_order(const Problem& problem, const DeviceInfo& device, const Band& band, int block_rows,
+                      int members, int64_t streamed_bytes) {
   WorkOrder order{};
   order.groups = problem.batch * problem.heads_kv;
   order.heads_kv = problem.heads_kv;
   order.members = members;
-  order.blocks = ceil_div(band.rows, shape.rows);
+  order.blocks = ceil_div(band.rows, block_rows);
 
-  // Blocks line up with the end where rows are longest, so that the partly empty block is the cheapest.
-  const int padded_rows = round_up(band.rows, std::gcd(shape.rows, 64));
-  const auto length_of = [&](int row) { return band.seen_by(row).end - band.seen_by(row).begin; };
-  const bool last_is_longest = length_of(band.rows - 1) > length_of(0);
-  order.longest_block_row = last_is_longest ? padded_rows - shape.rows : 0;
-  order.row_step = last_is_longest ? -shape.rows : shape.rows;
+  // Blocks line up with the end where rows are longest, so that the partly empty block is the cheapest. The
+  // tables of a key range or a mask need them to line up with the start.
+  const bool has_tables = problem.has_key_range || problem.has_mask;
+  const int padded_rows = round_up(band.rows, has_tables ? block_rows : std::gcd(block_rows, 64));
+  const bool last_is_longest = band.last_row_is_longest();
+  order.longest_block_row = last_is_longest ? padded_rows - block_rows : 0;
+  order.row_step = last_is_longest ? -block_rows : block_rows;
 
-  const int ctas = shape.persistent ? std::min(order.size(), device.sm_count) : order.size();
-  const bool ragged = order.blocks > 1 && padded_rows % shape.rows != 0;
-  order.draws_tickets = order.size() > ctas && (!band.is_full() || ragged);
-
+  const bool uneven = !band.is_full() || has_tables;
+  order.draws_tickets = uneven || (order.blocks > 1 && padded_rows % block_rows != 0);
   order.groups_per_section = 1;
-  if (!band.is_full()) {
+  if (uneven && order.blocks > 0) {
     // With two items for each SM, a section's short blocks can even out its long ones.
     const int to_balance = ceil_div(2 * device.sm_count, order.members * order.blocks);
-    const int64_t to_fill_l2 = device.l2_bytes / 3 / streamed_bytes;
+    const int64_t to_fill_l2 = device.l2_bytes / 3 / std::max<int64_t>(streamed_bytes, 1);
     order.groups_per_section =
         static_cast<int>(std::min<int64_t>(order.groups, std::max<int64_t>(to_balance, to_fill_l2)));
   }
-  return {shape, order, ctas};
+  return order;
 }
 
-// Hopper's instructions exist on Hopper alone. The others run on every later GPU, through their PTX.
-bool can_run(const DeviceInfo& device, Family family) {
-  if (family == Family::kSm90) return device.capability == 90;
-  return device.capability >= arch_of(family) && device.smem_per_block >= shared_memory_limit(family);
+// The device sorts the blocks of packed sequences into slots, longest first. Runs of slots stand in for batch
+// entries: neighbouring slots mostly share a sequence, so a run's blocks of one head read the same data.
+WorkOrder packed_order(const Problem& problem, int rows, int block_rows, int members) {
+  constexpr int kRun = 16;
+  constexpr int kSectionWidth = 16;  // in items of one slot; wider sections balance better, and share less
+  const int sequences = problem.sequences + 2;
+  const int runs = ceil_div(rows / block_rows + std::min(sequences, rows), kRun);
+  // Sections must not span two runs, so that an unused run ends the work.
+  int heads = std::clamp(kSectionWidth / members, 1, problem.heads_kv);
+  while (problem.heads_kv % heads != 0) --heads;
+  return {runs * problem.heads_kv, problem.heads_kv, heads, members, kRun, 0, 1, true};
 }
 
-Status choose_family(const DeviceInfo& device, Family& chosen) {
-  constexpr Family kBestFirst[] = {Family::kSm90, Family::kSm80, Family::kSm86, Family::kSm75};
-  const char* const variable = std::getenv("FLASH_EXT_FORCE_ARCH");
-  const std::string forced = variable != nullptr ? variable : "";
-  std::string choices;
-  for (const Family family : kBestFirst) {
-    if (!can_run(device, family)) continue;
-    const std::string number = std::to_string(static_cast<int>(family));
-    if (forced.empty() || forced == number) {
-      chosen = family;
-      return {};
-    }
-    choices += (choices.empty() ? "" : ", ") + number;
+MaskTable mask_table(const Problem& problem, const Schedule& schedule) {
+  const auto [batch, head, query, key] = problem.mask_axes;
+  const bool queries = schedule.rows_are_queries;
+  return {nullptr, batch ? problem.batch : 1,
+          !head     ? 1
+          : queries ? problem.heads_q
+                    : problem.heads_kv,
+          (queries ? query : key) ? schedule.order.blocks : 1,
+          (queries ? key : query) ? ceil_div(schedule.band.cols, schedule.tile_cols) : 1};
+}
+
+// An item is a block of queries of one head, or one of the splits of a block of keys.
+LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockShape shape,
+                       bool rows_are_queries, int splits, Workspace& workspace) {
+  LaunchPlan plan{};
+  Schedule& schedule = plan.schedule;
+  schedule.rows_are_queries = rows_are_queries;
+  schedule.band = rows_are_queries ? problem.band : problem.band.transposed();
+  schedule.block_rows = shape.rows;
+  schedule.tile_cols = shape.cols;
+
+  const int members = rows_are_queries ? problem.group_size() : splits;
+  const int64_t streamed_bytes = int64_t{problem.dims.qk + problem.dims.v} * size_of(problem.dtype) *
+                                 schedule.band.cols * (rows_are_queries ? 1 : problem.group_size());
+  WorkOrder& order = schedule.order;
+  order = problem.packed ? packed_order(problem, schedule.band.rows, shape.rows, members)
+                         : dense_order(problem, device, schedule.band, shape.rows, members, streamed_bytes);
+  schedule.slots = order.groups / order.heads_kv * order.blocks;
+  plan.ctas = shape.persistent ? std::min(order.size(), device.sm_count) : order.size();
+  order.draws_tickets &= order.size() > plan.ctas;
+
+  if (order.draws_tickets) plan.ticket_counter = workspace.reserve<int>(1);
+  if (problem.packed) plan.places = workspace.reserve<BlockPlace>(schedule.slots);
+  if (problem.has_key_range) plan.ranges = workspace.reserve<BlockRanges>(schedule.slots);
+  if (problem.has_key_range && !rows_are_queries) {
+    const int64_t queries = int64_t{problem.batch} * problem.seqlen_q();
+    plan.hulls = workspace.reserve<Range>(ceil_div<int64_t>(queries, kQueriesPerHull));
   }
-  const std::string gpu = "sm_" + std::to_string(device.capability);
-  if (choices.empty())
-    return Status::error("the attention kernels need sm_75 or newer, and this GPU is " + gpu);
-  return Status::error("FLASH_EXT_FORCE_ARCH is '" + forced + "'; on this " + gpu +
-                       " GPU, unset it or use one of " + choices);
-}
-
-BlockShape backward_shape(const KernelId& kernel, Gradients gradients) {
-  if (kernel.family == Family::kSm90) return backward_tiles(kernel.dims, gradients);
-  return mma::backward_tiles(kernel.family, kernel.dims, gradients);
-}
-
-}  // namespace
-
-std::string KernelId::name() const {
-  const std::string v_width = dims.v == dims.qk ? "" : "_" + std::to_string(dims.v);
-  return "hdim" + std::to_string(dims.qk) + v_width + "_" + name_of(dtype) + "_sm" +
-         std::to_string(static_cast<int>(family));
-}
-
-Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId& kernel) {
-  Family family{};
-  FLASH_EXT_RETURN_IF_ERROR(choose_family(device, family));
-  if (size_of(problem.dtype) != 2) {
-    return Status::error(std::string("the attention kernels take fp16 or bf16, not ") +
-                         name_of(problem.dtype));
+  if (problem.has_mask) {
+    schedule.mask = mask_table(problem, schedule);
+    plan.mask = workspace.reserve<int>(schedule.mask.records() * schedule.mask.record_size());
   }
-  if (family == Family::kSm75 && problem.dtype == DType::kBFloat16) {
-    return Status::error("sm_75 has no bf16 tensor cores; use fp16 (torch.float16) for attention");
-  }
-  for (const HeadDims dims : kKernelHeadDims) {
-    if (!problem.dims.fits_in(dims)) continue;
-    kernel = {family, problem.dtype, dims};
-    return {};
-  }
-  return Status::error("no attention kernel holds head dims " + std::to_string(problem.dims.qk) + " and " +
-                       std::to_string(problem.dims.v) + "; the limit is 256");
-}
-
-LaunchPlan plan_query_blocks(const Problem& problem, const DeviceInfo& device, BlockShape shape) {
-  return plan_blocks(problem, device, shape, problem.band, problem.group_size(),
-                     problem.seqlen_k() * bytes_per_row(problem));
-}
-
-LaunchPlan plan_key_blocks(const Problem& problem, const DeviceInfo& device, BlockShape shape, int splits) {
-  return plan_blocks(problem, device, shape, problem.band.transposed(), splits,
-                     bytes_per_row(problem) * problem.seqlen_q() * problem.group_size());
+  return plan;
 }
 
 // Few keys or few KV heads give too few key blocks to keep the SMs busy. Splitting their queries helps, at
@@ -119,6 +100,7 @@ int choose_splits(const Problem& problem, const DeviceInfo& device, BlockShape s
   constexpr int kMaxWaves = 4;
   constexpr int kOverheadSteps = 8;  // what a split's partial sums cost, counted in steps
   const int64_t items = int64_t{problem.batch} * problem.heads_kv * ceil_div(problem.seqlen_k(), shape.rows);
+  if (items == 0) return 1;
   const Band band = problem.band.transposed();
   const int64_t longest_steps =
       int64_t{problem.group_size()} *
@@ -137,31 +119,76 @@ int choose_splits(const Problem& problem, const DeviceInfo& device, BlockShape s
   return best;
 }
 
-LaunchPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
-  if (kernel.family == Family::kSm90) return plan_query_blocks(problem, device, forward_tiles(kernel.dims));
-  return plan_query_blocks(problem, device, mma::forward_tiles(kernel.family, kernel.dims));
+// Five products in place of seven, but dQ has to be cleared, summed in fp32 and rounded, in an order that
+// varies. That pays when a query sees enough keys.
+bool should_sum_dq(const Problem& problem, const KernelId& kernel) {
+  constexpr int kMinKeys = 1024;
+  if (kernel.family != Family::kSm90 || !can_sum_dq(kernel.dims) || problem.deterministic) {
+    return false;
+  }
+  const Range seen = problem.band.seen_by(problem.seqlen_q() / 2);
+  const int keys = std::min(seen.end - seen.begin,
+                            problem.seqlen_k() / (problem.packed ? std::max(problem.sequences, 1) : 1));
+  // The general tier's work on each score outweighs the passes sooner.
+  return keys >= (problem.tier == Tier::kGeneral ? kMinKeys / 4 : kMinKeys);
+}
+
+}  // namespace
+
+Schedule LaunchPlan::schedule_in(char* workspace) const {
+  Schedule placed = schedule;
+  placed.ticket_counter = ticket_counter.in<int>(workspace);
+  placed.places = places.in<BlockPlace>(workspace);
+  placed.ranges = ranges.in<BlockRanges>(workspace);
+  placed.hulls = hulls.in<Range>(workspace);
+  placed.mask.data = mask.in<int>(workspace);
+  return placed;
+}
+
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape) {
+  ForwardPlan plan{};
+  plan.launch = plan_launch(problem, device, shape, true, 1, plan.workspace);
+  return plan;
+}
+
+BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
+                           std::initializer_list<BackwardLaunch> launches) {
+  const BackwardLaunch& last = *(launches.end() - 1);
+  BackwardPlan plan{};
+  plan.splits = last.gradients == Gradients::kQuery ? 1 : choose_splits(problem, device, last.shape);
+  plan.parts = BackwardParts::of(problem, plan.splits, last.gradients == Gradients::kAll, plan.workspace);
+  for (const auto& [gradients, shape] : launches) {
+    plan.launches[plan.launch_count++] = {
+        plan_launch(problem, device, shape, gradients == Gradients::kQuery, plan.splits, plan.workspace),
+        gradients};
+  }
+  Problem every_query = problem;
+  every_query.has_key_range = every_query.has_mask = false;
+  plan.passes = plan_launch(every_query, device, BlockShape(kPassRows), true, 1, plan.workspace);
+  return plan;
+}
+
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
+  if (kernel.family == Family::kSm90)
+    return plan_forward(problem, device, forward_tiles(kernel.dims, problem.tier));
+  return plan_forward(problem, device, mma::forward_tiles(kernel.family, kernel.dims, problem.tier));
 }
 
 BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
-  const bool together = kernel.family == Family::kSm90
-                            ? makes_dk_and_dv_together(kernel.dims)
-                            : mma::makes_dk_and_dv_together(kernel.family, kernel.dims);
-  const Gradients key_gradients = together ? Gradients::kKeyAndValue : Gradients::kKey;
-
-  BackwardPlan plan{};
-  plan.splits = choose_splits(problem, device, backward_shape(kernel, key_gradients));
-  plan.workspace = BackwardWorkspace::of(problem, plan.splits);
-  const auto add_launch = [&](Gradients gradients) {
-    const BlockShape shape = backward_shape(kernel, gradients);
-    plan.launches[plan.launch_count++] = {gradients == Gradients::kQuery
-                                              ? plan_query_blocks(problem, device, shape)
-                                              : plan_key_blocks(problem, device, shape, plan.splits),
-                                          gradients};
+  const bool hopper = kernel.family == Family::kSm90;
+  const auto plan = [&](auto... gradients) {
+    const auto shape_for = [&](Gradients made) -> BlockShape {
+      if (hopper) return backward_tiles(kernel.dims, problem.tier, made);
+      return mma::backward_tiles(kernel.family, kernel.dims, problem.tier, made);
+    };
+    return plan_backward(problem, device, {BackwardLaunch{gradients, shape_for(gradients)}...});
   };
-  add_launch(Gradients::kQuery);
-  add_launch(key_gradients);
-  if (!together) add_launch(Gradients::kValue);
-  return plan;
+  if (should_sum_dq(problem, kernel)) return plan(Gradients::kAll);
+  if (hopper ? makes_dk_and_dv_together(kernel.dims)
+             : mma::makes_dk_and_dv_together(kernel.family, kernel.dims)) {
+    return plan(Gradients::kQuery, Gradients::kKeyAndValue);
+  }
+  return plan(Gradients::kQuery, Gradients::kKey, Gradients::kValue);
 }
 
 }  // namespace flash_ext::attention

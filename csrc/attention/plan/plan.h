@@ -4,8 +4,7 @@
 #include <array>
 #include <string>
 
-#include "attention/model/problem.h"
-#include "attention/model/work_order.h"
+#include "attention/model/schedule.h"
 #include "attention/model/workspace.h"
 #include "attention/plan/family.h"
 #include "attention/plan/mma_tiles.h"
@@ -31,43 +30,62 @@ struct KernelId {
 
 // What planning needs of a kernel's tiles, in any family.
 struct BlockShape {
-  int rows = 0;
-  int cols = 0;
-  bool persistent = false;  // a CTA takes one block after another
+  int rows;
+  int cols;
+  bool persistent;  // a CTA takes one block after another
 
-  BlockShape() = default;
   BlockShape(const Tiles& tiles) : rows(tiles.rows()), cols(tiles.cols), persistent(true) {}
-  BlockShape(const mma::Tiles& tiles) : rows(tiles.rows()), cols(tiles.cols) {}
+  BlockShape(const mma::Tiles& tiles) : rows(tiles.rows()), cols(tiles.cols), persistent(false) {}
+  explicit BlockShape(int height) : rows(height), cols(height), persistent(false) {}
 };
 
 struct LaunchPlan {
-  BlockShape shape;
-  WorkOrder order;
+  Schedule schedule;  // but for its pointers
   int ctas;
+  Part ticket_counter, places, ranges, hulls, mask;
+
+  Schedule schedule_in(char* workspace) const;
+};
+
+struct ForwardPlan {
+  LaunchPlan launch;
+  Workspace workspace;
 };
 
 struct BackwardLaunchPlan : LaunchPlan {
   Gradients gradients;
 };
 
+// The height of the blocks in which the passes around backward's main launches take the queries.
+inline constexpr int kPassRows = 64;
+
 struct BackwardPlan {
-  std::array<BackwardLaunchPlan, BackwardWorkspace::kMaxLaunches> launches;
+  static constexpr int kMaxLaunches = 3;
+
+  std::array<BackwardLaunchPlan, kMaxLaunches> launches;
   int launch_count;
+  LaunchPlan passes;
   int splits;  // CTAs that share one key block's queries
-  BackwardWorkspace workspace;
+  BackwardParts parts;
+  Workspace workspace;
 };
 
 // The narrowest kernel that holds the problem, or why there is none. The GPU decides the family, unless
 // FLASH_EXT_FORCE_ARCH names another that it can run.
 Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId& kernel);
 
-// The problem must have no size of 0.
-LaunchPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
+// The problem must have queries.
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
 BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
 
-// The parts of those plans, for any tiles.
-LaunchPlan plan_query_blocks(const Problem& problem, const DeviceInfo& device, BlockShape shape);
-LaunchPlan plan_key_blocks(const Problem& problem, const DeviceInfo& device, BlockShape shape, int splits);
-int choose_splits(const Problem& problem, const DeviceInfo& device, BlockShape shape);
+// The same for any tiles and launches.
+struct BackwardLaunch {
+  Gradients gradients;
+  BlockShape shape;
+};
+
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape);
+BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
+                           std::initializer_list<BackwardLaunch> launches);
 
 }  // namespace flash_ext::attention

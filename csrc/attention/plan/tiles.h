@@ -1,15 +1,15 @@
 // The tile shapes of each kernel, as pure functions of the head dims.
 #pragma once
 
-#include "attention/model/head_dims.h"
+#include "attention/model/problem.h"
 
 namespace flash_ext::attention {
 
 // Which gradients one launch of the backward kernel makes.
-enum class Gradients { kQuery, kKey, kValue, kKeyAndValue };
+enum class Gradients { kQuery, kKey, kValue, kKeyAndValue, kAll };
 
 constexpr const char* name_of(Gradients gradients) {
-  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv"};
+  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv", "dq, dk, dv"};
   return kNames[static_cast<int>(gradients)];
 }
 
@@ -22,36 +22,42 @@ struct Tiles {
   int qk_stages;   // for the streamed K, or Q
   int v_stages;    // for the streamed V, or dO
   bool rows_in_registers;
+  int mode = 0;
 
   constexpr int rows() const { return consumers * 64; }
 };
 
-constexpr Tiles forward_tiles(HeadDims dims) {
+constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
   if (dims.qk == 64) return {3, 128, 3, 4, 4, false};
-  if (dims.qk == 96) return {2, 160, 2, 3, 2, false};
+  if (dims.qk == 96) return {3, 96, 2, 4, 4, false};
   if (dims.qk == 128) return {2, 128, 1, 3, 3, true};
   if (dims.v == 128) return {2, 128, 1, 2, 2, false};
-  if (dims.qk == 192) return {2, 112, 1, 2, 2, false};
-  return {2, 80, 1, 2, 2, false};
+  if (dims.qk == 192) return {2, tier == Tier::kPlain ? 112 : 96, 1, 2, 2, false};
+  return {2, tier == Tier::kPlain ? 80 : 64, 1, 2, 2, false};
 }
 
 // Past this width a thread has no room for its share of both dK and dV.
 constexpr bool makes_dk_and_dv_together(HeadDims dims) { return dims.qk + dims.v <= 320; }
 
-constexpr Tiles backward_tiles(HeadDims dims, Gradients gradients) {
+// Whether one launch can make dQ as well. Its tile of dQ has to be two blocks of 64 x 64.
+constexpr bool can_sum_dq(HeadDims dims) { return dims.qk == 64 || dims.qk == 128; }
+
+constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
+  const bool plain = tier == Tier::kPlain;
+  if (gradients == Gradients::kAll) {
+    return dims.qk == 64 ? Tiles{2, 128, 2, 3, 2, false} : Tiles{2, 64, 1, 3, 3, false};
+  }
   if (gradients == Gradients::kKeyAndValue) {
-    if (dims.qk == 64) return {2, 128, 2, 4, 4, false};
-    if (dims.qk == 96) return {2, 96, 2, 3, 3, false};
+    if (dims.qk == 64) return plain ? Tiles{3, 64, 2, 6, 6, false} : Tiles{2, 96, 2, 4, 4, false};
+    if (dims.qk == 96) return {2, plain ? 96 : 64, 2, 3, 3, false};
     if (dims.qk == 128) return {2, 64, 1, 4, 4, false};
-    return {2, 48, 1, 4, 4, false};
+    return {2, plain ? 48 : 32, 1, 4, 4, false};
   }
-  if (gradients == Gradients::kValue) {
-    return dims.qk == 192 ? Tiles{2, 96, 1, 2, 2, false} : Tiles{2, 64, 1, 2, 3, false};
-  }
-  if (dims.qk == 64) return {2, 128, 2, 4, 4, true};
-  if (dims.qk == 96) return {2, 128, 1, 4, 3, false};
-  if (dims.qk == 128) return {2, 128, 1, 3, 2, false};
-  if (dims.v == 128) return {2, 80, 1, 3, 2, false};
+  if (gradients == Gradients::kValue) return {2, dims.qk == 192 ? 96 : plain ? 80 : 64, 1, 2, 2, false};
+  if (dims.qk == 64) return {3, plain ? 96 : 64, 2, 4, 4, false};
+  if (dims.qk == 96) return {2, plain ? 128 : 96, 1, 4, 3, false};
+  if (dims.qk == 128) return {2, plain ? 128 : 96, 1, 3, 2, false};
+  if (dims.v == 128) return {2, 64, 1, 4, 3, false};
   if (dims.qk == 192) return {2, 64, 1, 3, 2, false};
   return {2, 48, 1, 2, 2, false};
 }

@@ -7,36 +7,39 @@
 //
 // The steps run on across blocks: a block's first product goes out with the last one of the block before,
 // so the tensor cores do not drain in between.
+//
+// The general tier has a far longer softmax. It does one thing after another, and its consumers cover for
+// each other.
 #pragma once
 
 #include "attention/model/params.h"
 #include "attention/plan/tiles.h"
 #include "attention/sm90/roles.cuh"
 #include "attention/sm90/tma.cuh"
-#include "attention/tile/mask.cuh"
-#include "attention/tile/softmax.cuh"
+#include "attention/tile/dropout.cuh"
+#include "attention/tile/logits.cuh"
 #include "attention/tile/store.cuh"
 
 namespace flash_ext::attention::sm90 {
 
 struct ForwardArgs {
   CUtensorMap q, k, v;
+  RowAxis queries, keys;
   ForwardParams params;
-  WorkOrder order;
+  Schedule schedule;
 };
 
-// A consumer's share of a work item. The producer hands it over together with the queries.
+// A consumer's share of a block. The producer hands it over together with the queries.
 struct alignas(16) ForwardTask {
-  int batch;
-  int head;
-  int first_row;
-  int tiles;          // to compute; 0 says that the work is over
+  int block;          // in the ring of blocks
+  int tiles;          // to compute; negative says that the work is over
   int skipped_tiles;  // come before those, and only other consumers' queries see them
-  int first_col;      // of the first tile to compute
+  int position;       // of the first tile to compute
   Range clear;        // keys that need no mask
+  Range seen;         // by any of the queries
 };
 
-// Config gives kType, kDims and kTiles.
+// Config gives kType, kDims, kTier and kTiles.
 template <class Config>
 struct ForwardShared {
   static constexpr Tiles kTiles = Config::kTiles;
@@ -47,6 +50,7 @@ struct ForwardShared {
   QTile q[kTiles.consumers][kTiles.row_stages];
   KTile k[kTiles.qk_stages];
   VTile v[kTiles.v_stages];
+  BlockRing blocks;
   ForwardTask tasks[kTiles.consumers][kTiles.row_stages];
   RingBarriers<kTiles.row_stages> q_ring[kTiles.consumers];
   RingBarriers<kTiles.qk_stages> k_ring;
@@ -64,6 +68,7 @@ struct ForwardProducer {
   using Shared = ForwardShared<Config>;
   static constexpr int kConsumers = Config::kTiles.consumers;
   static constexpr int kCols = Config::kTiles.cols;
+  static constexpr bool kPlain = Config::kTier == Tier::kPlain;
 
   const ForwardArgs& args;
   Shared& shared;
@@ -71,33 +76,34 @@ struct ForwardProducer {
   RingWriter<Config::kTiles.qk_stages> k_writer;
   RingWriter<Config::kTiles.v_stages> v_writer;
 
-  // V runs one tile behind K, across items too, because that is the order in which consumers free them.
-  FLASH_EXT_DEVICE void run() {
-    const Problem& problem = args.params.problem;
-    TileAddress behind{};
-    for (int index = blockIdx.x; index < args.order.size();
-         index = next_item_index(index, args.order, args.params.ticket_counter)) {
-      const WorkItem item = args.order[index];
-      const TileAddress queries{item.batch, item.kv_head * args.order.members + item.member, item.first_row};
-      TileSpan span =
-          problem.band.tiles_for({item.first_row, item.first_row + kConsumers * kWarpgroupRows}, kCols);
-      span.count = max_of(span.count, 1);  // Queries that see nothing get their zeros from a masked tile.
-      TileAddress keys{item.batch, item.kv_head, span.origin + (span.count - 1) * kCols};
+  TileAddress behind;  // V runs one tile behind K, across blocks too, as the consumers free them
+  bool owes_values = false;
 
-      if constexpr (Config::kTiles.row_stages == 1) prefetch_queries(queries);
-      load_keys(keys);
-      if (index != blockIdx.x) load_values(behind);
-      hand_over(queries, span);
-      behind = keys;
-      while (behind.row > span.origin) {
-        keys.row -= kCols;
-        load_keys(keys);
-        load_values(behind);
-        behind = keys;
-      }
-    }
-    load_values(behind);
+  FLASH_EXT_DEVICE void run() {
+    for_each_block<Config>(args.schedule, shared.blocks, [&](Block& block, int slot) {
+      // In the plain tier, queries that see nothing get their zeros from a masked tile.
+      if constexpr (kPlain) block.span.count = max_of(block.span.count, 1);
+      if constexpr (Config::kTiles.row_stages == 1) prefetch_queries(block);
+      int position = block.span.last(kCols);
+      stream(block, position);
+      hand_over(block, slot);
+      for (position -= kCols; position >= block.span.origin; position -= kCols) stream(block, position);
+    });
+    if (owes_values) load_values(behind);
     dismiss_consumers();
+  }
+
+  FLASH_EXT_DEVICE void stream(const Block& block, int position) {
+    const bool has_tile = kPlain || position >= block.span.origin;
+    TileAddress keys{};
+    if (has_tile) {
+      const int col = block.tile_at<Config::kTier, kCols>(position).col;
+      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, col);
+      load_keys(keys);
+    }
+    if (owes_values) load_values(behind);
+    behind = keys;
+    owes_values = has_tile;
   }
 
   FLASH_EXT_DEVICE void load_keys(TileAddress from) {
@@ -112,26 +118,32 @@ struct ForwardProducer {
     v_writer.advance();
   }
 
-  FLASH_EXT_DEVICE void prefetch_queries(TileAddress queries) const {
+  FLASH_EXT_DEVICE TileAddress queries_of(const Block& block, int consumer) const {
+    return args.queries.address(block.row_origin, block.band.rows, args.schedule.query_head(block),
+                                rows_of(block, consumer).begin);
+  }
+
+  FLASH_EXT_DEVICE void prefetch_queries(const Block& block) const {
 #pragma unroll 1
-    for (int consumer = 0; consumer < kConsumers; ++consumer, queries.row += kWarpgroupRows) {
-      prefetch<typename Shared::QTile>(args.q, queries);
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      prefetch<typename Shared::QTile>(args.q, queries_of(block, consumer));
     }
   }
 
-  FLASH_EXT_DEVICE void hand_over(TileAddress queries, TileSpan span) {
-    const Band& band = args.params.problem.band;
+  FLASH_EXT_DEVICE void hand_over(const Block& block, int slot) {
 #pragma unroll 1
-    for (int consumer = 0; consumer < kConsumers; ++consumer, queries.row += kWarpgroupRows) {
-      const Range rows{queries.row, queries.row + kWarpgroupRows};
-      const int tiles = ceil_div(max_of(band.seen_by_any(rows).end - span.origin, 1), kCols);
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      const Range rows = rows_of(block, consumer), seen = block.seen_by_any(rows);
+      TileSpan own = block.span;
+      if constexpr (kPlain) own.count = min_of(ceil_div(max_of(seen.end - own.origin, 1), kCols), own.count);
+      const ForwardTask task{
+          slot, own.count, block.span.count - own.count, own.last(kCols), block.seen_by_all(rows), seen};
+      const TileAddress from = queries_of(block, consumer);
+
       auto& ring = shared.q_ring[consumer];
       q_writer.acquire(ring);
-      shared.tasks[consumer][q_writer.stage] = {queries.batch,         queries.head,
-                                                queries.row,           tiles,
-                                                span.count - tiles,    span.origin + (tiles - 1) * kCols,
-                                                band.seen_by_all(rows)};
-      load(shared.q[consumer][q_writer.stage], args.q, queries, q_writer.expect(ring, Shared::QTile::kBytes));
+      shared.tasks[consumer][q_writer.stage] = task;
+      load(shared.q[consumer][q_writer.stage], args.q, from, q_writer.expect(ring, Shared::QTile::kBytes));
     }
     q_writer.advance();
   }
@@ -139,7 +151,7 @@ struct ForwardProducer {
   FLASH_EXT_DEVICE void dismiss_consumers() {
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       q_writer.acquire(shared.q_ring[consumer]);
-      shared.tasks[consumer][q_writer.stage].tiles = 0;
+      shared.tasks[consumer][q_writer.stage].tiles = -1;
       q_writer.expect(shared.q_ring[consumer], 0);
     }
   }
@@ -149,38 +161,82 @@ template <class Config>
 struct ForwardConsumer {
   static constexpr DType kType = Config::kType;
   static constexpr int kCols = Config::kTiles.cols;
+  static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
 
   const ForwardArgs& args;
   ForwardShared<Config>& shared;
   const int consumer;
-  const Turns<Config::kTiles.consumers> turns{consumer};
+  const Turns<Config::kTiles.consumers, (Config::kTier == Tier::kPlain) != bool(Config::kTiles.mode & 1)>
+      turns{consumer};
   RingReader<Config::kTiles.row_stages> q_reader;
   RingReader<Config::kTiles.qk_stages> k_reader;
   RingReader<Config::kTiles.v_stages> v_reader;
 
-  ForwardTask task;  // `tiles` and `first_col` count down
+  ForwardTask task;  // `tiles` and `position` count down
   RegisterOperand<kType, Config::kDims.qk> queries;
   RegisterOperand<kType, kCols> weights;  // P of the tile before
   Accumulator<Config::kDims.v> out;
   OnlineSoftmax<2> softmax;
 
   FLASH_EXT_DEVICE void run() {
+    if constexpr (kPlain) {
+      run_overlapped();
+    } else {
+      run_in_order();
+    }
+  }
+
+  FLASH_EXT_DEVICE void run_overlapped() {
     take_task();
     while (task.tiles > 0) {
-      skip_tiles();
+#pragma unroll 1
+      for (int tile = 0; tile < task.skipped_tiles; ++tile) skip_step();
       fill_step();
       while (true) {
         while (task.tiles > 0) inner_step();
-        const TileAddress finished{task.batch, task.head, task.first_row};
+        const int finished = task.block;
         take_task();
-        if (task.tiles == 0 || task.skipped_tiles > 0) {
+        if (task.tiles < 0 || task.skipped_tiles > 0) {
           drain_step(finished);
           break;
         }
         crossing_step(finished);
       }
     }
+  }
+
+  FLASH_EXT_DEVICE void run_in_order() {
+    for (take_task(); task.tiles >= 0; take_task()) {
+      out.clear();
+      softmax.clear();
+      for (; task.tiles > 0; --task.tiles, task.position -= kCols) {
+        const Tile tile = shared.blocks[task.block].template tile_at<Config::kTier, kCols>(task.position);
+        if (task.seen.overlaps({tile.col, tile.col + kCols})) {
+          whole_step(own(tile));
+        } else {
+          skip_step();
+        }
+      }
+      if constexpr (!kQueriesInRegisters) {
+        finish_shared_accesses();
+        q_reader.release(shared.q_ring[consumer]);
+      }
+      store(softmax, task.block);
+    }
+  }
+
+  FLASH_EXT_DEVICE void whole_step(const ScoreTile<true>& tile) {
+    Accumulator<kCols> scores;
+    start_scores(scores);
+    wait_for<0>(scores);
+    turns.pass();
+    k_reader.release(shared.k_ring);
+    apply_options<Config::kTier>(scores, tile);
+    softmax.update(scores, args.params.scale.base2).apply(out);
+    pack_weights<Config::kTier>(weights, scores, tile);
+    start_output();
+    finish_output();
   }
 
   // A task's first tile, when no product is pending.
@@ -201,14 +257,20 @@ struct ForwardConsumer {
     turns.pass();
     finish_scores<1>(scores);
     const auto correction = softmax.update(scores, args.params.scale.base2);
-    finish_before_waiting(scores, v_reader, shared.v_ring);
+    if constexpr (Config::kTiles.mode & 4) finish_before_waiting(scores, v_reader, shared.v_ring);
     finish_output();
+    if constexpr (Config::kTiles.mode & 2) {
+      weights.pack(scores);
+      if (__any_sync(kWholeWarp, correction.of_row[0] != 1.f || correction.of_row[1] != 1.f))
+        correction.apply(out);
+      return;
+    }
     correction.apply(out);
     weights.pack(scores);
   }
 
   // A task's first tile, under the last product of the task before.
-  FLASH_EXT_DEVICE void crossing_step(TileAddress finished) {
+  FLASH_EXT_DEVICE void crossing_step(int finished) {
     Accumulator<kCols> scores;
     start_scores(scores);
     start_output();
@@ -216,7 +278,7 @@ struct ForwardConsumer {
     finish_scores<1>(scores);
     auto finished_softmax = softmax;
     softmax.start(scores, args.params.scale.base2);
-    finish_before_waiting(scores, v_reader, shared.v_ring);
+    if constexpr (Config::kTiles.mode & 8) finish_before_waiting(scores, v_reader, shared.v_ring);
     finish_output();
     weights.pack(scores);
     pin(weights);
@@ -225,23 +287,20 @@ struct ForwardConsumer {
   }
 
   // A task's last product, when no tile follows at once.
-  FLASH_EXT_DEVICE void drain_step(TileAddress finished) {
+  FLASH_EXT_DEVICE void drain_step(int finished) {
     start_output();
     finish_output();
     store(softmax, finished);
   }
 
-  // Keeps the rings and the turns moving for the consumers that do need these tiles.
-  FLASH_EXT_DEVICE void skip_tiles() {
-#pragma unroll 1
-    for (int tile = 0; tile < task.skipped_tiles; ++tile) {
-      turns.wait();
-      turns.pass();
-      k_reader.wait(shared.k_ring);
-      k_reader.release(shared.k_ring);
-      v_reader.wait(shared.v_ring);
-      v_reader.release(shared.v_ring);
-    }
+  // Keeps the rings and the turns moving for the consumers that do need this tile.
+  FLASH_EXT_DEVICE void skip_step() {
+    turns.wait();
+    turns.pass();
+    k_reader.wait(shared.k_ring);
+    k_reader.release(shared.k_ring);
+    v_reader.wait(shared.v_ring);
+    v_reader.release(shared.v_ring);
   }
 
   FLASH_EXT_DEVICE void take_task() {
@@ -249,6 +308,7 @@ struct ForwardConsumer {
     task = shared.tasks[consumer][q_reader.stage];
     if constexpr (kQueriesInRegisters) {
       shared.q[consumer][q_reader.stage].read(queries, row_of_warp());
+      finish_shared_accesses();
       q_reader.release(shared.q_ring[consumer]);
     }
   }
@@ -268,8 +328,8 @@ struct ForwardConsumer {
     wait_for<kNewerProducts>(scores);
     k_reader.release(shared.k_ring);
     if (--task.tiles == 0 && !kQueriesInRegisters) q_reader.release(shared.q_ring[consumer]);
-    mask_scores(scores, args.params.problem.band, task.clear, task.first_row + row_of_warp(), task.first_col);
-    task.first_col -= kCols;
+    mask_by_ranges(scores, own({task.position}));
+    task.position -= kCols;
   }
 
   FLASH_EXT_DEVICE void start_output() {
@@ -282,16 +342,29 @@ struct ForwardConsumer {
     v_reader.release(shared.v_ring);
   }
 
-  FLASH_EXT_DEVICE void store(OnlineSoftmax<2>& rows, TileAddress to) {
-    store_forward_results<kType>(out, rows, args.params, to.batch, to.head, to.row + row_of_warp());
+  FLASH_EXT_DEVICE int warp_row(const Block& block) const {
+    return rows_of(block, consumer).begin + row_of_warp();
+  }
+
+  FLASH_EXT_DEVICE ScoreTile<true> own(Tile tile) const {
+    const Block& block = shared.blocks[task.block];
+    return {tile, args.params.options, block, args.schedule.query_head(block), warp_row(block), task.clear};
+  }
+
+  FLASH_EXT_DEVICE void store(OnlineSoftmax<2>& rows, int slot) {
+    const Block& block = shared.blocks[slot];
+    store_forward_results<kType>(out, rows, args.params, block, args.schedule.query_head(block),
+                                 warp_row(block));
   }
 };
 
 template <class Config>
-__global__ void __launch_bounds__(threads_for(Config::kTiles.consumers), 1)
+using ForwardRoles = Roles<Config::kTiles.consumers, ForwardProducer<Config>, ForwardConsumer<Config>>;
+
+template <class Config>
+__global__ void __launch_bounds__(ForwardRoles<Config>::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
-  run_roles<Config::kTiles.consumers, ForwardShared<Config>, ForwardProducer<Config>,
-            ForwardConsumer<Config>>(args);
+  ForwardRoles<Config>::template run<ForwardShared<Config>>(args);
 }
 
 }  // namespace flash_ext::attention::sm90

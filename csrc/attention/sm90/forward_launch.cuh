@@ -1,44 +1,46 @@
 // The host side of the Hopper forward kernel.
 #pragma once
 
-#include "attention/passes/passes.h"
 #include "attention/registry.h"
 #include "attention/sm90/forward.cuh"
 
 namespace flash_ext::attention::sm90 {
 
-template <DType kElementType, int kQkWidth, int kVWidth>
+template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier>
 struct ForwardConfig {
   static constexpr DType kType = kElementType;
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
-  static constexpr Tiles kTiles = forward_tiles(kDims);
+  static constexpr Tier kTier = kKernelTier;
+  static constexpr Tiles kTiles = forward_tiles(kDims, kTier);
 };
 
 template <class Config>
-Status launch_forward(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
+Status launch_output(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
   using Shared = ForwardShared<Config>;
   const Problem& problem = params.problem;
-  const Extents queries{problem.batch, problem.heads_q, problem.seqlen_q(), problem.dims.qk};
-  const Extents keys{problem.batch, problem.heads_kv, problem.seqlen_k(), problem.dims.qk};
-  const Extents values{problem.batch, problem.heads_kv, problem.seqlen_k(), problem.dims.v};
+  const RowAxis queries = row_axis(problem, problem.seqlen_q()), keys = row_axis(problem, problem.seqlen_k());
+  ForwardArgs args{{}, {}, {}, queries, keys, params, plan.schedule_in(params.workspace)};
+  FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, queries, problem.heads_q, problem.dims.qk,
+                                     box_of<typename Shared::QTile>()));
+  FLASH_EXT_RETURN_IF_ERROR(describe(args.k, params.k, problem, keys, problem.heads_kv, problem.dims.qk,
+                                     box_of<typename Shared::KTile>()));
+  FLASH_EXT_RETURN_IF_ERROR(describe(args.v, params.v, problem, keys, problem.heads_kv, problem.dims.v,
+                                     box_of<typename Shared::VTile>()));
+  return launch<forward_kernel<Config>>({dim3(plan.ctas), ForwardRoles<Config>::kThreads, sizeof(Shared)},
+                                        stream, args);
+}
 
-  ForwardArgs args;
-  FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, queries, box_of<typename Shared::QTile>()));
-  FLASH_EXT_RETURN_IF_ERROR(describe(args.k, params.k, keys, box_of<typename Shared::KTile>()));
-  FLASH_EXT_RETURN_IF_ERROR(describe(args.v, params.v, values, box_of<typename Shared::VTile>()));
-  args.params = params;
-  args.order = plan.order;
-
-  if (plan.order.draws_tickets)
-    FLASH_EXT_RETURN_IF_ERROR(reset_ticket_counter(params.ticket_counter, stream));
-  const LaunchShape shape{dim3(plan.ctas), threads_for(Config::kTiles.consumers), sizeof(Shared)};
-  return launch<forward_kernel<Config>>(shape, stream, args);
+template <DType kType, int kQkWidth, int kVWidth>
+Status launch_forward(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
+  return with_tier(params.problem.tier, [&](auto tier) {
+    return launch_output<ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>>(params, plan,
+                                                                                         stream);
+  });
 }
 
 template <DType kType, int kQkWidth, int kVWidth>
 Registration register_forward() {
-  return {{Family::kSm90, kType, {kQkWidth, kVWidth}},
-          &launch_forward<ForwardConfig<kType, kQkWidth, kVWidth>>};
+  return {{Family::kSm90, kType, {kQkWidth, kVWidth}}, &launch_forward<kType, kQkWidth, kVWidth>};
 }
 
 }  // namespace flash_ext::attention::sm90

@@ -14,6 +14,13 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 // CUTLASS's barrier operations do not tell the compiler that ordinary accesses must stay on their side.
 FLASH_EXT_DEVICE void keep_accesses_in_place() { asm volatile("" ::: "memory"); }
 
+// A read of shared memory can wait for hundreds of cycles behind the products, and an arrival on a barrier
+// overtakes it. So before a buffer is handed on, either the values read must have been used, or this is
+// called. It also lets TMA and the products see what this thread wrote.
+FLASH_EXT_DEVICE void finish_shared_accesses() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // With -DFLASH_EXT_DEBUG_WAITS a wait that would hang names its barrier and traps.
 FLASH_EXT_DEVICE void wait_on(const Barrier& barrier, uint32_t parity) {
 #ifdef FLASH_EXT_DEBUG_WAITS
@@ -36,11 +43,11 @@ struct RingBarriers {
   Barrier full[kStages];   // consumers wait here for the producer's bytes to land
   Barrier empty[kStages];  // the producer waits here for every consumer warp to finish reading
 
-  FLASH_EXT_DEVICE void init(int consumer_warps) {
+  FLASH_EXT_DEVICE void init(int reading_warps, int writers = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(1);
-      empty[stage].init(consumer_warps);
+      full[stage].init(writers);
+      empty[stage].init(reading_warps);
     }
   }
 };
@@ -73,6 +80,14 @@ struct RingWriter : RingPosition<kStages> {
     ring.full[this->stage].arrive_and_expect_tx(bytes);
     return ring.full[this->stage];
   }
+
+  // For a ring that warps fill with plain stores: publishes this warp's part, and moves to the next stage.
+  FLASH_EXT_DEVICE void publish(RingBarriers<kStages>& ring) {
+    finish_shared_accesses();
+    __syncwarp();
+    if (cute::elect_one_sync()) ring.full[this->stage].arrive();
+    this->advance();
+  }
 };
 
 template <int kStages>
@@ -81,10 +96,14 @@ struct RingReader : RingPosition<kStages> {
     wait_on(ring.full[this->stage], this->parity);
   }
 
-  // Hands the stage back and moves to the next. The whole warp calls it, after its last read.
-  FLASH_EXT_DEVICE void release(RingBarriers<kStages>& ring) {
+  // The whole warp calls it, after its last read.
+  FLASH_EXT_DEVICE void hand_back(RingBarriers<kStages>& ring) const {
     keep_accesses_in_place();
     if (cute::elect_one_sync()) ring.empty[this->stage].arrive();
+  }
+
+  FLASH_EXT_DEVICE void release(RingBarriers<kStages>& ring) {
+    hand_back(ring);
     this->advance();
   }
 };

@@ -5,6 +5,7 @@
 #include <cute/tensor_impl.hpp>
 // These expect CuTe's tensors to be declared.
 #include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 #include <cute/pointer_swizzle.hpp>
 
@@ -19,11 +20,11 @@ namespace gmma = cute::SM90::GMMA;
 // A swizzle spans at most 128 bytes, so a tile is stored as panels of that many columns, one after another.
 constexpr int panel_width(int width) { return width % 64 == 0 ? 64 : 32; }
 
-template <DType kType, int kHeight_, int kWidth_>
+template <DType kType, int kHeight_, int kWidth_, int kPanelWidth_ = panel_width(kWidth_)>
 struct alignas(1024) SharedTile {
   static constexpr int kHeight = kHeight_;
   static constexpr int kWidth = kWidth_;
-  static constexpr int kPanelWidth = panel_width(kWidth);
+  static constexpr int kPanelWidth = kPanelWidth_;
   static constexpr int kBytes = kHeight * kWidth * size_of(kType);
 
   using Element = std::conditional_t<kType == DType::kFloat16, cute::half_t, cute::bfloat16_t>;
@@ -42,6 +43,13 @@ struct alignas(1024) SharedTile {
                                     cute::Step<cute::_2, cute::_1>{});
   }
 
+  // Whole panels, from column `first` on.
+  template <int kCount>
+  FLASH_EXT_DEVICE const auto& columns(int first) const {
+    return reinterpret_cast<const SharedTile<kType, kHeight, kCount, kPanelWidth>&>(
+        elements[first * kHeight]);
+  }
+
   // Copies 16 rows into a warp's registers, ready to be a left operand.
   FLASH_EXT_DEVICE void read(PackedFragment<kType, 16, kWidth>& fragment, int warp_row) const {
     const int lane = threadIdx.x % 32;
@@ -53,8 +61,19 @@ struct alignas(1024) SharedTile {
       cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(piece), words[0], words[1],
                                     words[2], words[3]);
     }
-    // The reads must be over before the caller hands the tile back to TMA.
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  // Copies a warp's 16 rows from its registers.
+  FLASH_EXT_DEVICE void write(const PackedFragment<kType, 16, kWidth>& fragment, int warp_row) {
+    const int lane = threadIdx.x % 32;
+    const auto tile = view();
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      const uint32_t (&words)[4] = fragment.blocks[0][step];
+      auto& piece = const_cast<Element&>(tile(warp_row + lane % 16, step * 16 + lane / 16 * 8));
+      cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
+                                    reinterpret_cast<cute::uint128_t&>(piece));
+    }
   }
 
  private:

@@ -19,6 +19,13 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+struct Extents {
+  int batch;
+  int heads;
+  int rows;
+  int cols;
+};
+
 template <class Element>
 Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents extents, Box box,
               CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
@@ -42,13 +49,22 @@ Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents exten
 
 }  // namespace
 
-Status describe(CUtensorMap& map, const HalfTensor& tensor, Extents extents, Box box) {
-  return encode(map, tensor, extents, box, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, RowAxis axis, int heads,
+                int width, Box box) {
+  HalfTensor windows = tensor;
+  if (axis.packed) windows.data -= axis.rows * tensor.row_stride;
+  return encode(map, windows, {axis.packed ? axis.rows + 1 : problem.batch, heads, axis.rows, width}, box,
+                CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 box.cols == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
 }
 
-Status describe(CUtensorMap& map, const HeadTensor<float>& tensor, Extents extents, Box box) {
-  return encode(map, tensor, extents, box, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_SWIZZLE_NONE);
+Status describe_terms(CUtensorMap& map, const HeadTensor<float>& terms, const Problem& problem, int queries) {
+  const int padded = padded_queries(problem);
+  HeadTensor<float> windows = terms;
+  if (problem.packed) windows = {terms.data - padded, kQueryAlignment, terms.head_stride, terms.row_stride};
+  const int batch = problem.packed ? padded / kQueryAlignment + 1 : problem.batch;
+  return encode(map, windows, {batch, problem.heads_q, kRowTermCount, padded}, {kRowTermCount, queries},
+                CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace flash_ext::attention::sm90

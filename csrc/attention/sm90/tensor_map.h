@@ -1,29 +1,55 @@
 // Describes a tensor to the TMA unit, which then copies boxes of it and fills what lies outside with zeros.
+//
+// TMA checks bounds for each tensor, but a packed sequence must not see its neighbour's rows: 0 * NaN is NaN.
+// So a packed tensor is described as a batch of overlapping windows, each as long as the whole tensor, of
+// which window i ends at token i. A sequence is read from the window that ends where it does.
 #pragma once
 
 #include <cuda.h>
 
-#include "attention/model/params.h"
+#include "attention/model/workspace.h"
 #include "common/status.h"
 
 namespace flash_ext::attention::sm90 {
 
-struct Extents {
+// Where a tile starts. Its rows may lie outside the tensor; when sequences are packed, only past the end.
+struct TileAddress {
   int batch;
-  int heads;
-  int rows;
-  int cols;
+  int head;
+  int row;
 };
+
+// How the maps of one side, queries or keys, count its rows.
+struct RowAxis {
+  int rows;
+  bool packed;
+
+  FLASH_EXT_HOST_DEVICE TileAddress address(int origin, int length, int head, int row) const {
+    return {packed ? origin + length : origin, head, row + rows - length};
+  }
+};
+
+// No map may be empty. Without keys it gets one row, which `address` then never reaches.
+inline RowAxis row_axis(const Problem& problem, int rows) { return {max_of(rows, 1), problem.packed}; }
+
+// The same for the row terms, whose windows end on multiples of kQueryAlignment.
+FLASH_EXT_HOST_DEVICE TileAddress address_of_terms(const Problem& problem, int padded_rows, int sequence,
+                                                   int origin, int length, int head, int row) {
+  if (!problem.packed) return {origin, head, row};
+  length = round_up(length, kQueryAlignment);
+  return {(padded_origin(problem, sequence, origin) + length) / kQueryAlignment, head,
+          row + padded_rows - length};
+}
 
 struct Box {
   int rows;
-  int cols;
+  int cols;  // 32 or 64, since each row of a box is swizzled as a whole
 };
 
-// Each row of a box is swizzled as a whole, so it has 32 or 64 columns.
-Status describe(CUtensorMap& map, const HalfTensor& tensor, Extents extents, Box box);
+Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, RowAxis axis, int heads,
+                int width, Box box);
 
-// Not swizzled.
-Status describe(CUtensorMap& map, const HeadTensor<float>& tensor, Extents extents, Box box);
+// A box holds every term of `queries` queries, and is not swizzled.
+Status describe_terms(CUtensorMap& map, const HeadTensor<float>& terms, const Problem& problem, int queries);
 
 }  // namespace flash_ext::attention::sm90

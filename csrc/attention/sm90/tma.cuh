@@ -10,13 +10,6 @@
 
 namespace flash_ext::attention::sm90 {
 
-// Where a tile starts. Its rows may lie outside the tensor, on either side.
-struct TileAddress {
-  int batch;
-  int head;
-  int row;
-};
-
 template <class Tile>
 constexpr Box box_of() {
   return {Tile::kHeight, Tile::kPanelWidth};

@@ -23,11 +23,12 @@ namespace detail {
 template <DType kType, int kWidth, gmma::Major kRightMajor>
 struct Instruction;
 
-#define FLASH_EXT_WGMMA(type, name, width)                                                    \
-  template <gmma::Major kRightMajor>                                                          \
-  struct Instruction<type, width, kRightMajor> {                                              \
-    using FromShared = gmma::MMA_64x##width##x16_##name##_SS<gmma::Major::K, kRightMajor>;    \
-    using FromRegisters = gmma::MMA_64x##width##x16_##name##_RS<gmma::Major::K, kRightMajor>; \
+#define FLASH_EXT_WGMMA(type, name, width)                                                      \
+  template <gmma::Major kRightMajor>                                                            \
+  struct Instruction<type, width, kRightMajor> {                                                \
+    using FromShared = gmma::MMA_64x##width##x16_##name##_SS<gmma::Major::K, kRightMajor>;      \
+    using FromTransposed = gmma::MMA_64x##width##x16_##name##_SS<gmma::Major::MN, kRightMajor>; \
+    using FromRegisters = gmma::MMA_64x##width##x16_##name##_RS<gmma::Major::K, kRightMajor>;   \
   };
 #define FLASH_EXT_WGMMA_WIDTH(width)                 \
   FLASH_EXT_WGMMA(DType::kFloat16, F32F16F16, width) \
@@ -124,6 +125,24 @@ FLASH_EXT_DEVICE void start_accumulation(Accumulator<kWidth>& result, RegisterOp
   pin(result);
   cute::warpgroup_arrive();
   detail::issue_slices<gmma::Major::MN>(result, true, left, right.transposed_view());
+  cute::warpgroup_commit_batch();
+}
+
+// Starts result = the sum of left(i)^T * right(i) over kParts pairs of shared tiles, as in (dS^T)^T K.
+template <DType kType, int kParts, int kWidth, class Left, class Right>
+FLASH_EXT_DEVICE void start_transposed_product(Accumulator<kWidth>& result, Left left, Right right) {
+  using Op = typename detail::Instruction<kType, kWidth, gmma::Major::MN>::FromTransposed;
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    const auto lefts = detail::slice_descriptors<gmma::Major::MN>(left(part).transposed_view());
+    const auto rights = detail::slice_descriptors<gmma::Major::MN>(right(part).transposed_view());
+#pragma unroll
+    for (int slice = 0; slice < kWarpgroupRows / 16; ++slice) {
+      detail::issue<Op>(result, part + slice > 0, std::make_index_sequence<kWidth / 2>{},
+                        lefts(0, slice).desc_, rights(0, slice).desc_);
+    }
+  }
   cute::warpgroup_commit_batch();
 }
 

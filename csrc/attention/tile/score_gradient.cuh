@@ -3,8 +3,8 @@
 #pragma once
 
 #include "attention/model/workspace.h"
-#include "attention/tile/fragment.cuh"
-#include "attention/tile/softmax.cuh"
+#include "attention/tile/dropout.cuh"
+#include "attention/tile/logits.cuh"
 
 namespace flash_ext::attention {
 
@@ -21,18 +21,23 @@ struct TermsByRow {
   float values[kRowTermCount][kRows];
   bool shifted;
 
-  // `warp_row` counts from the start of the tile.
-  template <int kQueries>
-  FLASH_EXT_DEVICE void load(const TermTile<kQueries>& tile, int warp_row) {
-    const auto coords = FragmentCoords::of_warp(warp_row, 0);
+  // read(term, r) gives a term of one of this thread's rows.
+  template <class Read>
+  FLASH_EXT_DEVICE void load(Read read) {
     bool any = false;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-      for (int term = 0; term < kRowTermCount; ++term) values[term][r] = tile.planes[term][coords.row(r)];
+      for (const RowTerm term : {kOffset, kDelta, kShift}) values[term][r] = read(term, r);
       any |= values[kShift][r] != 0.f;
     }
     shifted = __any_sync(kWholeWarp, any);
+  }
+
+  // `warp_row` counts from the start of the tile.
+  template <int kQueries>
+  FLASH_EXT_DEVICE void load(const TermTile<kQueries>& tile, int warp_row) {
+    load([&](RowTerm term, int r) { return tile.planes[term][FragmentCoords::of_warp(warp_row, 0).row(r)]; });
   }
 
   FLASH_EXT_DEVICE bool any_shift() const { return shifted; }
@@ -43,16 +48,15 @@ struct TermsByRow {
 template <int kQueries>
 struct TermsByColumn {
   const TermTile<kQueries>& tile;
-  bool shifted;
+  uint32_t shift_bits;  // Each of 8 queries has some if any has a shift, so one query in four is enough.
 
   FLASH_EXT_DEVICE explicit TermsByColumn(const TermTile<kQueries>& terms) : tile(terms) {
-    static_assert(kQueries <= 4 * 32 && kQueries % 4 == 0);
-    const int piece = min_of<int>(threadIdx.x % 32, kQueries / 4 - 1);
-    const uint4 bits = reinterpret_cast<const uint4*>(tile.planes[kShift])[piece];
-    shifted = __any_sync(kWholeWarp, (bits.x | bits.y | bits.z | bits.w) != 0);
+    static_assert(kQueries <= 4 * 32);
+    const int lane = threadIdx.x % 32;
+    shift_bits = __float_as_uint(tile.planes[kShift][min_of(lane * 4 + lane / 8, kQueries - 1)]);
   }
 
-  FLASH_EXT_DEVICE bool any_shift() const { return shifted; }
+  FLASH_EXT_DEVICE bool any_shift() const { return __any_sync(kWholeWarp, shift_bits != 0); }
   FLASH_EXT_DEVICE float operator()(RowTerm term, int, int c) const {
     const auto coords = FragmentCoords::of_warp(0, 0);
     const float2 pair = *reinterpret_cast<const float2*>(&tile.planes[term][coords.col(c - c % 2)]);
@@ -73,6 +77,27 @@ FLASH_EXT_DEVICE void scores_to_probabilities(Scores& scores, const Terms& terms
 template <class Scores, class Terms>
 FLASH_EXT_DEVICE void softmax_gradient(Scores& gradient, const Scores& probabilities, const Terms& terms) {
   gradient.for_each([&](float& x, int r, int c) { x = probabilities(r, c) * (x - terms(kDelta, r, c)); });
+}
+
+// The general tier's whole step from S and dP to P and dS. It is ordered so that no third tile is needed.
+// With kBeforeCap, dS is the gradient of the scores as the product made them, else that of the logits.
+template <bool kBeforeCap, int kHeight, int kWidth, class Terms, class ScoreTile>
+FLASH_EXT_DEVICE void general_gradient(Fragment<kHeight, kWidth>& gradient, Fragment<kHeight, kWidth>& scores,
+                                       const KeptWeights<kHeight, kWidth>& kept, const Terms& terms,
+                                       const ScoreTile& tile, float scale) {
+  const Options& options = tile.options;
+  if (options.dropout.seed != nullptr) kept.apply(gradient);
+  gradient.for_each(
+      [&](float& x, int r, int c) { x = fmaf(x, options.dropout.scale, -terms(kDelta, r, c)); });
+  if (options.cap_factor != 0.f) {
+    cap_scores(scores, options.cap_factor);
+    if constexpr (kBeforeCap) {
+      gradient.for_each([&](float& x, int r, int c) { x *= fmaf(-scores(r, c), scores(r, c), 1.f); });
+    }
+  }
+  add_and_mask(scores, tile);
+  scores_to_probabilities(scores, terms, scale);
+  gradient.for_each([&](float& x, int r, int c) { x *= scores(r, c); });
 }
 
 }  // namespace flash_ext::attention

@@ -14,9 +14,20 @@ FLASH_EXT_DEVICE float fast_exp2(float x) {
   return result;
 }
 
+FLASH_EXT_DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // score * scale - max * scale is one instruction, but it is off by the rounding of max * scale. Past this
 // size that matters, and the maximum is subtracted first. An empty row's -inf counts as huge too.
 FLASH_EXT_DEVICE bool is_huge(float scaled_max) { return fabsf(scaled_max) > 1024.f; }
+
+// A sink's logit, in the units of the scores. Both passes must round it alike.
+FLASH_EXT_DEVICE float sink_score(float logit, const Scale& scale) {
+  return __fmul_rn(logit, fast_reciprocal(scale.natural));
+}
 
 template <int kRows>
 struct RowFactors {
@@ -60,9 +71,22 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       sum[r] = sum_across_row(sum[r]);
-      factors.of_row[r] = sum[r] == 0.f ? 0.f : __fdividef(1.f, sum[r]);
+      factors.of_row[r] = sum[r] == 0.f ? 0.f : fast_reciprocal(sum[r]);
     }
     return factors;
+  }
+
+  // After `finish`, adds a score that has no value to each row, and amends the factors for it.
+  FLASH_EXT_DEVICE void add_sink(float score, float scale, RowFactors<kRows>& factors) {
+    if (score == -INFINITY) return;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float new_max = fmaxf(max[r], score);
+      const float shrink = fast_exp2((max[r] - new_max) * scale);
+      sum[r] = fmaf(sum[r], shrink, fast_exp2((score - new_max) * scale));
+      max[r] = new_max;
+      factors.of_row[r] = shrink * fast_reciprocal(sum[r]);
+    }
   }
 
   // After `finish`.

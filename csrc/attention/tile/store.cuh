@@ -1,7 +1,8 @@
 // Writes fragments from registers straight to global memory, which leaves all shared memory to the loads.
 #pragma once
 
-#include "attention/model/params.h"
+#include "attention/model/block.h"
+#include "attention/model/workspace.h"
 #include "attention/tile/fragment.cuh"
 #include "attention/tile/softmax.cuh"
 
@@ -9,7 +10,7 @@ namespace flash_ext::attention {
 
 // The part of a head that a warp writes. Whatever lies outside `rows` x `cols` is padding.
 struct Destination {
-  int batch;
+  int origin;
   int head;
   int warp_row;
   int rows;
@@ -43,7 +44,7 @@ FLASH_EXT_DEVICE void store_rounded(const Fragment<kHeight, kWidth>& values, con
   const int first_col = threadIdx.x % 4 * 8;
 #pragma unroll
   for (int r = 0; r < values.kRows; ++r) {
-    uint16_t* const row = tensor.at(to.batch, to.head, coords.row(r)) + first_col;
+    uint16_t* const row = tensor.at(to.origin, to.head, coords.row(r)) + first_col;
     const int cols_left = to.has_row(coords.row(r)) ? to.cols - first_col : 0;
     const auto word = [&](int c) { return pack_pair<kType>(values(r, c), values(r, c + 1)); };
 #pragma unroll
@@ -61,7 +62,7 @@ FLASH_EXT_DEVICE void store_exact(const Fragment<kHeight, kWidth>& values, const
   const auto coords = FragmentCoords::of_warp(to.warp_row, 0);
 #pragma unroll
   for (int r = 0; r < values.kRows; ++r) {
-    float* const row = tensor.at(to.batch, to.head, coords.row(r)) + coords.first_col;
+    float* const row = tensor.at(to.origin, to.head, coords.row(r)) + coords.first_col;
     const int cols_left = to.has_row(coords.row(r)) ? to.cols : 0;
 #pragma unroll
     for (int c = 0; c < values.kCols; c += 2) {
@@ -71,13 +72,41 @@ FLASH_EXT_DEVICE void store_exact(const Fragment<kHeight, kWidth>& values, const
   }
 }
 
+inline constexpr int kNoSplit = -1;
+
+// Writes a warp's rows of a gradient, times `factor`. `split` says which partial sum, if there are several.
+template <DType kType, int kHeight, int kWidth>
+FLASH_EXT_DEVICE void store_gradient(Fragment<kHeight, kWidth>& values, float factor,
+                                     const GradientTensor& tensor, const Block& block, int head, int warp_row,
+                                     int split) {
+  const Destination to{block.row_origin, head, warp_row, block.band.rows, tensor.width};
+  values.for_each([&](float& x, int, int) { x *= factor; });
+  if (split == kNoSplit || tensor.partials.data == nullptr) {
+    store_rounded<kType>(values, tensor.rounded, to);
+  } else {
+    HeadTensor<float> partial = tensor.partials;
+    partial.data += split * tensor.split_stride;
+    store_exact(values, partial, to);
+  }
+  __syncwarp();  // Without it ptxas takes the caller's loop for divergent and gives up its uniform registers.
+}
+
 // Normalizes a warp's rows of the output and writes them, with everything else that forward returns.
 template <DType kType, int kHeight, int kWidth>
 FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
                                             OnlineSoftmax<kHeight / 8>& softmax, const ForwardParams& params,
-                                            int batch, int head, int warp_row) {
-  const Destination to{batch, head, warp_row, params.problem.seqlen_q(), params.problem.dims.v};
-  softmax.finish().apply(out);
+                                            const Block& block, int head, int warp_row) {
+  const Problem& problem = params.problem;
+  const Destination to{block.row_origin, head, warp_row, block.band.rows, problem.dims.v};
+  auto factors = softmax.finish();
+  const Sinks& sinks = params.options.sinks;
+  float sink = -INFINITY;
+  if (sinks.data != nullptr && block.sequence >= 0 && block.sequence < problem.sequences) {
+    sink = load_element(sinks.data, head, sinks.dtype);
+    softmax.add_sink(sink_score(sink, params.scale), params.scale.base2, factors);
+  }
+  for (float& factor : factors.of_row) factor *= params.options.dropout.scale;
+  factors.apply(out);
   store_rounded<kType>(out, params.out, to);
 
   if (params.out_residual.data != nullptr) {
@@ -89,12 +118,13 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
 #pragma unroll
   for (int r = 0; r < out.kRows; ++r) {
     if (coords.first_col != 0 || !to.has_row(coords.row(r))) continue;
-    const int64_t index = row_index(params.problem, batch, head, coords.row(r));
+    const int64_t index = row_index(problem, to.origin, head, coords.row(r));
     const RowStats stats = softmax.stats(r);
-    params.lse[index] = fmaf(stats.max, params.scale.natural, stats.log2_sum * kLn2);
+    const float top = stats.max == sink_score(sink, params.scale) ? sink : stats.max * params.scale.natural;
+    params.lse[index] = fmaf(stats.log2_sum, kLn2, top);
     if (params.row_stats != nullptr) params.row_stats[index] = stats;
   }
-  __syncwarp();  // Without it ptxas takes the caller's loop for divergent and gives up its uniform registers.
+  __syncwarp();  // As above.
 }
 
 }  // namespace flash_ext::attention

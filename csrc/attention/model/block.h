@@ -1,0 +1,57 @@
+// A block of rows that a CTA holds, and the tiles of columns that it has to visit.
+#pragma once
+
+#include "attention/model/problem.h"
+
+namespace flash_ext::attention {
+
+// Rows and columns count from the start of their sequence. An origin is what takes the place of a tensor's
+// batch index: the batch entry or, when sequences are packed, the sequence's first token.
+struct alignas(16) BlockPlace {
+  Band band;  // of the sequence
+  int sequence;
+  int first_row;
+  int row_origin;
+  int col_origin;
+
+  // Packed rows before the first sequence count as sequence -1, and those after the last as one more
+  // sequence. Both see nothing. Lower numbers mark the unused end of a table of blocks.
+  static constexpr int kUnused = -2;
+  static constexpr int kPastTheEnd = -3;  // and so is everything later in the order of work
+
+  FLASH_EXT_HOST_DEVICE bool exists() const { return sequence > kUnused; }
+};
+
+// What `key_range` lets a block see.
+struct alignas(16) BlockRanges {
+  Range seen;   // by any of its rows
+  Range clear;  // by all of them
+};
+
+struct Tile {
+  int col;
+  bool masked;  // the dense mask hides part of it
+};
+
+struct Block : BlockPlace {
+  BlockRanges ranges;
+  // Tiles are walked by position, a tile's width apart. Position and column differ only where a dense mask
+  // leaves tiles out.
+  TileSpan span;
+  int kv_head;
+  int member;       // which query head of the group, or which split of a key block's queries
+  const int* gaps;  // column - position of each tile, plus 1 if it is masked; null without a mask
+  int gap_stride;   // 0 when the mask is the same in every column
+
+  FLASH_EXT_HOST_DEVICE Range seen_by_any(Range rows) const { return band.seen_by_any(rows) & ranges.seen; }
+  FLASH_EXT_HOST_DEVICE Range seen_by_all(Range rows) const { return band.seen_by_all(rows) & ranges.clear; }
+
+  template <Tier kTier, int kCols>
+  FLASH_EXT_HOST_DEVICE Tile tile_at(int position) const {
+    if (kTier == Tier::kPlain || gaps == nullptr) return {position, false};
+    const int gap = gaps[static_cast<unsigned>(position) / kCols * gap_stride];
+    return {position + (gap & ~1), (gap & 1) != 0};
+  }
+};
+
+}  // namespace flash_ext::attention

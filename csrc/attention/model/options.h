@@ -1,0 +1,80 @@
+// The data of attention's options. A null pointer turns one off.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/model/band.h"
+#include "common/dtype.h"
+
+namespace flash_ext::attention {
+
+inline constexpr int kMaxLength = 1 << 30;
+
+// Where packed sequences start. The values are the user's, and may be anything.
+struct Packing {
+  const int* query_offsets;
+  const int* key_offsets;
+  int64_t window_left, window_right;  // within each sequence
+};
+
+// The keys that each query may see.
+struct KeyRanges {
+  const Range* data;
+  int64_t batch_stride;
+
+  FLASH_EXT_HOST_DEVICE Range at(int64_t index) const {
+    const Range range = data[index];
+    return {clamped(range.begin, 0, kMaxLength), clamped(range.end, 0, kMaxLength)};
+  }
+  FLASH_EXT_HOST_DEVICE Range of(int origin, int query) const { return at(origin * batch_stride + query); }
+};
+
+// One entry for each score. Strides count entries, and are 0 along a broadcast axis.
+struct ScoreTensor {
+  void* data;
+  int64_t batch_stride, head_stride, query_stride, key_stride;
+  bool in_pairs;  // keys 2i and 2i + 1 can be read together
+};
+
+struct Bias : ScoreTensor {
+  DType dtype;
+  float lowest;  // of its type, which swallows a score as it does in eager attention
+};
+
+struct AlibiSlopes {
+  const float* data;
+  int batch_stride;
+};
+
+struct Sinks {
+  const void* data;
+  DType dtype;
+};
+
+struct Dropout {
+  const uint64_t* seed;
+  uint32_t kept_bytes;  // of the 256 values of a weight's random byte, the highest so many keep it
+  float scale = 1.f;    // the inverse of that rate
+
+  static Dropout of(const uint64_t* seed, double p) {
+    const int nearest = static_cast<int>(p * 256 + 0.5);
+    const uint32_t kept = 256 - (p < 1 ? clamped(nearest, 1, 255) : 256);
+    return {seed, kept, kept > 0 ? 256.f / kept : 0.f};
+  }
+};
+
+struct Options {
+  Packing packing;
+  KeyRanges key_ranges;
+  Sinks sinks;
+
+  // The general tier alone reads the rest.
+  ScoreTensor mask;
+  Bias bias;
+  AlibiSlopes slopes;
+  Dropout dropout;
+  float cap_factor;  // scores become tanh(score * cap_factor); 0 is off
+  float to_logits;   // scores are multiplied by this before bias or ALiBi is added
+};
+
+}  // namespace flash_ext::attention

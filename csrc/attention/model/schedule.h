@@ -1,0 +1,98 @@
+// From the index of a work item to its block. What depends on data on the device comes from tables, which
+// passes/schedule.cu fills before the launch.
+#pragma once
+
+#include "attention/model/block.h"
+#include "attention/model/options.h"
+#include "attention/model/work_order.h"
+
+namespace flash_ext::attention {
+
+// The tiles of a dense mask that are not empty. Each block of rows has a record of 2 * tiles + 1 numbers:
+// for each tile and the end, how many such tiles come before it; then their gaps (see Block).
+struct MaskTable {
+  int* data;
+  int batches, heads, blocks, tiles;  // each is 1 along an axis that the mask is broadcast over
+
+  FLASH_EXT_HOST_DEVICE int64_t records() const { return int64_t{batches} * heads * blocks; }
+  FLASH_EXT_HOST_DEVICE int record_size() const { return 2 * tiles + 1; }
+
+  FLASH_EXT_HOST_DEVICE int* record(int batch, int head, int block) const {
+    const int index =
+        (min_of(batch, batches - 1) * heads + min_of(head, heads - 1)) * blocks + min_of(block, blocks - 1);
+    return data + int64_t{index} * record_size();
+  }
+};
+
+// Key ranges are summarized in runs of this many queries, so that a block of keys can pass over most of them.
+inline constexpr int kQueriesPerHull = 256;
+
+struct Schedule {
+  WorkOrder order;
+  Band band;
+  bool rows_are_queries;
+  int block_rows;
+  int tile_cols;
+  int slots;  // blocks of one head, in all sequences; when they are packed, an upper bound
+
+  int* ticket_counter;
+  BlockPlace* places;   // by slot, when sequences are packed
+  BlockRanges* ranges;  // by slot, with a key range
+  Range* hulls;         // with a key range, when rows are keys
+  MaskTable mask;
+
+  FLASH_EXT_HOST_DEVICE BlockPlace place_of(int slot) const {
+    if (places != nullptr) return places[slot];
+    const int batch = static_cast<unsigned>(slot) / order.blocks;
+    return {band, batch, (slot - batch * order.blocks) * block_rows, batch, batch};
+  }
+
+  // Of a block of queries.
+  FLASH_EXT_HOST_DEVICE int query_head(const Block& block) const {
+    return block.kv_head * order.members + block.member;
+  }
+
+  // The sizes are the schedule's own. As constants they save the kernel its divisions.
+  template <Tier kTier, int kRows, int kCols>
+  FLASH_EXT_HOST_DEVICE void find(int index, Block& block) const {
+    const WorkItem item = order[index];
+    block.kv_head = item.kv_head;
+    block.member = item.member;
+
+    // With packed sequences the order runs over slots, and its batch entries are runs of them.
+    const int slot =
+        item.batch * order.blocks + (places != nullptr ? item.first_row : item.first_row / kRows);
+    BlockPlace& place = block;
+    if (places != nullptr) {
+      place = places[slot];
+      if (!place.exists()) return;
+    } else {
+      place = {band, item.batch, item.first_row, item.batch, item.batch};
+    }
+    block.ranges = ranges != nullptr ? ranges[slot] : BlockRanges{{0, kMaxLength}, {0, kMaxLength}};
+
+    const Range seen = block.seen_by_any({block.first_row, block.first_row + kRows});
+    block.span = TileSpan::covering(seen, kCols);
+    if constexpr (kTier == Tier::kGeneral) {
+      block.gaps = nullptr;
+      if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kRows, kCols>(block, seen);
+    }
+  }
+
+ private:
+  template <int kRows, int kCols>
+  FLASH_EXT_HOST_DEVICE void skip_empty_tiles(Block& block, Range seen) const {
+    const int head = rows_are_queries ? query_head(block) : block.kv_head;
+    const int* const before = mask.record(block.sequence, head, block.first_row / kRows);
+    block.gaps = before + mask.tiles + 1;
+    block.gap_stride = mask.tiles > 1;
+    if (mask.tiles > 1) {
+      const int first = before[seen.begin / kCols];
+      block.span = {first * kCols, before[ceil_div(seen.end, kCols)] - first};
+    } else if (before[1] == 0) {
+      block.span.count = 0;
+    }
+  }
+};
+
+}  // namespace flash_ext::attention

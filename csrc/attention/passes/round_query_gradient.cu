@@ -1,0 +1,47 @@
+#include "attention/passes/passes.h"
+#include "attention/tile/store.cuh"
+#include "common/launch.cuh"
+
+namespace flash_ext::attention {
+namespace {
+
+constexpr int kThreads = kPassRows / 16 * 32;
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads)
+    round_query_gradient_kernel(Problem problem, const __grid_constant__ Schedule schedule,
+                                HeadTensor<float> sums, HalfTensor dq, float scale) {
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  // Last entries first, since their sums are still in L2.
+  const unsigned index = gridDim.x - 1 - blockIdx.x;
+  const int head = index % problem.heads_q;
+  const BlockPlace place = schedule.place_of(index / problem.heads_q);
+  const int row = place.first_row + threadIdx.x / 32 * 16;
+  if (!place.exists() || row >= place.band.rows) return;
+
+  const float* const first = sums.at(padded_origin(problem, place.sequence, place.row_origin), head, row);
+  const float4* pieces = reinterpret_cast<const float4*>(first) + threadIdx.x % 32;
+  for (int width = problem.dims.qk; width > 0; width -= kSumChannels, dq.data += kSumChannels) {
+    Fragment<16, kSumChannels> values;
+#pragma unroll
+    for (int piece = 0; piece < kSumChannels / 8; ++piece, pieces += 32) {
+      const float4 sum = __ldcs(pieces);
+      auto& [a, b, c, d] = values.blocks[0][piece];
+      a = sum.x * scale, b = sum.y * scale, c = sum.z * scale, d = sum.w * scale;
+    }
+    store_rounded<kType>(values, dq, {place.row_origin, head, row, place.band.rows, width});
+  }
+}
+
+}  // namespace
+
+Status round_query_gradient(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
+  return with_half_type(params.problem.dtype, [&](auto type) {
+    return launch<round_query_gradient_kernel<type()>>(
+        {dim3(plan.passes.ctas), kThreads}, stream, params.problem, plan.passes.schedule_in(params.workspace),
+        plan.parts.in(params).dq_sums, params.dq, params.gradient_scale);
+  });
+}
+
+}  // namespace flash_ext::attention

@@ -1,0 +1,42 @@
+#include "attention/run.h"
+
+#include "attention/passes/passes.h"
+
+namespace flash_ext::attention {
+namespace {
+
+Status fill_tables(const Params& params, const Schedule& schedule, cudaStream_t stream) {
+  if (schedule.places != nullptr) FLASH_EXT_RETURN_IF_ERROR(place_packed_blocks(params, schedule, stream));
+  if (schedule.ranges != nullptr) FLASH_EXT_RETURN_IF_ERROR(summarize_key_ranges(params, schedule, stream));
+  return schedule.mask.data != nullptr ? summarize_mask(params, schedule, stream) : Status{};
+}
+
+}  // namespace
+
+Status run_forward(const ForwardParams& params, const ForwardPlan& plan, ForwardLauncher launch_main,
+                   cudaStream_t stream) {
+  const Schedule schedule = plan.launch.schedule_in(params.workspace);
+  FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, schedule, stream));
+  if (schedule.ticket_counter != nullptr) {
+    FLASH_EXT_RETURN_IF_ERROR(reset_ticket_counter(schedule.ticket_counter, stream));
+  }
+  return launch_main(params, plan.launch, stream);
+}
+
+Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
+                    cudaStream_t stream) {
+  FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.passes.schedule_in(params.workspace), stream));
+  FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
+  for (int index = 0; index < plan.launch_count; ++index) {
+    const BackwardLaunchPlan& launch = plan.launches[index];
+    if (launch.ctas == 0) continue;  // There are no keys.
+    FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, launch.schedule_in(params.workspace), stream));
+    FLASH_EXT_RETURN_IF_ERROR(launch_main(params, launch, plan.parts.in(params), stream));
+  }
+  if (plan.parts.dq_sums.bytes > 0) FLASH_EXT_RETURN_IF_ERROR(round_query_gradient(params, plan, stream));
+  if (plan.splits > 1) FLASH_EXT_RETURN_IF_ERROR(sum_partial_gradients(params, plan, stream));
+  if (params.dsinks != nullptr) FLASH_EXT_RETURN_IF_ERROR(make_sink_gradient(params, plan, stream));
+  return params.dbias.data != nullptr ? make_bias_gradient(params, plan, stream) : Status{};
+}
+
+}  // namespace flash_ext::attention

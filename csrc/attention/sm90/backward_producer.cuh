@@ -1,0 +1,121 @@
+// The thread that finds a CTA's blocks and starts every load of the Hopper backward kernel.
+#pragma once
+
+#include "attention/sm90/backward_shared.cuh"
+
+namespace flash_ext::attention::sm90 {
+
+template <class Config>
+struct BackwardProducer {
+  using Shared = BackwardShared<Config>;
+  static constexpr int kConsumers = Config::kTiles.consumers;
+  static constexpr int kCols = Config::kTiles.cols;
+
+  const BackwardArgs& args;
+  Shared& shared;
+  RingWriter<Config::kTiles.row_stages> held_writer;
+  RingWriter<Config::kTiles.qk_stages> qk_writer;
+  RingWriter<Config::kTiles.v_stages> v_writer;
+
+  FLASH_EXT_DEVICE void run() {
+    for_each_block<Config>(args.schedule, shared.blocks, [&](const Block& block, int slot) {
+      Steps steps = steps_of(block);
+      // The first streamed tiles go ahead, since their buffers come free before the held ones do.
+      if constexpr (Config::kTiles.row_stages == 1) prefetch_held(block);
+      if (steps.left > 0) stream(block, steps);
+      hand_over(block, slot, steps);
+      while (--steps.left > 0) {
+        Shared::advance(steps, args);
+        stream(block, steps);
+      }
+    });
+    dismiss_consumers();
+  }
+
+  FLASH_EXT_DEVICE Steps steps_of(const Block& block) const {
+    if constexpr (Shared::kHoldsQueries) return {block.span.count, block.span.last(kCols), 0};
+    const Range share =
+        share_of(block.span.count * args.group_size, block.member, args.schedule.order.members);
+    return {share.end - share.begin, block.span.last(kCols) - share.begin / args.group_size * kCols,
+            share.begin % args.group_size};
+  }
+
+  FLASH_EXT_DEVICE void stream(const Block& block, const Steps& steps) {
+    const int col = Shared::tile_of(steps, block).col;
+    const int head = Shared::kHoldsQueries ? block.kv_head : Shared::query_head(steps, block, args);
+    const TileAddress from = args.streamed.axis.address(block.col_origin, block.band.cols, head, col);
+
+    auto& qk = shared.streamed_qk[qk_writer.stage];
+    qk_writer.acquire(shared.qk_ring);
+    Barrier& landed =
+        qk_writer.expect(shared.qk_ring, qk.kBytes + (Shared::kHoldsQueries ? 0 : Shared::Terms::kBytes));
+    load(qk, args.streamed.qk, from, landed);
+    if constexpr (!Shared::kHoldsQueries) {
+      load_terms(qk_writer.stage, block, block.col_origin, block.band.cols, head, col, landed);
+    }
+    qk_writer.advance();
+
+    auto& v = shared.streamed_v[v_writer.stage];
+    v_writer.acquire(shared.v_ring);
+    load(v, args.streamed.v, from, v_writer.expect(shared.v_ring, v.kBytes));
+    v_writer.advance();
+  }
+
+  FLASH_EXT_DEVICE void load_terms(int slot, const Block& block, int origin, int length, int head, int row,
+                                   Barrier& landed) const {
+    load(
+        shared.terms[slot], args.terms,
+        address_of_terms(args.params.problem, args.padded_queries, block.sequence, origin, length, head, row),
+        landed);
+  }
+
+  FLASH_EXT_DEVICE TileAddress held_address(const Block& block, int row) const {
+    const int head = Shared::kHoldsQueries ? Shared::query_head({}, block, args) : block.kv_head;
+    return args.held.axis.address(block.row_origin, block.band.rows, head, row);
+  }
+
+  FLASH_EXT_DEVICE void prefetch_held(const Block& block) const {
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      const TileAddress from = held_address(block, rows_of(block, consumer).begin);
+      prefetch<typename Shared::template QkTile<kWarpgroupRows>>(args.held.qk, from);
+      if constexpr (Shared::kMakesDqk)
+        prefetch<typename Shared::template VTile<kWarpgroupRows>>(args.held.v, from);
+    }
+  }
+
+  FLASH_EXT_DEVICE void hand_over(const Block& block, int block_slot, const Steps& steps) {
+    constexpr int kBytes = sizeof(shared.held_qk[0]) + (Shared::kMakesDqk ? sizeof(shared.held_v[0]) : 0) +
+                           (Shared::kHoldsQueries ? Shared::Terms::kBytes : 0);
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      const Range rows = rows_of(block, consumer);
+      // Keys of padding must add nothing to dQ, so a consumer that has some masks every tile.
+      const bool padded = Shared::kSumsDq && (rows.begin < 0 || rows.end > block.band.rows);
+      const BackwardTask task{steps, block_slot, block.seen_by_any(rows),
+                              padded ? Range{} : block.seen_by_all(rows)};
+      const int slot = Shared::held_slot(consumer, held_writer.stage);
+
+      held_writer.acquire(shared.held_ring[consumer]);
+      shared.tasks[slot] = task;
+      Barrier& landed = held_writer.expect(shared.held_ring[consumer], kBytes);
+      const TileAddress from = held_address(block, rows.begin);
+      load(shared.held_qk[slot], args.held.qk, from, landed);
+      if constexpr (Shared::kMakesDqk) load(shared.held_v[slot], args.held.v, from, landed);
+      if constexpr (Shared::kHoldsQueries) {
+        load_terms(slot, block, block.row_origin, block.band.rows, from.head, rows.begin, landed);
+      }
+    }
+    held_writer.advance();
+  }
+
+  FLASH_EXT_DEVICE void dismiss_consumers() {
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      held_writer.acquire(shared.held_ring[consumer]);
+      shared.tasks[Shared::held_slot(consumer, held_writer.stage)].steps.left = -1;
+      held_writer.expect(shared.held_ring[consumer], 0);
+    }
+  }
+};
+
+}  // namespace flash_ext::attention::sm90

@@ -1,0 +1,100 @@
+// What the roles of the Hopper backward kernel have in common. backward.cuh describes the method.
+#pragma once
+
+#include "attention/plan/tiles.h"
+#include "attention/sm90/roles.cuh"
+#include "attention/sm90/tma.cuh"
+
+namespace flash_ext::attention::sm90 {
+
+// A side's two operands are named by their width: `qk` is Q or K, and `v` is dO or V.
+struct SideMaps {
+  CUtensorMap qk, v;
+  RowAxis axis;
+};
+
+struct BackwardArgs {
+  SideMaps held, streamed;
+  CUtensorMap terms;
+  Params params;
+  Schedule schedule;
+  BackwardTensors tensors;
+  int padded_queries;
+  int group_size;
+};
+
+// A walk through a block's tiles from last to first and, when queries are streamed, through the heads of the
+// group within each tile.
+struct Steps {
+  int left;
+  int position;
+  int member;
+};
+
+// A consumer's share of a block.
+struct alignas(16) BackwardTask {
+  Steps steps;  // a negative count says that the work is over
+  int block;    // in the ring of blocks
+  Range seen;   // by any of the rows
+  Range clear;  // needs no mask
+};
+
+// Config gives kType, kDims, kTier, kGradients and kTiles.
+template <class Config>
+struct BackwardShared {
+  static constexpr Tiles kTiles = Config::kTiles;
+  static constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
+  static constexpr bool kMakesDqk = Config::kGradients != Gradients::kValue;
+  static constexpr bool kMakesDv = !kHoldsQueries && Config::kGradients != Gradients::kKey;
+  static constexpr bool kSumsDq = Config::kGradients == Gradients::kAll;
+  static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
+  static constexpr int kDsStages = kTiles.mode & 4 ? 3 : 2;
+
+  template <int kHeight>
+  using QkTile = SharedTile<Config::kType, kHeight, Config::kDims.qk>;
+  template <int kHeight>
+  using VTile = SharedTile<Config::kType, kHeight, Config::kDims.v>;
+  using DsTile = SharedTile<Config::kType, kWarpgroupRows, kTiles.cols>;
+  using Terms = TermTile<kHoldsQueries ? kWarpgroupRows : kTiles.cols>;
+
+  QkTile<kWarpgroupRows> held_qk[kHeldTiles];
+  QkTile<kTiles.cols> streamed_qk[kTiles.qk_stages];
+  VTile<kTiles.cols> streamed_v[kTiles.v_stages];
+  std::conditional_t<kMakesDqk, VTile<kWarpgroupRows>, char> held_v[kHeldTiles];  // dV alone needs no dP
+  std::conditional_t<kSumsDq, DsTile, char> ds[kDsStages][kTiles.consumers];
+  Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];  // they travel with Q
+  BlockRing blocks;
+  BackwardTask tasks[kHeldTiles];
+  RingBarriers<kTiles.row_stages> held_ring[kTiles.consumers];
+  RingBarriers<kTiles.qk_stages> qk_ring;
+  RingBarriers<kTiles.v_stages> v_ring;
+  RingBarriers<kDsStages> ds_ring;  // both consumers fill it, and both read it
+
+  static FLASH_EXT_DEVICE int held_slot(int consumer, int stage) {
+    return consumer * kTiles.row_stages + stage;
+  }
+
+  FLASH_EXT_DEVICE void init_barriers() {
+    for (auto& ring : held_ring) ring.init(kSumsDq ? 8 : 4);  // dQ reads the other consumer's keys too
+    qk_ring.init(4 * kTiles.consumers);
+    v_ring.init(4 * kTiles.consumers);
+    if constexpr (kSumsDq) ds_ring.init(8, 8);
+  }
+
+  static FLASH_EXT_DEVICE void advance(Steps& steps, const BackwardArgs& args) {
+    if (kHoldsQueries || ++steps.member == args.group_size) {
+      steps.member = 0;
+      steps.position -= kTiles.cols;
+    }
+  }
+
+  static FLASH_EXT_DEVICE Tile tile_of(const Steps& steps, const Block& block) {
+    return block.tile_at<Config::kTier, kTiles.cols>(steps.position);
+  }
+
+  static FLASH_EXT_DEVICE int query_head(const Steps& steps, const Block& block, const BackwardArgs& args) {
+    return block.kv_head * args.group_size + (kHoldsQueries ? block.member : steps.member);
+  }
+};
+
+}  // namespace flash_ext::attention::sm90

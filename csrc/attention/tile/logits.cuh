@@ -1,0 +1,79 @@
+// What the general tier does to scores before the softmax: softcap, then ALiBi and bias, then the masks.
+#pragma once
+
+#include "attention/tile/mask.cuh"
+#include "attention/tile/softmax.cuh"
+
+namespace flash_ext::attention {
+
+// Scores become tanh(score * factor). The hardware's tanh has 11 bits, too few for a logit of 30.
+template <class Scores>
+FLASH_EXT_DEVICE void cap_scores(Scores& scores, float factor) {
+  float largest = 0.f;
+  scores.for_each([&](float& x, int, int) {
+    x *= factor;
+    largest = fmaxf(largest, fabsf(x));
+  });
+  if (__any_sync(kWholeWarp, largest > 0.5f)) {
+    scores.for_each(
+        [](float& x, int, int) { x = 1.f - 2.f * fast_reciprocal(1.f + fast_exp2(2.f / kLn2 * x)); });
+  } else {
+    // A minimax fit, within a rounding of fp32. It keeps small logits exact under a cap that is far above
+    // them.
+    scores.for_each([](float& x, int, int) {
+      const float u = x * x;
+      x = fmaf(x * u, fmaf(fmaf(fmaf(0.01725542f, u, -0.05305229f), u, 0.13325979f), u, -0.3333315f), x);
+    });
+  }
+}
+
+template <class Scores, class ScoreTile>
+FLASH_EXT_DEVICE void add_alibi(Scores& scores, const ScoreTile& tile) {
+  const AlibiSlopes& slopes = tile.options.slopes;
+  const Band& band = tile.block.band;
+  const FragmentCoords coords = tile.coords();
+  const float slope = slopes.data[tile.block.sequence * slopes.batch_stride + tile.head];
+  // Transposing the matrix only changes the sign of this distance.
+  const auto first_distance = static_cast<float>(coords.first_row + band.cols - band.rows - coords.first_col);
+  scores.for_each([&](float& score, int r, int c) {
+    score = fmaf(-slope, fabsf(first_distance + (r * 8 - coords.col_step(c))), score);
+  });
+}
+
+template <class Scores, class ScoreTile>
+FLASH_EXT_DEVICE void add_bias(Scores& scores, const ScoreTile& tile) {
+  const Bias& bias = tile.options.bias;
+  const auto add = [&](float& score, float entry) { score = entry <= bias.lowest ? entry : score + entry; };
+  if (bias.dtype == DType::kFloat32) {
+    tile.template with_entries<float>(scores, bias, add);
+  } else {
+    tile.template with_entries<uint16_t>(
+        scores, bias, [&](float& score, uint16_t bits) { add(score, widen(bits, bias.dtype)); });
+  }
+}
+
+// The steps after the cap.
+template <class Scores, class ScoreTile>
+FLASH_EXT_DEVICE void add_and_mask(Scores& scores, const ScoreTile& tile) {
+  const Options& options = tile.options;
+  if (options.slopes.data != nullptr || options.bias.data != nullptr) {
+    scores.for_each([&](float& score, int, int) { score *= options.to_logits; });
+    if (options.slopes.data != nullptr) add_alibi(scores, tile);
+    if (options.bias.data != nullptr) add_bias(scores, tile);
+  }
+  mask_by_entries(scores, tile);
+  mask_by_ranges(scores, tile);
+}
+
+// Leaves scores that need only Params::scale to be logits.
+template <Tier kTier, class Scores, class ScoreTile>
+FLASH_EXT_DEVICE void apply_options(Scores& scores, const ScoreTile& tile) {
+  if constexpr (kTier == Tier::kPlain) {
+    mask_by_ranges(scores, tile);
+  } else {
+    if (tile.options.cap_factor != 0.f) cap_scores(scores, tile.options.cap_factor);
+    add_and_mask(scores, tile);
+  }
+}
+
+}  // namespace flash_ext::attention

@@ -1,0 +1,54 @@
+// Where a warp's tile of scores lies. Masks, biases and dropout take their coordinates from here, whether the
+// rows are queries or keys.
+#pragma once
+
+#include "attention/model/block.h"
+#include "attention/model/options.h"
+#include "attention/tile/fragment.cuh"
+
+namespace flash_ext::attention {
+
+template <bool kQueriesAreRows>
+struct ScoreTile : Tile {
+  static constexpr bool kRowsAreQueries = kQueriesAreRows;
+
+  const Options& options;
+  const Block& block;
+  int head;  // of the queries
+  int warp_row;
+  Range clear;  // columns that neither the band nor a key range hides from any of the warp's rows
+
+  FLASH_EXT_DEVICE FragmentCoords coords() const { return FragmentCoords::of_warp(warp_row, col); }
+
+  // Padding counts as the nearest real row or column, so that it can be looked up.
+  FLASH_EXT_DEVICE int real_row(int r) const { return clamped(coords().row(r), 0, block.band.rows - 1); }
+  FLASH_EXT_DEVICE int real_col(int c) const { return min_of(coords().col(c), block.band.cols - 1); }
+
+  // Calls apply(score, entry) with each score's entry of a mask or a bias.
+  template <class Entry, int kHeight, int kWidth, class Apply>
+  FLASH_EXT_DEVICE void with_entries(Fragment<kHeight, kWidth>& scores, const ScoreTensor& tensor,
+                                     Apply apply) const {
+    const int64_t row_stride = kRowsAreQueries ? tensor.query_stride : tensor.key_stride;
+    const int64_t col_stride = kRowsAreQueries ? tensor.key_stride : tensor.query_stride;
+    const Entry* const matrix = static_cast<const Entry*>(tensor.data) +
+                                (block.sequence * tensor.batch_stride + head * tensor.head_stride);
+    const auto row_of = [&](int r) { return matrix + real_row(r) * row_stride; };
+
+    if (kRowsAreQueries && tensor.in_pairs && col + kWidth <= block.band.cols) {
+      struct alignas(2 * sizeof(Entry)) Pair {
+        Entry first, second;
+      };
+      scores.for_each([&](float&, int r, int c) {
+        if (c % 2 != 0) return;
+        const Pair pair =
+            reinterpret_cast<const Pair*>(row_of(r) + coords().first_col)[FragmentCoords::col_step(c) / 2];
+        apply(scores(r, c), pair.first);
+        apply(scores(r, c + 1), pair.second);
+      });
+    } else {
+      scores.for_each([&](float& score, int r, int c) { apply(score, row_of(r)[real_col(c) * col_stride]); });
+    }
+  }
+};
+
+}  // namespace flash_ext::attention

@@ -1,0 +1,64 @@
+// Turns the arguments of an attention op into what the kernels take. Python has already explained any
+// mistake; the checks here keep a direct call of an op from reaching memory that it does not own.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "attention/plan/plan.h"
+#include "bindings/cuda/torch_support.h"
+
+namespace flash_ext::bindings {
+
+// In the order of the schemas.
+struct AttentionOptions {
+  const OptionalTensor &key_range, &mask, &bias, &alibi_slopes, &sink_logits, &dropout_seed;
+  double scale;
+  int64_t window_left, window_right;
+  double softcap, dropout_p;
+  bool heads_first;
+};
+
+// Null unless sequences are packed.
+struct Offsets {
+  const Tensor* of_queries = nullptr;
+  const Tensor* of_keys = nullptr;
+};
+
+class AttentionCall {
+ public:
+  AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, Offsets offsets,
+                const AttentionOptions& options);
+
+  const DeviceScope device;
+  attention::Params params{};  // but for the results and the workspace
+  attention::KernelId kernel{};
+
+  bool has_no_queries() const;
+  std::array<int64_t, 4> out_shape() const;
+  std::array<int64_t, 3> lse_shape() const;
+
+  void require_tensor(const Tensor& tensor, ScalarType type, Sizes shape) const;
+
+  // These two copy a tensor that the kernels cannot read as it is. The copy lives as long as the call.
+  attention::HalfTensor rows_of(const Tensor& tensor);
+  void* dense_data_of(const Tensor& tensor);
+
+  attention::ScoreTensor entries_of(const Tensor& tensor) const;
+  char* allocate(const attention::Workspace& workspace);
+
+ private:
+  void read_sizes(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
+  void read_offsets(Offsets offsets, const AttentionOptions& options);
+  void read_options(const AttentionOptions& options);
+  void read_score_options(const AttentionOptions& options);
+
+  std::array<int64_t, 4> shape(int heads, int rows, int width) const;
+  const Tensor& keep_copy(const Tensor& tensor);
+
+  int gpu_;
+  int head_dim_, row_dim_;  // among a tensor's four dimensions
+  std::vector<Tensor> kept_;
+};
+
+}  // namespace flash_ext::bindings
