@@ -14,14 +14,12 @@ from pathlib import Path
 import torch
 
 from ..reporting import describe_machine, machine_facts, new_result_path, save_json
-from .cases import DENSE_CASES, DTYPES, Case, Pass, select_cases
-from .contenders import DEFAULT_NAMES, NAMES, OURS, dense_contenders
+from .cases import DENSE_CASES, DTYPES, PASSES, Case, Pass, select_cases
+from .contenders import DEFAULT_NAMES, HOPPER, NAMES, dense_contenders
 from .measure import estimate_fa3_backward, measure_row
 from .report import Run, markdown, progress_line
 
 DEVICE = "cuda"
-HOPPER = (9, 0)
-PASSES: tuple[Pass, ...] = ("forward", "backward")
 
 
 def measure(cases: Sequence[Case], passes: Sequence[Pass], names: list[str], path: Path) -> Run:
@@ -87,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cases = [dataclasses.replace(case, dtype=args.dtype) for case in cases or DENSE_CASES]
     run = measure(cases, [args.only_pass] if args.only_pass else PASSES, names, path)
     render(run, path)
-    return int(any(OURS in row.failures for rows in run.passes.values() for row in rows))
+    return int(run.we_failed())
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 Pass = Literal["forward", "backward", "both"]
+PASSES: tuple[Pass, ...] = ("forward", "backward")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 _SHAPE = re.compile(r"{n}x{n}(?:/{n})?x{n}(?:/{n})?x{n}(?:/{n})?(,causal)?".format(n=r"([1-9]\d*)"))
@@ -72,11 +73,17 @@ class Case:
         sizes = [str(self.batch), *(str(a) if a == b else f"{a}/{b}" for a, b in pairs)]
         return " x ".join(sizes) + (", causal" if self.causal else "")
 
-    def flops(self, which: Pass) -> float:
-        """Counts the matrix products only; causal counts half the square."""
-        pairs = self.batch * self.heads * self.q_len * self.k_len / (2 if self.causal else 1)
+    def flops(self, which: Pass, pairs: float | None = None) -> float:
+        """Of the products only. `pairs`, the visible ones of a head, defaults to all, or half if causal."""
+        if pairs is None:
+            pairs = self.batch * self.q_len * self.k_len / (2 if self.causal else 1)
         forward, backward = self.qk_dim + self.v_dim, 3 * self.qk_dim + 2 * self.v_dim
-        return 2 * pairs * {"forward": forward, "backward": backward, "both": forward + backward}[which]
+        return (
+            2
+            * self.heads
+            * pairs
+            * {"forward": forward, "backward": backward, "both": forward + backward}[which]
+        )
 
     def random_inputs(self, device: str, seed: int = 0) -> Inputs:
         generator = torch.Generator(device).manual_seed(seed)

@@ -21,6 +21,7 @@ OURS, FA3, CUDNN, FA2 = "flash_ext", "FA3", "cuDNN", "FA2"
 EFFICIENT = "efficient"  # SDPA's memory-efficient backend, the only fused one on Turing
 DEFAULT_NAMES = (OURS, FA3, CUDNN, FA2)
 NAMES = (*DEFAULT_NAMES, EFFICIENT)
+HOPPER = (9, 0)  # the only GPUs that FA3 runs on
 FULL_FA3_MODULE, FORWARD_FA3_MODULE = "flash_attn_interface", "fa3_fwd_interface"
 
 
@@ -56,16 +57,16 @@ def eager(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> to
 
 
 def fa3(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, which: Pass) -> torch.Tensor:
-    out = _fa3_function(which)(q, k, v, causal=causal)
+    out = fa3_module(which).flash_attn_func(q, k, v, causal=causal)
     return out[0] if isinstance(out, tuple) else out  # older releases also return the LSE
 
 
 @functools.cache
-def _fa3_function(which: Pass) -> Callable[..., Any]:
+def fa3_module(which: Pass) -> Any:
     modules = [FULL_FA3_MODULE, FORWARD_FA3_MODULE] if which == "forward" else [FULL_FA3_MODULE]
     for module in modules:
         if importlib.util.find_spec(module):
-            return importlib.import_module(module).flash_attn_func
+            return importlib.import_module(module)
     remedy = "pip install fa3-fwd" if which == "forward" else "backward needs FA3 built from source"
     raise ImportError(f"not installed ({remedy})")
 

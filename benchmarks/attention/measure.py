@@ -31,6 +31,11 @@ class Row:
     def tflops(self, name: str) -> float:
         return self.flops / self.seconds[name] / 1e12
 
+    def estimate(self, name: str, seconds: float) -> None:
+        self.seconds[name] = seconds
+        self.estimated.append(name)
+        self.failures.pop(name, None)
+
 
 def pass_call(attend: Attend, inputs: Inputs, causal: bool, which: Pass) -> Callable[[], Results]:
     """A call that runs just this pass. Gradients are returned, so nothing is added into `.grad`."""
@@ -59,15 +64,17 @@ def check_agreement(results: Results, expected: Results) -> None:
         relative = (error / size.clamp_min(1e-3)).nan_to_num(nan=torch.inf, posinf=torch.inf)
         if (worst := relative.max().item()) > MAX_DISAGREEMENT:
             batch, head = divmod(int(relative.argmax()), relative.size(1))
-            raise ValueError(f"wrong result: {name} is {worst:.1%} off SDPA's in batch {batch}, head {head}")
+            raise ValueError(f"wrong result: {name} is {worst:.1%} off in batch {batch}, head {head}")
 
 
-def measure_row(case: Case, which: Pass, contenders: Mapping[str, Attend], device: str) -> Row:
+def measure_row(
+    case: Case, which: Pass, contenders: Mapping[str, Attend], device: str, trusted: Attend | None = _trusted
+) -> Row:
     row = Row(case.name, case.shape, case.flops(which))
     copies = [case.random_inputs(device)]
     count = timing.rotation_count(sum(x.nbytes for x in copies[0][:3]))
     copies += [case.random_inputs(device, seed) for seed in range(1, count)]
-    expected = pass_call(_trusted, copies[0], case.causal, which)()
+    expected = pass_call(trusted, copies[0], case.causal, which)() if trusted else {}
 
     ready = {}
     for name, attend in contenders.items():
@@ -82,6 +89,4 @@ def measure_row(case: Case, which: Pass, contenders: Mapping[str, Attend], devic
 def estimate_fa3_backward(row: Row, case: Case) -> None:
     """Where FA3's backward did not run, stands in cuDNN's time scaled by their known ratio on Hopper."""
     if FA3 in row.failures and CUDNN in row.seconds and case.fa3_backward_over_cudnn:
-        row.seconds[FA3] = row.seconds[CUDNN] / case.fa3_backward_over_cudnn
-        row.estimated.append(FA3)
-        del row.failures[FA3]
+        row.estimate(FA3, row.seconds[CUDNN] / case.fa3_backward_over_cudnn)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..reporting import describe_machine, markdown_table
-from .contenders import CUDNN, NAMES, OURS
+from .contenders import CUDNN, OURS
 from .measure import Row
 
 BEST_PEER = "best peer"
@@ -34,6 +34,9 @@ class Run:
             raise ValueError(
                 f"cannot read {path} as the JSON of an attention benchmark: {error!r}"
             ) from error
+
+    def we_failed(self) -> bool:
+        return any(OURS in row.failures for rows in self.passes.values() for row in rows)
 
 
 def speedup(row: Row, over: str) -> float | None:
@@ -73,13 +76,17 @@ def failure_notes(failures_by_row: Mapping[str, Mapping[str, str]]) -> list[str]
     return notes
 
 
-def markdown(run: Run) -> str:
+def markdown(run: Run, estimate_note: str = ESTIMATE_NOTE) -> str:
     parts = [
         f"{run.dtype} on {describe_machine(run.machine)}.",
         "Shape is batch x seq x heads x dim; after a slash, the key length, the KV heads or V's width.",
     ]
     for which, rows in run.passes.items():
-        parts += [f"## {which.capitalize()}, TFLOP/s", _table(rows, run.contenders), _notes(rows)]
+        parts += [
+            f"## {which.capitalize()}, TFLOP/s",
+            _table(rows, run.contenders),
+            _notes(rows, run.contenders, estimate_note),
+        ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -95,10 +102,10 @@ def _table(rows: Sequence[Row], contenders: Sequence[str]) -> str:
     return markdown_table(header, cells, text_columns=2)
 
 
-def _notes(rows: Sequence[Row]) -> str:
-    notes = [f"- {text}" for over in (BEST_PEER, *NAMES) if (text := summary(rows, over))]
+def _notes(rows: Sequence[Row], contenders: Sequence[str], estimate_note: str) -> str:
+    notes = [f"- {text}" for over in (BEST_PEER, *contenders) if (text := summary(rows, over))]
     if any(row.estimated for row in rows):
-        notes.append(f"- {ESTIMATE_NOTE}")
+        notes.append(f"- {estimate_note}")
     return "\n".join(notes + failure_notes({row.shape: row.failures for row in rows}))
 
 

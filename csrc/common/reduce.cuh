@@ -42,9 +42,12 @@ class TeamReducer {
     values = across_lanes<Op>(values, kWarpSize);
     if (lane == 0) of_warp[threadIdx.x / kWarpSize] = values;
     __syncthreads();
+    const auto across_warps = [&](unsigned lanes) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = lane < warps ? of_warp[lane][i] : Op::kIdentity;
-    return across_lanes<Op>(values, kWarpSize);
+      for (int i = 0; i < kCount; ++i) values[i] = lane % lanes < warps ? of_warp[lane % lanes][i] : Op::kIdentity;
+      return across_lanes<Op>(values, lanes);
+    };
+    return warps <= 4 ? across_warps(4) : across_warps(kWarpSize);
   }
 
   FLASH_EXT_DEVICE float sum(float value) { return reduce<Sum>(Floats<1>{value})[0]; }

@@ -30,6 +30,8 @@ class Divisor {
     return {quotient, value - quotient * divisor_};
   }
 
+  uint32_t value() const { return divisor_; }
+
  private:
   uint32_t divisor_ = 1, multiplier_ = 1, shift_ = 0;
 };

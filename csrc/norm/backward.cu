@@ -14,6 +14,7 @@ struct BackwardParams : NormBackward {
   uint32_t chunks;               // blocks that share a segment
   uint32_t lookahead;            // steps between a row's prefetch and its use
   Rows weight_sums, shift_sums;  // one row for each block
+  bool flat_segments = false;    // a segment is the fastest of several dimensions
 };
 
 // Adds up the sums of the block's teams and writes them to the block's row of `destination`.
@@ -57,7 +58,17 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   const auto column = [](int k) { return tile_column<kVectors>(k); };
   const uint32_t segment_start = blockIdx.x / p.chunks * p.segment_rows;
   const uint32_t block_start = blockIdx.x % p.chunks * blockDim.y, step = p.chunks * blockDim.y;
-  const auto weight = Row<T>::optional(p.weight, p.space.locate(segment_start), p.space.width);
+  const RowIndex first_index = p.space.locate(segment_start);
+  const auto weight = Row<T>::optional(p.weight, first_index, p.space.width);
+
+  // The modulated form is short of instruction slots, so where it can it counts rows from the segment's first.
+  const bool flat = kModulated && p.flat_segments;
+  const auto locate = [&](uint32_t row) { return flat ? flat_index(row) : p.space.locate(segment_start + row); };
+  const auto rebased = [&](Rows rows) {
+    if (flat) rows.data = rows.start(first_index);
+    return rows;
+  };
+  const Rows x_rows = rebased(p.x), dout_rows = rebased(p.dout), dx_rows = rebased(p.dx);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
@@ -75,11 +86,11 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   // first while they wait for the weight.
   const auto prefetch = [&](uint32_t row) {
     if (row >= p.segment_rows) return;
-    const RowIndex index = p.space.locate(segment_start + row);
+    const RowIndex index = locate(row);
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
-      Row<T>(p.x, index, p.space.width).prefetch(column(k));
-      Row<T>(p.dout, index, p.space.width).prefetch(column(k));
+      Row<T>(x_rows, index, p.space.width).prefetch(column(k));
+      Row<T>(dout_rows, index, p.space.width).prefetch(column(k));
       if constexpr (kResidual) Row<T>(p.dsum, index, p.space.width).prefetch(column(k));
     }
   };
@@ -89,8 +100,8 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   for (uint32_t block_row = block_start; block_row < p.segment_rows; block_row += step) {
     const uint32_t row = block_row + threadIdx.y;
     const int width = row < p.segment_rows ? p.space.width : 0;
-    const RowIndex index = p.space.locate(segment_start + row);
-    const Row<T> x(p.x, index, width), dout(p.dout, index, width), dsum(p.dsum, index, width);
+    const RowIndex index = locate(row);
+    const Row<T> x(x_rows, index, width), dout(dout_rows, index, width), dsum(p.dsum, index, width);
     RawVector<T> raw_x[kVectors], raw_dout[kVectors], raw_dsum[kVectors];
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
@@ -131,7 +142,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
     }
     if (width == 0) continue;  // With eps = 0 the statistics of a missing row are NaN.
 
-    const Row<T> dx(p.dx, index, width);
+    const Row<T> dx(dx_rows, index, width);
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       if constexpr (!kRoomy) forget_unpacked(raw_x[k]), forget_unpacked(raw_dout[k]);
@@ -240,6 +251,7 @@ Status launch_backward(const NormBackward& problem, const BackwardGeometry& geom
   BackwardParams params = {problem,       statistics, problem.space.count / problem.segments,
                            chunks,        lookahead,  problem.dweight,
                            problem.dshift};
+  params.flat_segments = problem.space.nested && problem.space.sizes[0].value() == params.segment_rows;
   float* unused = workspace + statistics_floats(problem.space, tiling.tiles);
   unsigned gradients_to_sum = 0;
   for (Rows* sums : {&params.weight_sums, &params.shift_sums}) {

@@ -25,18 +25,21 @@ __global__ void __launch_bounds__(kMaxNormThreads) norm_forward(const __grid_con
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
-  // Weight and shift are fetched with the row, so that their latency does not follow the reduction's.
+  // Weight and shift are fetched with the row, so that their latency does not follow the reduction's. Where both
+  // would take too many registers, they are fetched when they are used.
+  constexpr bool kFetchLate = kModulated && kVectors == kManyVectors;
   RawVector<T> raw_x[kVectors], raw_residual[kVectors], raw_weight[kVectors], raw_shift[kVectors];
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {
     raw_x[k] = x.load(column(k));
     if constexpr (kResidual) raw_residual[k] = residual.load(column(k));
   }
-#pragma unroll
-  for (int k = 0; k < kVectors; ++k) {
+  const auto fetch_weights = [&](int k) {
     raw_weight[k] = weight.load(column(k));
     if constexpr (kModulated) raw_shift[k] = shift.load(column(k));
-  }
+  };
+#pragma unroll
+  for (int k = 0; k < kVectors && !kFetchLate; ++k) fetch_weights(k);
 
   Vector values[kVectors];
 #pragma unroll
@@ -70,6 +73,7 @@ __global__ void __launch_bounds__(kMaxNormThreads) norm_forward(const __grid_con
 
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {
+    if constexpr (kFetchLate) fetch_weights(k);
     Vector result = make_vector([&](int i) { return values[k][i] * statistics.rstd; });
     if (!kModulated && p.round_before_weight) result = x.rounded(result);
     result = weighted(result, weight.unpack(raw_weight[k]), p.weight_offset);
@@ -86,9 +90,11 @@ struct ForwardGeometry {
   dim3 block;
 };
 
-ForwardGeometry forward_geometry(int width) {
+ForwardGeometry forward_geometry(const NormForward& problem) {
   constexpr int kBlockThreads = 256;
-  const NormTiling tiling = norm_tiling(width);
+  // With a scale that rows share, a thread's fixed costs bound the modulated form, and not memory.
+  const bool fewer_threads = problem.form == NormForm::kModulated && problem.weight.strides[0] == 0;
+  const NormTiling tiling = norm_tiling(problem.space.width, fewer_threads ? kWarpSize : kMaxNormThreads);
   return {tiling, team_block(tiling.lanes, kBlockThreads)};
 }
 
@@ -113,7 +119,7 @@ int64_t workspace_floats(const NormForward& problem) {
 }
 
 Status run_norm(const NormForward& problem, float* workspace, cudaStream_t stream) {
-  return launch_forward(problem, forward_geometry(problem.space.width), workspace, stream);
+  return launch_forward(problem, forward_geometry(problem), workspace, stream);
 }
 
 }  // namespace flash_ext

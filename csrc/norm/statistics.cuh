@@ -42,7 +42,7 @@ FLASH_EXT_DEVICE float dot(const Vector& a, const Vector& b) {
 // x - mean, except that the padding after the row stays 0.
 template <class T>
 FLASH_EXT_DEVICE Vector center(const Vector& x, float mean, const Row<T>& row, int column) {
-  return make_vector([&](int i) { return row.holds(column, i) ? x[i] - mean : 0.0f; });
+  return make_vector([&](int i) { return x[i] - (row.holds(column, i) ? mean : 0.0f); });
 }
 
 // The sum is normalized as it is stored, so that backward and an unfused model see the same values.

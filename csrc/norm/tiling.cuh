@@ -17,9 +17,10 @@ struct NormTiling {
   int tiles;
 };
 
-inline NormTiling norm_tiling(int width) {
+// Teams of over `few_lanes` take more vectors in each thread instead.
+inline NormTiling norm_tiling(int width, int few_lanes = kMaxNormThreads) {
   const int row_vectors = ceil_div(width, kVectorSize);
-  const int vectors = row_vectors <= kFewVectors * kMaxNormThreads ? kFewVectors : kManyVectors;
+  const int vectors = row_vectors <= kFewVectors * few_lanes ? kFewVectors : kManyVectors;
   const int tiles = ceil_div(row_vectors, vectors * kMaxNormThreads);
   return {vectors, ceil_div(row_vectors, vectors * tiles), tiles};
 }

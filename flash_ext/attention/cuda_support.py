@@ -22,7 +22,7 @@ def padded(dim: int) -> int:
 def fit(
     q: Tensor, k: Tensor, v: Tensor, options: Options, size: Sizes
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
-    """The same problem with a positive scale, padded head dims and no fp64. Its output has V's padding too."""
+    """The same problem with a positive scale, padded head dims and no fp64. Its output is padded as V is."""
     scale = options.scale
     if scale < _SMALLEST_SCALE:
         if scale <= -_SMALLEST_SCALE:

@@ -64,7 +64,16 @@ def attention(
 
 
 def packed_attention(
-    q, k, v, *, cu_seqlens_q, cu_seqlens_k=None, key_range=None, alibi_slopes=None, **options
+    q,
+    k,
+    v,
+    *,
+    cu_seqlens_q,
+    cu_seqlens_k=None,
+    key_range=None,
+    alibi_slopes=None,
+    dropout_factors=None,
+    **options,
 ):
     """(out, lse) for a batch of one that holds packed sequences, taken one at a time."""
     q_offsets = cu_seqlens_q.tolist()
@@ -76,6 +85,9 @@ def packed_attention(
             options["key_range"] = key_range[None, queries]
         if alibi_slopes is not None:
             options["alibi_slopes"] = alibi_slopes if alibi_slopes.dim() == 1 else alibi_slopes[sequence]
+        if dropout_factors is not None:
+            sizes = (queries.stop - queries.start, keys.stop - keys.start)
+            options["dropout_factors"] = dropout_factors[sequence, :, : sizes[0], : sizes[1]]
         out, lse = attention(q[:, queries], k[:, keys], v[:, keys], **options)
         outs.append(out)
         lses.append(lse)

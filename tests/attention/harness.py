@@ -10,7 +10,7 @@ from support.memory import Guarded, poison_free_memory
 
 import flash_ext
 from flash_ext._ops.library import build_info, host_module
-from flash_ext.attention.cuda_support import DTYPE_NAMES, FUNCTIONS_WITHOUT_KERNELS, OPTIONS_WITHOUT_KERNELS
+from flash_ext.attention.cuda_support import DTYPE_NAMES
 from flash_ext.attention.explanation import describe_gpu
 
 from . import formula
@@ -55,24 +55,6 @@ def skip_unless_built(device, dtype, dims):
     kernel = next(fit for fit in KERNEL_DIMS if fit[0] >= dims[0] and fit[1] >= dims[1])
     if kernel not in built.head_dims:
         pytest.skip("this build has no kernel for head dims {}/{}".format(*kernel))
-
-
-def uses(*options):
-    """Where one of these options or functions has no kernel, the test passes on CUDA by being refused."""
-    missing = [name for name in options if name in OPTIONS_WITHOUT_KERNELS + FUNCTIONS_WITHOUT_KERNELS]
-
-    def decorate(test):
-        @functools.wraps(test)
-        def wrapper(**fixtures):
-            if missing and fixtures["device"] == "cuda":
-                with pytest.raises(NotImplementedError, match="|".join(missing)):
-                    test(**fixtures)
-            else:
-                test(**fixtures)
-
-        return wrapper
-
-    return decorate
 
 
 def randn(*shape, device, dtype=torch.float32):

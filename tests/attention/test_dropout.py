@@ -8,7 +8,7 @@ from flash_ext import attn_fwd
 from flash_ext.reference import attention as reference
 from flash_ext.reference import dropout
 
-from .harness import assert_meet_rule, expectations, make_dout, make_qkv, run, skip_unless_built, uses
+from .harness import assert_meet_rule, expectations, make_dout, make_qkv, run, skip_unless_built
 
 
 def seed_tensor(value, device):
@@ -55,7 +55,6 @@ def test_philox_gives_the_known_answers_of_random123(rounds, expected):
     assert [int(word) for word in dropout.philox((zero,) * 4, (zero, zero), rounds)] == expected
 
 
-@uses("dropout_p")
 @pytest.mark.parametrize("seed", [0, 0x0123456789ABCDEF, -5])
 def test_the_pattern(device, seed):
     shape = (2, 3, 35, 41)
@@ -64,7 +63,6 @@ def test_the_pattern(device, seed):
     assert kept.flatten().tolist() == [random_byte(seed, *index) >= 77 for index in indices]
 
 
-@uses("dropout_p")
 @pytest.mark.parametrize(("p", "dropped"), [(1e-6, 1), (0.1, 26), (0.5, 128), (0.9999, 255)])
 def test_the_scale_uses_the_rate_really_applied(device, p, dropped):
     factors = observed_factors(device, (2, 4, 256, 256), dropout_p=p)
@@ -73,14 +71,12 @@ def test_the_scale_uses_the_rate_really_applied(device, p, dropped):
     assert_within("factors", factors, (factors != 0) / rate, 1e-3 / rate)
 
 
-@uses("dropout_p")
 def test_dropping_everything(device):
     q, k, v = make_qkv(device)
     results = run(q, k, v, make_dout(q, v), dropout_p=1.0)
     assert not any(results[name].any() for name in ("out", "dq", "dk", "dv"))
 
 
-@uses("dropout_p")
 def test_the_default_seed_comes_from_torchs_generator(device):
     def draw():
         return observed_factors(device, (1, 2, 32, 32), dropout_p=0.5)
@@ -93,7 +89,6 @@ def test_the_default_seed_comes_from_torchs_generator(device):
     assert not torch.equal(first[:, 0], first[:, 1]), "heads share a mask"
 
 
-@uses("dropout_p", "softcap")
 @pytest.mark.parametrize(("softcap", "q_factor"), [(None, 1), (15.0, 30)], ids=["plain", "softcap"])
 def test_both_passes_use_one_pattern(device, half_dtype, softcap, q_factor, monkeypatch):
     q, k, v = make_qkv(device, half_dtype, lengths=(100, 200), heads=(4, 2))

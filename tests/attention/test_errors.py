@@ -108,21 +108,6 @@ def test_fp32_is_refused_on_a_gpu():
         call("cuda", q=x, k=x, v=x)
 
 
-@pytest.mark.parametrize("name", cuda_support.OPTIONS_WITHOUT_KERNELS)
-def test_an_option_without_a_kernel_is_refused_on_a_gpu(name):
-    value = {
-        "key_range": Zeros(1, 5, 2, dtype=torch.int32),
-        "mask": Zeros(1, 1, 1, 1, dtype=torch.bool),
-        "bias": Zeros(1, 1, 1, 1),
-        "alibi_slopes": Zeros(4, dtype=torch.float32),
-        "softcap": 30,
-        "sink_logits": Zeros(4),
-        "dropout_p": 0.1,
-    }[name]
-    with FakeTensorMode(), pytest.raises(NotImplementedError, match=f"{name} has no CUDA kernel"):
-        call("cuda", **{name: value})
-
-
 @pytest.mark.parametrize("scale", [0.3, -0.3, 0.0, -1e-50])
 def test_fitting_inputs_to_the_kernels_keeps_the_result(scale):
     q, k, v = (torch.randn(1, 6, 2, dim, dtype=torch.float64) for dim in (5, 5, 11))

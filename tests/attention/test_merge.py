@@ -17,7 +17,6 @@ from .harness import (
     ours,
     randn,
     run,
-    uses,
 )
 
 
@@ -38,7 +37,6 @@ def test_parts_make_the_whole(device, half_dtype, causal, backward):
     assert_as_whole(*make_qkv(device, half_dtype, lengths=(90, 300), heads=(4, 2)), backward, causal=causal)
 
 
-@uses("sink_logits")
 def test_a_sink_in_one_part(device, backward):
     assert_as_whole(*make_qkv(device, lengths=(90, 300)), backward, sink_logits=randn(2, device=device) + 4)
 

@@ -1,4 +1,4 @@
-"""Masks, score changes and sinks. An option that has no CUDA kernel must be refused there."""
+"""Masks, score changes and sinks."""
 
 import math
 
@@ -9,7 +9,7 @@ from support.accuracy import assert_identical, assert_within
 from flash_ext import attn_fwd
 from flash_ext.reference import attention as reference
 
-from .harness import assert_meet_rule, assert_same, check, expectations, make_dout, make_qkv, randn, run, uses
+from .harness import assert_meet_rule, assert_same, check, expectations, make_dout, make_qkv, randn, run
 
 BATCH, HEADS, Q_LEN, K_LEN = FULL = (2, 4, 70, 361)
 each_broadcast = pytest.mark.parametrize(
@@ -34,13 +34,11 @@ def random_ranges(device, batch):
     return torch.randint(-20, K_LEN + 20, (batch, Q_LEN, 2), dtype=torch.int32).to(device)
 
 
-@uses("key_range")
 @pytest.mark.parametrize("batch", [1, BATCH])
 def test_key_range(device, batch, causal, backward):
     check(*make_inputs(device), backward, key_range=random_ranges(device, batch), causal=causal)
 
 
-@uses("key_range")
 def test_key_range_of_int64_is_clamped_not_wrapped(device):
     ranges = torch.tensor([-(2**32) + 5, 2**32 + 9], device=device).expand(1, Q_LEN, 2)
     check(*make_inputs(device), backward=False, key_range=ranges)
@@ -55,13 +53,11 @@ def test_checking_mode_names_a_bad_key_range(device, fault, monkeypatch):
         attn_fwd(*make_inputs(device), key_range=ranges)
 
 
-@uses("mask")
 @each_broadcast
 def test_mask(device, shape, backward):
     check(*make_inputs(device), backward, mask=randn(*shape, device=device) > -0.5, window=(200, 10))
 
 
-@uses("bias")
 @each_broadcast
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_bias(device, shape, dtype, backward):
@@ -69,7 +65,6 @@ def test_bias(device, shape, dtype, backward):
     check(*make_inputs(device), backward, through_lse=True, bias=bias, window=(200, 10))
 
 
-@uses("bias")
 def test_gradient_of_the_bias_alone(device):
     q, k, v = make_inputs(device)
     bias, dout = randn(*FULL, device=device).requires_grad_(), make_dout(q, v)
@@ -77,7 +72,6 @@ def test_gradient_of_the_bias_alone(device):
     assert_identical("dbias", bias.grad, run(q, k, v, dout, bias=bias)["dbias"])
 
 
-@uses("mask", "bias")
 @pytest.mark.parametrize("kind", ["mask", "bias"])
 @pytest.mark.parametrize("hidden", [slice(0, 256), slice(256, 512)], ids=["first-half", "last-half"])
 def test_whole_rows_and_half_the_keys_hidden(device, kind, hidden, half_dtype):
@@ -91,7 +85,6 @@ def test_whole_rows_and_half_the_keys_hidden(device, kind, hidden, half_dtype):
     assert not results["dk"][:, hidden].any() and not results["dv"][:, hidden].any()
 
 
-@uses("bias")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_bias_row_at_the_lowest_number_is_uniform(device, dtype):
     q, k, v = make_inputs(device, torch.float16 if dtype == torch.float16 else torch.bfloat16)
@@ -109,7 +102,6 @@ def test_a_bias_row_at_the_lowest_number_is_uniform(device, dtype):
     assert_meet_rule(results, exact, expectations(q, k, v, dout, bias=bias)[1])
 
 
-@uses("mask", "bias", "key_range")
 @pytest.mark.parametrize("kind", ["mask", "bias", "key_range"])
 def test_nan_in_a_hidden_key(device, kind):
     q, k, v = make_inputs(device)
@@ -124,21 +116,18 @@ def test_nan_in_a_hidden_key(device, kind):
     assert_same(run(q, k, v, **{kind: option}), clean)
 
 
-@uses("alibi_slopes")
 @pytest.mark.parametrize("shape", [(HEADS,), (BATCH, HEADS)], ids=str)
 def test_alibi(device, shape, causal, backward):
     slopes = randn(*shape, device=device).abs() * 0.1
     check(*make_inputs(device), backward, alibi_slopes=slopes, causal=causal)
 
 
-@uses("softcap")
 @pytest.mark.parametrize("q_factor", [1, 30])
 def test_softcap(device, half_dtype, q_factor, backward):
     q, k, v = make_inputs(device, half_dtype)
     check(q * q_factor, k, v, backward, softcap=15.0, causal=True)
 
 
-@uses("sink_logits")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_sinks(device, dtype, backward):
     sinks = torch.tensor([-2.0, 0.5, 4.0, 200.0], dtype=dtype, device=device)
@@ -160,7 +149,6 @@ def every_option(device, dtype):
     }
 
 
-@uses("key_range", "mask", "bias", "alibi_slopes", "softcap", "sink_logits")
 def test_all_options_together(device, half_dtype, backward):
     check(*make_inputs(device, half_dtype), backward, through_lse=True, **every_option(device, half_dtype))
 
@@ -172,10 +160,10 @@ def test_all_options_together_in_fp64(backward):
     )
 
 
-@uses("key_range", "mask", "bias", "alibi_slopes", "softcap", "sink_logits")
 def test_options_keep_their_axes_in_the_other_layout(device):
     q, k, v = make_inputs(device)
     tensors, options = (q, k, v, make_dout(q, v)), every_option(device, torch.float32)
+    options["deterministic"] = True
     results = run(*(x.transpose(1, 2) for x in tensors), layout="bhsd", **options)
     results |= {name: results[name].transpose(1, 2) for name in ("out", "dq", "dk", "dv")}
     assert_same(results, run(*tensors, **options))

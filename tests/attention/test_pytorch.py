@@ -27,7 +27,6 @@ from .harness import (
     ours,
     randn,
     run,
-    uses,
     usual_dtype,
 )
 
@@ -146,7 +145,6 @@ def test_checkpoint(device, reentrant):
     assert_checkpoint_changes_nothing(device, reentrant)
 
 
-@uses("dropout_p")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_with_dropout(device, reentrant):
     assert_checkpoint_changes_nothing(device, reentrant, dropout_p=0.3)
@@ -192,17 +190,17 @@ def tensor_options(device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_compile_with_every_option(dynamic):
-    tensors = make_tensors("cpu", True, lengths=(20, 30), heads=(4, 2))
-    options = tensor_options("cpu") | {"softcap": 5.0, "dropout_p": 0.2, "scale": 0.1, "window": (20, None)}
+def test_compile_with_every_option(device, dynamic):
+    tensors = make_tensors(device, True, lengths=(20, 30), heads=(4, 2))
+    options = tensor_options(device) | {"softcap": 5.0, "dropout_p": 0.2, "scale": 0.1, "window": (20, None)}
     compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_same(run(*tensors, function=compiled, **options), run(*tensors, **options))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_compiled_dropout_draws_a_mask_for_each_call_and_keeps_it_for_backward(backend):
-    q, k, _ = make_qkv("cpu", torch.float32, batch=1, lengths=(32, 32), heads=(1, 1))
-    identity = torch.eye(32).view(1, 32, 1, 32)
+def test_compiled_dropout_draws_a_mask_for_each_call_and_keeps_it_for_backward(device, backend):
+    q, k, _ = make_qkv(device, batch=1, lengths=(32, 32), heads=(1, 1))
+    identity = torch.eye(32).view(1, 32, 1, 32).to(q)
     compiled = torch.compile(functools.partial(ours, dropout_p=0.5), fullgraph=True, backend=backend)
     first, second = (run(q, k, identity, identity, function=compiled) for _ in range(2))
     assert not torch.equal(first["out"], second["out"])
@@ -249,10 +247,10 @@ def test_opcheck(device, heads_first, precise_grad):
     check_ops(*qkv, Options(*[None] * 6, 0.1, -1, 0, 0.0, 0.0, heads_first), precise_grad)
 
 
-def test_opcheck_with_every_option():
-    options = Options(*tensor_options("cpu").values(), 0.1, 20, 0, 5.0, 0.2, False)
+def test_opcheck_with_every_option(device):
+    options = Options(*tensor_options(device).values(), 0.1, 20, 0, 5.0, 0.2, False)
     options.bias.requires_grad_(), options.sink_logits.requires_grad_()
-    check_ops(*make_qkv("cpu", lengths=(20, 30), heads=(4, 2)), options, precise_grad=False)
+    check_ops(*make_qkv(device, lengths=(20, 30), heads=(4, 2)), options, precise_grad=False)
 
 
 @pytest.mark.parametrize("lengths", [(40, 40), (13, 50), (50, 13), (0, 9)], ids=str)

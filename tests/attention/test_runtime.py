@@ -8,6 +8,7 @@ import torch
 from flash_ext import attn_fwd
 
 from .harness import assert_same, each_kernel, make_qkv, make_tensors, run
+from .option_sets import packed
 
 OPTIONS = {"causal": True, "deterministic": True}
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -111,15 +112,57 @@ def test_a_graph_replays_on_new_inputs(cuda, backward):
         assert_same(results, run(*fresh, **OPTIONS))
 
 
+def test_a_graph_drops_other_weights_on_each_replay_and_the_same_in_backward(cuda):
+    q, k, _ = make_qkv(cuda, batch=1, lengths=(64, 64), heads=(1, 1))
+    identity = torch.eye(64).view(1, 64, 1, 64).to(q)
+    run(q, k, identity, identity, dropout_p=0.5)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(q, k, identity, identity, dropout_p=0.5)
+    patterns = []
+    for _ in range(2):
+        graph.replay()
+        # With these values and gradients, out is the dropped weights and dv is their transpose.
+        patterns.append(results["out"][0, :, 0] != 0)
+        assert torch.equal(results["dv"][0, :, 0].T != 0, patterns[-1])
+    assert not torch.equal(*patterns)
+
+
+def test_a_graph_replays_on_new_lengths(cuda):
+    tensors = make_tensors(cuda, True, batch=1, lengths=(900, 900), heads=(4, 2))
+    offsets = torch.tensor([0, 300, 600, 900], dtype=torch.int32, device=cuda)
+    options = OPTIONS | {"function": packed, "cu_seqlens_q": offsets}
+    run(*tensors, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(*tensors, **options)
+    for new in ([0, 5, 5, 900], [10, 700, 830, 831]):
+        offsets.copy_(torch.tensor(new))
+        graph.replay()
+        assert_same(results, run(*tensors, **options))
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_no_call_waits_for_the_gpu(cuda, backward):
     tensors = make_tensors(cuda, backward, dims=(20, 20))
-    run(*tensors, scale=-0.1)
+    offsets = torch.tensor([0, 70, 200], device=cuda)
+    options = {
+        "scale": -0.1,
+        "dropout_p": 0.1,
+        "key_range": offsets[:2].expand(1, 200, 2),
+        "mask": offsets[1] > 0,
+    }
+
+    def calls():
+        run(*tensors, **options)
+        run(*(x[:1] for x in tensors), function=packed, cu_seqlens_q=offsets)
+
+    calls()
     torch.cuda.set_sync_debug_mode("error")
     try:
         torch.cuda._sleep(400_000_000)
         delay = torch.cuda.current_stream().record_event()
-        run(*tensors, scale=-0.1)
+        calls()
         assert not delay.query(), "the call returned only after earlier work had finished"
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -15,7 +15,6 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch
 from flash_ext import attn_fwd
 from flash_ext import scaled_dot_product_attention as twin
 from flash_ext.attention import handback, sdpa
-from flash_ext.attention.cuda_support import OPTIONS_WITHOUT_KERNELS
 
 from . import formula
 from .harness import assert_meet_rule, expectations, make_tensors, randn, run, skip_unless_built
@@ -73,6 +72,25 @@ def test_half_types_meet_the_rule(device, lengths, heads_first, causal):
     del results["lse"]
     visible = formula.visible_pairs(*lengths, device)
     assert_meet_rule(results, *expectations(*tensors, mask=visible.tril() if causal else visible))
+
+
+@pytest.mark.parametrize("kind", ["mask", "bias"])
+@pytest.mark.parametrize("lengths", [(70, 300), (300, 70)], ids=str)
+def test_half_types_meet_the_rule_with_attn_mask(device, kind, lengths, causal):
+    tensors = make_tensors(device, True, lengths=lengths, heads=(4, 2))
+    noise = randn(2, 1, *lengths, device=device, dtype=tensors[0].dtype)
+    options = {kind: noise > -1 if kind == "mask" else noise}
+
+    def attend(q, k, v, mask=None, bias=None):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = twin(q, k, v, bias if mask is None else mask, is_causal=causal, enable_gqa=True)
+        return out.transpose(1, 2), q.new_zeros(())
+
+    results = run(*tensors, function=attend, **options)
+    del results["lse"]
+    if causal:
+        options["mask"] = options.get("mask", formula.visible_pairs(*lengths, device)).tril()
+    assert_meet_rule(results, *expectations(*tensors, **options))
 
 
 LEADING = [
@@ -133,8 +151,8 @@ def test_a_mask_and_causal_intersect(lengths):
     torch.testing.assert_close(twin(q, k, v, mask, is_causal=True), pytorch(q, k, v, mask.tril()))
 
 
-def test_dropout_is_that_of_attn_fwd():
-    qkv = doubles(*[(2, 3, 20, 8)] * 3)
+def test_dropout_is_that_of_attn_fwd(device):
+    qkv = [x.transpose(1, 2) for x in make_tensors(device, False)]
     torch.manual_seed(1)
     expected = attn_fwd(*qkv, dropout_p=0.5, layout="bhsd")
     torch.manual_seed(1)
@@ -241,39 +259,20 @@ def test_compile_hands_back_without_a_graph_break():
     torch.testing.assert_close(handed_back("head dims", lambda: compiled(*qkv)), pytorch(*qkv))
 
 
-def call_on_gpu(function, option):
-    q = torch.ones(2, 2, 16, 64, dtype=torch.float32 if option == "float32" else torch.float16, device="cuda")
-    mask = torch.ones(16, 16, dtype=torch.bool if option == "mask" else q.dtype, device="cuda")
-    return function(
-        q, q, q, mask if option in ("mask", "bias") else None, 0.5 if option == "dropout_p" else 0.0
-    )
+def call_on_gpu(function, dtype):
+    q = torch.ones(2, 2, 16, 64, dtype=dtype, device="cuda")
+    return function(q, q, q)
 
 
-GPU_REASONS = {
-    "float32": "torch.float32",
-    "mask": "bool attn_mask",
-    "bias": "float attn_mask",
-    "dropout_p": "dropout_p",
-}
-each_gpu_reason = pytest.mark.parametrize(
-    "option", [name for name in GPU_REASONS if name == "float32" or name in OPTIONS_WITHOUT_KERNELS]
-)
+def test_fp32_goes_to_pytorch_on_a_gpu(cuda):
+    out = handed_back("torch.float32", lambda: call_on_gpu(twin, torch.float32))
+    assert torch.equal(out, call_on_gpu(pytorch, torch.float32))
 
 
-@each_gpu_reason
-def test_what_has_no_kernel_goes_to_pytorch(cuda, option):
-    def call(function):
-        torch.manual_seed(0)
-        return call_on_gpu(function, option)
-
-    assert torch.equal(handed_back(GPU_REASONS[option], lambda: call(twin)), call(pytorch))
-
-
-@each_gpu_reason
-def test_the_reasons_of_a_gpu_with_fake_tensors(option, monkeypatch):
+def test_fp32_goes_to_pytorch_with_fake_tensors(monkeypatch):
     monkeypatch.setattr(sdpa, "_pytorch_attention", lambda *_, **__: "PyTorch's result")
     with FakeTensorMode():
-        assert handed_back(GPU_REASONS[option], lambda: call_on_gpu(twin, option)) == "PyTorch's result"
+        assert handed_back("torch.float32", lambda: call_on_gpu(twin, torch.float32)) == "PyTorch's result"
 
 
 def test_a_build_without_kernels_gives_the_install_command(monkeypatch):
@@ -281,7 +280,7 @@ def test_a_build_without_kernels_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(handback, "_missing_from_build", handback._missing_from_build.__wrapped__)
     monkeypatch.setattr(sdpa, "_pytorch_attention", lambda *_, **__: "PyTorch's result")
     with FakeTensorMode():
-        assert handed_back("pip install", lambda: call_on_gpu(twin, None)) == "PyTorch's result"
+        assert handed_back("pip install", lambda: call_on_gpu(twin, torch.float16)) == "PyTorch's result"
 
 
 # Errors

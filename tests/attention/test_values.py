@@ -82,6 +82,19 @@ def test_huge_logits_that_are_equal(device, half_dtype, dims, sign, backward):
     assert_meet_rule(results, exact, yardstick)
 
 
+@each_kernel
+@pytest.mark.parametrize("length", [33, 41, 57])
+def test_huge_logits_in_the_last_query_alone(device, dims, length):
+    """Kernels that hold keys look at only some queries of a tile to learn whether any is huge."""
+    q, k, v = make_qkv(device, lengths=(length, 100), dims=dims)
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, -1] = 0
+    dout = make_dout(q, v)
+    exact, yardstick = expectations(q, k, v, dout)
+    q[:, -1, :, 0] = k[..., 0] = 256
+    assert_meet_rule({"dv": run(q, k, v, dout)["dv"]}, exact, yardstick)
+
+
 def test_large_random_logits(device, half_dtype, causal, backward):
     q, k, v = make_qkv(device, half_dtype, lengths=(300, 300))
     dout = make_dout(q, v) if backward else None

@@ -6,25 +6,19 @@ import math
 import pytest
 import torch
 from support.memory import Guarded
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 from flash_ext import attn_varlen
 from flash_ext._ops.library import ops
-from flash_ext.attention.cuda_support import FUNCTIONS_WITHOUT_KERNELS
 from flash_ext.reference.attention import Options
 
 from . import formula, harness
-from .harness import assert_meet_rule, assert_same, expectations, make_dlse, randn, run, uses
+from .harness import assert_meet_rule, assert_same, expectations, make_dlse, randn, run
+from .option_sets import packed
 
 # Lengths 37, 0, 70, 37, 1 and 5 against 50, 9, 20, 50, 131 and 0, with rows to spare at both ends.
 Q_OFFSETS, K_OFFSETS = [2, 39, 39, 109, 146, 147, 152], [0, 50, 59, 79, 129, 260, 260]
 LENGTHS = (155, 264)
-
-
-def packed(q, k, v, **options):
-    out, lse = attn_varlen(q[0], k[0], v[0], return_lse=True, **options)
-    return out[None], lse[None]
 
 
 check = functools.partial(harness.check, function=packed, written_out=formula.packed_attention)
@@ -55,7 +49,6 @@ def every_option(device, tokens=LENGTHS[0], sequences=6):
 # Results
 
 
-@uses("attn_varlen")
 @pytest.mark.parametrize("dims", [(64, 64), (192, 128), (20, 11)], ids=str)
 def test_sequences_of_mixed_lengths(device, half_dtype, dims, causal, backward):
     qkv = make_tensors(device, dtype=half_dtype, dims=dims)
@@ -67,20 +60,13 @@ def test_sequences_of_mixed_lengths(device, half_dtype, dims, causal, backward):
 )
 def test_options_apply_within_each_sequence(device, names):
     options = {name: x for name, x in every_option(device).items() if names in (name, "all")}
-
-    @uses("attn_varlen", *options)
-    def test(device):
-        check(*make_tensors(device), True, through_lse=True, **offsets(device), **options)
-
-    test(device=device)
+    check(*make_tensors(device), True, through_lse=True, **offsets(device), **options)
 
 
-@uses("attn_varlen", "alibi_slopes")
 def test_slopes_that_all_sequences_share(device):
     check(*make_tensors(device), True, alibi_slopes=randn(4, device=device).abs() / 8, **offsets(device))
 
 
-@uses("attn_varlen", "softcap", "dropout_p")
 def test_dropout_numbers_sequences_as_a_batch_does(device):
     """With softcap 15 and q scaled by 30. Sequence s has the pattern of attn_fwd's batch entry s."""
     q, k, v, dout = make_tensors(device, True)
@@ -100,7 +86,6 @@ def test_dropout_numbers_sequences_as_a_batch_does(device):
         assert_meet_rule({name: results[name][:, part] for name, part in rows.items()}, *expected)
 
 
-@uses("attn_varlen", "dropout_p")
 def test_the_default_seed_comes_from_torchs_generator(device):
     draw = functools.partial(packed, *make_tensors(device), dropout_p=0.5, **offsets(device))
     torch.manual_seed(1)
@@ -109,21 +94,26 @@ def test_the_default_seed_comes_from_torchs_generator(device):
     assert torch.equal(draw()[0], first) and not torch.equal(first, second)
 
 
-@uses("attn_varlen")
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_neighbour_full_of_poison_changes_nothing(device, poison, causal):
+@pytest.mark.parametrize("key_factor", [1, 100], ids=["short", "long"])
+def test_a_neighbour_full_of_poison_changes_nothing(device, poison, causal, key_factor):
+    """The middle sequence keeps 37 keys. Long neighbours only change the kernel that backward takes."""
+    first_key = 37 * key_factor
+    bounds = offsets(device, [0, 37, 74, 150], [0, first_key, first_key + 37, first_key + 76 * key_factor])
+    own = dict.fromkeys(("q", "dout", "out", "dq"), 37) | dict.fromkeys(("k", "v", "dk", "dv"), first_key)
+
     def middle_sequence(filling):
         torch.manual_seed(0)
-        tensors = make_tensors(device, True, lengths=(160, 160))
-        for x in tensors:
-            x[:, :37] = x[:, 74:] = filling
-        results = run(*tensors, function=packed, causal=causal, **offsets(device, [0, 37, 74, 150], None))
-        return {name: x[..., 37:74] if name == "lse" else x[:, 37:74] for name, x in results.items()}
+        tensors = make_tensors(device, True, lengths=(160, 160 * key_factor))
+        for name, x in zip(("q", "k", "v", "dout"), tensors, strict=True):
+            x[:, : own[name]] = x[:, own[name] + 37 :] = filling
+        results = run(*tensors, function=packed, causal=causal, **bounds)
+        lse = results.pop("lse")[..., 37:74]
+        return {"lse": lse} | {name: x[:, own[name] : own[name] + 37] for name, x in results.items()}
 
     assert_same(middle_sequence(poison), middle_sequence(0.0))
 
 
-@uses("attn_varlen")
 def test_gradients_repeat_bitwise(device):
     tensors = make_tensors(device, True, dims=(256, 256))
     again = functools.partial(
@@ -137,7 +127,6 @@ def test_gradients_repeat_bitwise(device):
 # Sizes
 
 
-@uses("attn_varlen")
 def test_sequences_with_keys_and_no_queries(device, causal):
     qkv = make_tensors(device, lengths=(2048, 8192), heads=(1, 1))
     given = offsets(device, [0, 0, 1208, 2048, 2048], [0, 2538, 4280, 5120, 8192])
@@ -147,14 +136,12 @@ def test_sequences_with_keys_and_no_queries(device, causal):
     )
 
 
-@uses("attn_varlen")
 def test_rows_after_the_last_offset_are_zero(device, causal):
     qkv = make_tensors(device, lengths=(946, 946), heads=(2, 1))
     results = check(*qkv, True, causal=causal, **offsets(device, [0, 144, 432, 944], None))
     assert not any(results[name][:, 944:].any() for name in ("out", "dq", "dk", "dv"))
 
 
-@uses("attn_varlen")
 @pytest.mark.parametrize(
     ("lengths", "of_q", "of_k"),
     [((0, 0), [0], [0]), ((5, 7), [0], [0]), ((0, 7), [0, 0], [0, 7]), ((5, 0), [0, 2, 5], [0, 0, 0])],
@@ -167,7 +154,6 @@ def test_nothing_attends(device, lengths, of_q, of_k):
     assert not any(x.any() for x in results.values())
 
 
-@uses("attn_varlen")
 def test_70000_sequences(device):
     count = 70_000
     tensors = make_tensors(device, True, lengths=(2 * count, 2 * count), heads=(1, 1), dims=(8, 8))
@@ -183,7 +169,6 @@ def test_70000_sequences(device):
 # Arguments as people pass them
 
 
-@uses("attn_varlen")
 @pytest.mark.parametrize(
     "convert",
     [torch.Tensor.long, torch.Tensor.cpu, lambda x: x.repeat_interleave(2)[::2]],
@@ -195,7 +180,6 @@ def test_offsets_are_converted(device, convert):
     assert_same(run(*tensors, function=packed, **converted), run(*tensors, function=packed, **usual))
 
 
-@uses("attn_varlen")
 def test_slices_of_one_projection_and_the_gradient_of_a_sum(device):
     *qkv, dout = make_tensors(device, True, lengths=(155, 155), heads=(2, 2))
     attend = functools.partial(run, function=packed, **offsets(device, Q_OFFSETS, None))
@@ -206,7 +190,6 @@ def test_slices_of_one_projection_and_the_gradient_of_a_sum(device):
 BAD_OFFSETS = [([0, 20, 2**32 + 5], 2), ([0, 41, 41], 1), ([0, 30, 10], 2), ([-3, 20, 40], 0)]
 
 
-@uses("attn_varlen")
 @pytest.mark.parametrize("bad", [row[0] for row in BAD_OFFSETS], ids=str)
 def test_bad_offsets_touch_nothing_out_of_bounds(device, bad):
     guarded = [Guarded(x) for x in make_tensors(device, True, lengths=(40, 40))]
@@ -279,12 +262,6 @@ def test_a_wrong_argument(device, changes, error, message):
         call(lambda x: x.to(device), **changes)
 
 
-@pytest.mark.skipif("attn_varlen" not in FUNCTIONS_WITHOUT_KERNELS, reason="it has a kernel")
-def test_it_is_refused_on_a_gpu():
-    with FakeTensorMode(), pytest.raises(NotImplementedError, match="attn_varlen has no CUDA kernel"):
-        call(lambda x: torch.empty(x.shape, dtype=x.dtype, device="cuda"))
-
-
 # With the rest of PyTorch
 
 
@@ -298,7 +275,6 @@ def test_derivatives_that_it_lacks_are_refused():
         dq.sum().backward()
 
 
-@uses("attn_varlen")
 def test_autocast(device):
     tensors = make_tensors(device)
     with torch.autocast(device, dtype=tensors[0].dtype):

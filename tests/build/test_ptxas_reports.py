@@ -28,6 +28,12 @@ def test_spills_fail_attention_and_warn_elsewhere(source, fails):
     assert str(finding) == f"{source}: 40 bytes of spill stores and 40 of loads in _Z6kernelPf"
 
 
+@pytest.mark.parametrize(("tier", "findings"), [(0, 1), (1, 0)], ids=["plain", "general"])
+def test_only_the_general_tier_may_spill(tier, findings):
+    name = f"_ZN9flash_ext9attention4sm9014forward_kernelINS1_13ForwardConfigILNS0_4TierE{tier}EEEEEv"
+    assert len(findings_in(ATTENTION, report(spill=8).replace("_Z6kernelPf", name))) == findings
+
+
 @pytest.mark.parametrize("source", [ATTENTION, NORM])
 @pytest.mark.parametrize(
     "line",

@@ -16,7 +16,9 @@ B200 = host.Device(capability=100, sm_count=148, smem_per_block=227 * KIB, l2_by
 V100 = host.Device(capability=70, sm_count=80, smem_per_block=96 * KIB, l2_bytes=6 * MIB)
 
 
-def problem(batch=1, lengths=(1024, 1024), heads=(8, 8), dims=(128, 128), window=(-1, -1), dtype="fp16"):
+def problem(
+    batch=1, lengths=(1024, 1024), heads=(8, 8), dims=(128, 128), window=(-1, -1), dtype="fp16", **features
+):
     return host.Problem(
         dtype=dtype,
         batch=batch,
@@ -28,6 +30,7 @@ def problem(batch=1, lengths=(1024, 1024), heads=(8, 8), dims=(128, 128), window
         head_dim_v=dims[1],
         window_left=window[0],
         window_right=window[1],
+        **features,
     )
 
 
@@ -35,4 +38,4 @@ def plans(gpu=H100, **shape):
     """(forward, backward)"""
     described = problem(**shape)
     kernel = host.choose_kernel(described, gpu)
-    return host.plan_forward(described, gpu, kernel), host.plan_backward(described, gpu, kernel)
+    return host.plan_forward(described, gpu, kernel).launch, host.plan_backward(described, gpu, kernel)

@@ -1,6 +1,6 @@
 """Kernels, splits and workspaces for described GPUs, and what explain() makes of them."""
 
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -107,20 +107,52 @@ def test_few_key_blocks_are_split_until_the_gpu_is_busy(dims):
     ids=str,
 )
 def test_workspace_parts_are_aligned_and_apart_and_linear(batch, lengths, heads):
-    _, plan = plans(batch=batch, lengths=lengths, heads=heads, dims=(184, 120))
-    space = plan.workspace
-    offsets = [0, space.terms_offset, space.dk_partials_offset, space.dv_partials_offset, space.bytes]
-    partial_rows = plan.splits * batch * heads[1] * lengths[1] if plan.splits > 1 else 0
+    _, plan = plans(batch=batch, lengths=lengths, heads=heads, dims=(184, 120), has_key_range=True)
+    parts = [part for owner in (plan, plan.passes, *plan.launches) for part in owner.parts.values()]
+    for (start, size), (next_start, _) in pairwise([*sorted(parts), (plan.workspace_bytes, 0)]):
+        assert start % 128 == 0 and start + size <= next_start
     term_bytes = 3 * 4 * batch * heads[0] * lengths[0]
-    needed = [4 * len(plan.launches), term_bytes, 4 * partial_rows * 184, 4 * partial_rows * 120]
-    for start, end, size in zip(offsets, offsets[1:], needed, strict=False):
-        assert start % 16 == 0 and end - start >= size
-    assert space.bytes <= 4 * term_bytes + 128 * MIB
+    assert plan.parts["terms"][1] >= term_bytes
+    if plan.splits > 1:
+        assert plan.parts["dv_partials"][1] == 4 * plan.splits * batch * heads[1] * lengths[1] * 120
+    assert plan.workspace_bytes <= 16 * term_bytes + 128 * MIB
 
 
 def test_workspace_offsets_pass_32_bits():
     _, plan = plans(batch=1, lengths=(2**30, 128), heads=(32, 1))
-    assert 2**32 < plan.workspace.dk_partials_offset < plan.workspace.dv_partials_offset
+    assert 2**32 < plan.parts["dk_partials"][0] < plan.parts["dv_partials"][0]
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_dq_is_summed_across_ctas_only_for_long_rows_that_need_not_repeat(dim):
+    def launches(**changes):
+        _, backward = plans(**{"lengths": (8192, 8192), "dims": (dim, dim)} | changes)
+        assert ("dq_sums" in backward.parts) == (len(backward.launches) == 1)
+        return len(backward.launches)
+
+    assert launches() == launches(sequences=2) == 1
+    assert launches(deterministic=True) == launches(window=(100, 0)) == launches(sequences=500) == 2
+
+
+@pytest.mark.parametrize(
+    "features", [{"has_key_range": True}, {"mask_axes": (True, False, False, True)}], ids=str
+)
+def test_the_tables_of_a_key_range_and_of_a_mask_by_key_are_linear(features):
+    forward, backward = plans(batch=2, lengths=(2**20, 2**20), **features)
+    for plan in (forward, *backward.launches):
+        assert 0 < sum(size for _, size in plan.parts.values()) <= 2**20
+
+
+@pytest.mark.parametrize(
+    "lengths", [[1] * 500, [129] * 77, [0] * 900 + [5000], [1, 127, 128, 129, 10_000]], ids=len
+)
+def test_packed_sequences_have_slots_for_all_their_blocks(lengths):
+    """The first and the last length stand for the rows that are in no sequence."""
+    forward, backward = plans(lengths=(sum(lengths),) * 2, sequences=len(lengths) - 2)
+    for plan in (forward, backward.passes, *backward.launches):
+        assert plan.slots >= sum(-(-length // plan.tile_rows) for length in lengths)
+        runs = [item[0] for item in plan.order]
+        assert runs == sorted(runs), "the first unused run of slots must end the work"
 
 
 FULL_BUILD = BuildInfo((90,), tuple(KERNEL_DIMS), ("fp16", "bf16"), "13.0", "4.2.0", None)
@@ -138,6 +170,14 @@ def test_explain_reports_the_plan():
     assert f"out: tiles of {out.tile_queries} queries x {out.tile_keys} keys" in str(explanation)
 
 
+def test_explain_names_the_tier():
+    for options, tier in [
+        (CAUSAL, "plain"),
+        (CAUSAL._replace(mask=torch.ones(4, 1, 1, 2048) > 0), "general"),
+    ]:
+        assert f"{tier} tier" in str(explain_on(H100, FULL_BUILD, torch.float16, SIZE, options))
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -145,9 +185,8 @@ def test_explain_reports_the_plan():
         ({"built": BuildInfo((75, 80), tuple(KERNEL_DIMS), ("bf16",), "13.0", "4.2.0", None)}, "ARCHS=90"),
         ({"built": BuildInfo((90,), ((64, 64),), ("bf16",), "13.0", "4.2.0", None)}, "pip install"),
         ({"size": SIZE._replace(k_len=0)}, "a size is 0"),
-        ({"options": CAUSAL._replace(softcap=30.0)}, "softcap has no CUDA kernel"),
     ],
-    ids=["gpu", "no-fallback", "build", "empty", "option"],
+    ids=["gpu", "no-fallback", "build", "empty"],
 )
 def test_explain_says_why_there_is_no_kernel(changes, reason):
     arguments = {"gpu": H100, "built": FULL_BUILD, "dtype": torch.bfloat16, "size": SIZE, "options": CAUSAL}

@@ -54,9 +54,9 @@ def install_fa3(monkeypatch):
 
     for name in (contenders.FULL_FA3_MODULE, contenders.FORWARD_FA3_MODULE):
         monkeypatch.setitem(sys.modules, name, None)
-    contenders._fa3_function.cache_clear()
+    contenders.fa3_module.cache_clear()
     yield install
-    contenders._fa3_function.cache_clear()
+    contenders.fa3_module.cache_clear()
 
 
 @pytest.fixture

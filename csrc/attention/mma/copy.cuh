@@ -84,14 +84,15 @@ class TileCopy {
   typename Config::Arch::template Copy<uint4> copies_[kPasses][kPanels];
 };
 
-// Float by float, since the padding at the end of a plane holds anything. A pass covers whole planes.
+// Float by float. A pass covers whole planes. Their padding is copied too: it may carry the mark of a shift.
 template <class Config, int kQueries>
 class TermCopy {
  public:
   FLASH_EXT_DEVICE TermCopy(const HeadTensor<float>& terms, Head head)
       : terms_(terms), origin_(opaque(terms.at(head.origin, head.index, own_term()) + own_query())) {}
 
-  FLASH_EXT_DEVICE void start(TermTile<kQueries>& tile, const TileSource& source) {
+  FLASH_EXT_DEVICE void start(TermTile<kQueries>& tile, TileSource source) {
+    source.rows = (source.rows + kQueryAlignment - 1) & -kQueryAlignment;
     const float* const first = origin_ + (source.heads_on * terms_.head_stride + source.first_row);
     for_each_float(tile, [&](auto& copy, float* to, int term_step) {
       copy.start(to, first + term_step * terms_.row_stride, source.has_row(own_query()));

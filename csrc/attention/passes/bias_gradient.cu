@@ -79,9 +79,24 @@ FLASH_EXT_DEVICE void add_tile(Scores& total, const BackwardParams& params,
   total.for_each([&](float& x, int r, int c) { x += gradient(r, c); });
 }
 
+// A bias that is the same for every key changes only lse and the sink's weight. Summing dS would give the same,
+// but for its rounding errors.
+FLASH_EXT_DEVICE void add_whole_rows(Scores& total, const BackwardParams& params, const HeadTensor<float>& terms,
+                                     const float* sink_shares, int batch, int head, int warp_row) {
+  const Problem& problem = params.problem;
+  const auto coords = FragmentCoords::of_warp(warp_row, 0);
+#pragma unroll
+  for (int r = 0; r < Scores::kRows; ++r) {
+    const int row = coords.row(r);
+    if (coords.first_col != 0 || row >= problem.seqlen_q() || terms.at(batch, head, kOffset)[row] == INFINITY) continue;
+    if (params.dlse != nullptr) total(r, 0) += params.dlse[row_index(problem, batch, head, row)];
+    if (sink_shares != nullptr) total(r, 0) -= sink_shares[sink_share_index(problem, batch, head, row)];
+  }
+}
+
 template <DType kType>
 __global__ void __launch_bounds__(kThreads)
-    bias_gradient_kernel(const __grid_constant__ BackwardParams params, HeadTensor<float> terms) {
+    bias_gradient_kernel(const __grid_constant__ BackwardParams params, HeadTensor<float> terms, const float* sink_shares) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
   const Problem& problem = params.problem;
@@ -98,8 +113,10 @@ __global__ void __launch_bounds__(kThreads)
   for (int batch = batches.begin; batch < batches.end; ++batch) {
     for (int head = heads.begin; head < heads.end; ++head) {
       for (int row = rows.begin; row < rows.end; ++row) {
-        for (int col = cols.begin; col < cols.end; ++col) {
-          add_tile<kType>(total, params, terms, batch, head, row * kTile + warp_row, col * kTile);
+        if (dbias.key_stride == 0) {
+          add_whole_rows(total, params, terms, sink_shares, batch, head, row * kTile + warp_row);
+        } else {
+          add_tile<kType>(total, params, terms, batch, head, row * kTile + warp_row, cols.begin * kTile);
         }
       }
     }
@@ -114,9 +131,7 @@ __global__ void __launch_bounds__(kThreads)
     const int query = rows.begin * kTile + entry / width, key = cols.begin * kTile + entry % width;
     if (query >= problem.seqlen_q() || key >= problem.seqlen_k()) continue;
     float sum = 0.f;
-    for (int row = entry / width; row < kTile; row += height) {
-      for (int col = entry % width; col < kTile; col += width) sum += sums[row][col];
-    }
+    for (int row = entry / width; row < kTile; row += height) sum += sums[row][entry % width];
     const int64_t index = batches.begin * dbias.batch_stride + heads.begin * dbias.head_stride +
                           query * dbias.query_stride + key * dbias.key_stride;
     store_element(dbias.data, index, params.options.bias.dtype, sum);
@@ -135,7 +150,7 @@ Status make_bias_gradient(const BackwardParams& params, const BackwardPlan& plan
                         ctas_along(problem.batch, dbias.batch_stride);
   return with_half_type(problem.dtype, [&](auto type) {
     return launch<bias_gradient_kernel<type()>>({ctas, kThreads}, stream, params,
-                                                plan.parts.in(params).terms);
+                                                plan.parts.in(params).terms, plan.parts.sink_shares.in<float>(params.workspace));
   });
 }
 

@@ -104,9 +104,7 @@ __global__ void __launch_bounds__(kThreads)
     const Sinks& sinks = params.options.sinks;
     const float score = sink_score(load_element(sinks.data, head, sinks.dtype), params.scale);
     const float weight = fast_exp2((score - stats.max) * params.scale.base2 - stats.log2_sum);
-    const int64_t query = int64_t{place.row_origin} * (problem.packed ? 1 : problem.seqlen_q()) + row;
-    outputs.sink_shares[int64_t{head} * problem.batch * problem.seqlen_q() + query] =
-        empty ? 0.f : -weight * delta;
+    outputs.sink_shares[sink_share_index(problem, place.row_origin, head, row)] = empty ? 0.f : -weight * delta;
   }
 }
 
