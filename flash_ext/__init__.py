@@ -4,6 +4,7 @@ from . import nn
 from .attention import attn_fwd, attn_varlen, explain, merge_attn, scaled_dot_product_attention
 from .glu import geglu, swiglu
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
+from .integrations import patch, register
 from .norm import ada_norm, add_rms_norm, rms_norm
 from .rope import rope
 
@@ -19,7 +20,9 @@ __all__ = [
     "geglu",
     "merge_attn",
     "nn",
+    "patch",
     "quantize_int4",
+    "register",
     "rms_norm",
     "rope",
     "scaled_dot_product_attention",

@@ -1,0 +1,120 @@
+"""RMSNorm. Classes of one name differ in their weight's offset, their rounding and their result's type."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...norm import rms_norm
+from .probing import agrees_with_gradient, attempt, has_kernel, rows, stand_in, takes_one_input
+
+_EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+# A norm over groups of channels agrees with ours at one width only.
+_WIDTHS_WITHOUT_WEIGHT = (48, 1280)
+
+
+@dataclass(frozen=True)
+class FusedNorm:
+    eps_name: str
+    weighted: bool
+    weight_offset: float = 0.0
+    round_before_weight: bool = False
+    result_type: str = "input"  # or "weight", or "wider"
+
+    def __call__(self, module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())
+        if not has_kernel("RMSNorm", x, module.weight if self.weighted else x):
+            return type(module).forward(module, x)
+        return self.compute(module, x)
+
+    def compute(self, module: Any, x: Tensor) -> Tensor:
+        weight = module.weight if self.weighted else None
+        dtype = x.dtype
+        if weight is not None and self.result_type != "input":
+            dtype = weight.dtype if self.result_type == "weight" else torch.promote_types(dtype, weight.dtype)
+        return rms_norm(
+            x,
+            weight,
+            _eps(module, self.eps_name),
+            weight_offset=self.weight_offset,
+            round_before_weight=self.round_before_weight,
+            out_dtype=dtype,
+        )
+
+    def __str__(self) -> str:
+        if not self.weighted:
+            return "rms_norm without a weight"
+        rounding = ", rounded before the weight" if self.round_before_weight else ""
+        return f"rms_norm{' times 1 + weight' if self.weight_offset else ''}{rounding}"
+
+
+def _eps(module: nn.Module, name: str) -> float:
+    eps = getattr(module, name)
+    return torch.finfo(torch.float32).eps if eps is None else eps  # None is torch.nn.RMSNorm's default.
+
+
+def is_candidate(module: nn.Module) -> bool:
+    has_eps = any(name in vars(module) for name in _EPS_NAMES)
+    return not module._modules and (has_eps or "norm" in type(module).__name__.lower())
+
+
+def match(module: nn.Module) -> tuple[FusedNorm | None, list[str]]:
+    eps_name = next((name for name in _EPS_NAMES if name in vars(module)), None)
+    weight = module._parameters.get("weight")
+    if not takes_one_input(module):
+        return None, ["its forward takes more than one input"]
+    if any(name != "weight" for name, _ in module.named_parameters()):
+        return None, ["it has parameters besides a weight"]
+    if eps_name is None or not isinstance(_eps(module, eps_name), (float, int)):
+        return None, [f"it has no number named {' or '.join(_EPS_NAMES)}"]
+    shape = getattr(module, "normalized_shape", None) if weight is None else weight.shape
+    if isinstance(shape, int):
+        shape = (shape,)
+    if shape is not None and len(shape) != 1:
+        return None, ["it has a shape of more than one dimension"]
+
+    widths = shape or _WIDTHS_WITHOUT_WEIGHT
+    for offset in (0.0,) if weight is None else (0.0, 1.0):
+        fused = FusedNorm(eps_name, weight is not None, offset)
+        if all(
+            _same_formula(module, fused, width, training) for width in widths for training in (False, True)
+        ):
+            typed = _with_same_types(module, fused, widths[0])
+            return typed, [] if typed else ["its result has a type that rms_norm would not give"]
+    return None, ["it does not compute RMSNorm"]
+
+
+def _twin(
+    module: nn.Module, fused: FusedNorm, width: int, dtype: torch.dtype, training: bool = False
+) -> nn.Module:
+    members = {"weight": rows(width, seed=2)[0].to(dtype)} if fused.weighted else {}
+    return stand_in(module, training, **members)
+
+
+def _same_formula(module: nn.Module, fused: FusedNorm, width: int, training: bool) -> bool:
+    twin = _twin(module, fused, width, torch.float32, training)
+    # The small rows show how eps is used, the large ones any clamp, and the offset a subtracted mean.
+    x = rows(2, 3, width, scales=(1.0, _eps(module, fused.eps_name) ** 0.5 or 1.0, 1e4))
+    x = x + x.abs().mean(-1, keepdim=True)
+    return agrees_with_gradient(twin.forward, partial(fused.compute, twin), x)
+
+
+def _with_same_types(module: nn.Module, fused: FusedNorm, width: int) -> FusedNorm | None:
+    half, full = torch.bfloat16, torch.float32
+    x = rows(4, width)
+
+    def result(input_type: torch.dtype, weight_type: torch.dtype) -> Any:
+        return attempt(_twin(module, fused, width, weight_type).forward, x.to(input_type))
+
+    in_half = result(half, half)
+    mixed = tuple(getattr(out, "dtype", None) for out in (result(half, full), result(full, half)))
+    result_type = {(half, full): "input", (full, half): "weight", (full, full): "wider"}.get(mixed)  # type: ignore[arg-type]
+    if getattr(in_half, "dtype", None) != half or result_type is None:
+        return None
+    twin = _twin(module, fused, width, half)
+    roundings = [
+        replace(fused, result_type=result_type, round_before_weight=early) for early in (False, True)
+    ]
+    return min(roundings, key=lambda option: int((option.compute(twin, x.to(half)) != in_half).sum()))

@@ -1,0 +1,1 @@
+"""The attention backend for Hugging Face transformers."""

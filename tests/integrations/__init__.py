@@ -1,0 +1,1 @@
+"""Tests of flash_ext inside the real host libraries."""

@@ -1,0 +1,89 @@
+"""Comparing a model on flash_ext with the same model on eager attention, and seeing which ops it called."""
+
+import collections
+import contextlib
+import copy
+import re
+import warnings
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flash_ext._ops.library import NAMESPACE
+from flash_ext.attention import cuda_support
+from flash_ext.reference.attention import Options
+from tests.support.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_accurate
+
+
+class Calls(TorchDispatchMode):
+    """Counts our ops as the dispatcher sees them."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.attention, self.handed_back = collections.Counter(), [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == NAMESPACE:
+            backward_rope = op._opname == "rope" and args[-1]
+            self.counts[op._opname.removesuffix("_no_grad") + "_bwd" * backward_rope] += 1
+            if op._opname.startswith("attn_fwd"):
+                self.attention.append(Options(*args[3 : 3 + len(Options._fields)]))
+        return op(*args, **(kwargs or {}))
+
+    def assert_served(self, device, needs=()):
+        """Our op ran, unless the model needs an option that this device has no kernel for."""
+        missing = set(needs) & set(cuda_support.OPTIONS_WITHOUT_KERNELS) if device == "cuda" else set()
+        if missing:
+            assert self.handed_back, f"no warning for {missing}"
+            assert {reason.split()[0] for reason in self.handed_back} <= missing, self.handed_back
+        else:
+            assert self.attention and not self.handed_back, self.handed_back
+
+
+@contextlib.contextmanager
+def watch():
+    with warnings.catch_warnings(record=True) as caught, Calls() as calls:
+        warnings.simplefilter("always")
+        yield calls
+    found = (re.search("back to PyTorch: (.*)", str(warning.message)) for warning in caught)
+    calls.handed_back = [match[1] for match in found if match]
+
+
+def working_type(device):
+    """fp32 shows the smallest errors, but the CUDA kernels do not take it."""
+    return torch.float16 if device == "cuda" else torch.float32
+
+
+def place(model, device):
+    return model.to(device, working_type(device))
+
+
+def results(model, inputs, real, forward=None):
+    """The logits of real tokens, and all gradients of a loss on them."""
+    model.zero_grad()
+    logits = (forward(model) if forward else model(**inputs).logits)[real]
+    direction = torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits.device)
+    (logits.float() * direction).sum().backward()
+    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return logits.detach(), torch.cat(gradients)
+
+
+def widened(model):
+    """The same weights in a type whose rounding is negligible. Eager's fp32 softmax gives NaN in fp64."""
+    return copy.deepcopy(model).float()
+
+
+def assert_close(name, actual, exact, yardstick, factor=OUTPUT_FACTOR):
+    """In half types, the accuracy rule against eager. In fp32, 2e-5 of the largest value."""
+    assert_accurate(name, actual, exact, yardstick, factor=factor, floor=2e-5 * exact.abs().max().item())
+
+
+def assert_matches(model, eager, inputs, real, eager_forward=None):
+    """Returns the calls that `model` made."""
+    exact = results(widened(eager), inputs, real, eager_forward)
+    yardstick = exact if eager.dtype == torch.float32 else results(eager, inputs, real, eager_forward)
+    with watch() as calls:
+        actual = results(model, inputs, real)
+    assert_close("logits", actual[0], exact[0], yardstick[0])
+    assert_close("gradients", actual[1], exact[1], yardstick[1], GRADIENT_FACTOR)
+    return calls

@@ -1,0 +1,134 @@
+"""What the backend hands back to PyTorch, what it refuses, and what importing and registering change."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import flash_ext
+from flash_ext.attention import cuda_support
+from flash_ext.integrations.transformers.forward import attention_forward
+from flash_ext.integrations.transformers.masks import make_mask
+
+from .harness import assert_matches, place, watch
+from .models import ALL, batch, build
+
+
+@pytest.mark.parametrize("padding", [None, "left", "holes"])
+@pytest.mark.parametrize("name", ALL)
+def test_pytorch_gives_the_same_results(cuda_limits, name, padding):
+    calls = assert_matches(build(name, "fext"), build(name), *batch(name, "cpu", padding))
+    assert not calls.attention
+    assert any("only fp16 and bf16" in reason for reason in calls.handed_back)
+
+
+def test_each_reason_warns_once_until_its_kernel_exists(cuda_limits, monkeypatch):
+    monkeypatch.setattr(cuda_support, "OPTIONS_WITHOUT_KERNELS", ("key_range", "softcap", "bias"))
+    model = build("gemma2", "fext").half()
+    inputs, _ = batch("gemma2", "cpu", "left")
+    with watch() as calls:
+        model(**inputs)
+        model(**inputs)
+    assert [reason.split()[0] for reason in calls.handed_back] == ["key_range", "softcap"]
+    assert not calls.attention
+
+    monkeypatch.setattr(cuda_support, "OPTIONS_WITHOUT_KERNELS", ("bias",))
+    with watch() as calls:
+        model(**inputs)
+    assert len(calls.attention) == 2
+
+
+def test_handing_back_compiles_as_one_graph_and_still_warns(cuda_limits):
+    model = build("mistral", "fext")
+    inputs, real = batch("mistral", "cpu", "left")
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="hands attention back"):
+        actual = torch.compile(model, backend="eager", fullgraph=True)(**inputs).logits
+    torch.testing.assert_close(actual[real], build("mistral")(**inputs).logits[real])
+
+
+def test_a_large_head_dim_is_handed_back(device):
+    model, eager = (place(build("llama", backend, head_dim=512), device) for backend in ("fext", "eager"))
+    calls = assert_matches(model, eager, *batch("llama", device))
+    assert calls.handed_back == ["the head dim is above 256."]
+
+
+@pytest.mark.parametrize("argument", ["indices", "block_indices", "sinks", "cache", "output_attentions"])
+def test_arguments_that_are_refused(argument):
+    q = torch.randn(1, 2, 3, 8)
+    with pytest.raises(NotImplementedError, match='attn_implementation="eager"'):
+        attention_forward(torch.nn.Identity(), q, q, q, None, **{argument: torch.ones(1)})
+
+
+def test_packing_with_a_cache_and_a_flat_mask_are_refused():
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 5, 8)
+    with pytest.raises(NotImplementedError, match="as many keys as queries"):
+        attention_forward(torch.nn.Identity(), q, k, k, None, cu_seq_lens_q=torch.tensor([0, 3]))
+    with pytest.raises(ValueError, match="attention_mask must be"):
+        attention_forward(torch.nn.Identity(), q, k, k, torch.ones(1, 5))
+
+
+def test_without_a_mask_the_module_says_what_is_causal():
+    module, q = torch.nn.Identity(), torch.randn(1, 2, 6, 8)
+    module.is_causal = True
+    with watch() as calls:
+        for options in ({}, {"is_causal": False}, {"sliding_window": 3}):
+            attention_forward(module, q, q, q, None, **options)
+    assert [(o.window_left, o.window_right) for o in calls.attention] == [(-1, 0), (-1, -1), (2, 0)]
+
+
+def test_a_mask_acts_as_eagers_tensor_and_edits_count():
+    mask, q = make_mask(1, 4, 4), torch.randn(1, 2, 4, 8)
+    assert mask.to("cpu").built is None
+    causal = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
+    assert torch.equal(mask == 0, causal)
+    assert torch.equal(torch.cat([mask, mask], -1), (torch.zeros(4) + mask).repeat(1, 1, 1, 2))
+    mask[..., 1:] = -torch.inf
+    out, _ = attention_forward(torch.nn.Identity(), q, q, q, mask)
+    torch.testing.assert_close(out, q[:, None, :, 0].expand(1, 4, 2, 8))
+
+
+def test_a_mask_with_gaps_stays_dense():
+    mask = make_mask(1, 6, 6, mask_function=lambda batch, head, q, k: (q - k) % 2 == 0)
+    assert mask.key_range is None
+    assert torch.equal(mask.mask[0, 0], (torch.arange(6)[:, None] - torch.arange(6)) % 2 == 0)
+
+
+@pytest.mark.parametrize("backend", ["fext", "flash_ext"])
+def test_a_model_with_its_own_attention_is_refused(backend):
+    with pytest.raises(ValueError, match="cannot serve BloomForCausalLM"):
+        build("bloom", backend)
+
+
+def test_the_alias_can_be_set_later_and_loaded(tmp_path):
+    model = build("gpt_oss")
+    model.set_attn_implementation("flash_ext")
+    assert model.config._attn_implementation == "fext"
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, attn_implementation="flash_ext")
+    assert loaded.config._attn_implementation == "fext"
+
+
+FRESH_PROCESS = """
+import sys, torch, flash_ext
+flash_ext.patch(torch.nn.RMSNorm(8))
+assert "transformers" not in sys.modules
+flash_ext.register()
+flash_ext.register()
+from transformers import AutoModel, LlamaConfig
+for asked, given in (("flash_ext", "fext"), ("fext", "fext"), (None, "sdpa")):
+    config = LlamaConfig(vocab_size=8, hidden_size=32, intermediate_size=8, num_hidden_layers=1, head_dim=8)
+    model = AutoModel.from_config(config, attn_implementation=asked)
+    assert model.config._attn_implementation == given
+    model(torch.tensor([[1, 2, 3]]))
+"""
+
+
+def test_names_in_a_fresh_process():
+    beside_package = Path(flash_ext.__file__).parents[1]
+    done = subprocess.run(
+        [sys.executable, "-c", FRESH_PROCESS], cwd=beside_package, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
