@@ -1,0 +1,216 @@
+"""The attention functions of FlashAttention-2, in terms of attn_fwd and attn_varlen."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention import attn_fwd, attn_varlen, checks
+
+_DENSE, _PACKED = ("batch", "seq"), ("tokens",)
+_INTEGERS = (int, torch.SymInt, numbers.Integral)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over (batch, seq, heads, dim) tensors. The options mean what they do in attn_fwd.
+
+    Returns:
+        out, or with return_attn_probs (out, lse, an empty tensor). lse is (batch, heads, Sq), and +inf for a
+        query that sees no key.
+    """
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+    return _result(attn_fwd(q, k, v, **options))
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """flash_attn_func for qkv of (batch, seq, 3, heads, dim)."""
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+    return _result(attn_fwd(*_unstack("qkv", qkv, _DENSE), **options))
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """flash_attn_func for kv of (batch, seq, 2, kv_heads, dim)."""
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+    return _result(attn_fwd(q, *_unstack("kv", kv, _DENSE), **options))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """flash_attn_func for sequences packed into (tokens, heads, dim). lse is (heads, tokens)."""
+    if block_table is not None:
+        raise NotImplementedError("block_table is not supported: gather the pages into packed k and v")
+    _check_longest(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+    return _result(attn_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options))
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """flash_attn_varlen_func for qkv of (tokens, 3, heads, dim)."""
+    _check_longest(max_seqlen=max_seqlen)
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+    q, k, v = _unstack("qkv", qkv, _PACKED)
+    return _result(attn_varlen(q, k, v, cu_seqlens, **options))
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """flash_attn_varlen_func for kv of (tokens, 2, kv_heads, dim)."""
+    k, v = _unstack("kv", kv, _PACKED)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def _options(
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    return_attn_probs: bool,
+) -> dict[str, Any]:
+    """attn_fwd's keywords. An argument that has another name there is checked here, under the caller's."""
+    return_lse = _flag("return_attn_probs", return_attn_probs)
+    if return_lse and dropout_p:
+        raise NotImplementedError(
+            "return_attn_probs with dropout_p > 0 asks for the attention weights, which flash_ext never "
+            "stores. For lse alone, call flash_ext.attn_fwd or attn_varlen with return_lse=True."
+        )
+    return {
+        "dropout_p": dropout_p,
+        "scale": None if softmax_scale is None else checks.number("softmax_scale", softmax_scale),
+        "causal": _flag("causal", causal),
+        "window": _window(window_size),
+        "softcap": softcap if checks.number("softcap", softcap) > 0 else None,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": _flag("deterministic", deterministic) or None,
+        "return_lse": return_lse,
+    }
+
+
+def _flag(name: str, value: Any) -> bool:
+    """FlashAttention takes None, 0 and 1 too."""
+    if value is not None and not isinstance(value, (int, torch.SymBool)):
+        checks.refuse(TypeError, name, "True or False", value)
+    return bool(value)
+
+
+def _window(value: Any) -> tuple[Any, Any]:
+    """Any negative side is unbounded."""
+    is_pair = isinstance(value, (tuple, list)) and len(value) == 2
+    if not (is_pair and isinstance(value[0], _INTEGERS) and isinstance(value[1], _INTEGERS)):
+        checks.refuse(TypeError, "window_size", "(left, right), two ints with -1 for no bound", value)
+    return max(value[0], -1), max(value[1], -1)
+
+
+def _check_longest(**lengths: Any) -> None:
+    """The kernels do not need them. A float here means that the later arguments have slipped by a place."""
+    for name, value in lengths.items():
+        if isinstance(value, bool) or not isinstance(value, (*_INTEGERS, Tensor)):
+            checks.refuse(TypeError, name, "an int", value)
+
+
+def _unstack(name: str, stacked: Tensor, leading: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """Views, one for each letter of `name`."""
+    checks.tensor(name, stacked, checks.FLOAT_TYPES)
+    if stacked.dim() != len(leading) + 3 or stacked.shape[-3] != len(name):
+        checks.refuse(ValueError, name, f"({', '.join(leading)}, {len(name)}, heads, dim)", stacked)
+    return stacked.unbind(-3)
+
+
+def _result(result: Tensor | tuple[Tensor, Tensor]) -> Any:
+    if isinstance(result, Tensor):
+        return result
+    out, lse = result
+    return out, lse.masked_fill(lse == -math.inf, math.inf), out.new_empty(0)

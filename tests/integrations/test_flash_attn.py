@@ -1,0 +1,193 @@
+"""flash_ext.flash_attn, called as code written for FlashAttention-2 calls it."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+from flash_ext import flash_attn
+from flash_ext.flash_attn import bert_padding, flash_attn_interface, pad_input, unpad_input
+from tests.attention import formula, harness
+
+from .harness import watch
+
+OPTIONS = {
+    "dropout_p": 0.0,
+    "softmax_scale": None,
+    "causal": False,
+    "window_size": (-1, -1),
+    "softcap": 0.0,
+    "alibi_slopes": None,
+    "deterministic": False,
+    "return_attn_probs": False,
+}
+OFFSETS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+REQUIRED = {
+    "flash_attn_func": "q k v",
+    "flash_attn_qkvpacked_func": "qkv",
+    "flash_attn_kvpacked_func": "q kv",
+    "flash_attn_varlen_func": f"q k v {OFFSETS}",
+    "flash_attn_varlen_qkvpacked_func": "qkv cu_seqlens max_seqlen",
+    "flash_attn_varlen_kvpacked_func": f"q kv {OFFSETS}",
+}
+each_function = pytest.mark.parametrize("name", REQUIRED)
+
+
+def make_case(name, device):
+    """(q, k, v) with a batch axis, and the offsets. Where the function allows it, q and k differ in shape."""
+    alike, packed = "qkv" in name, "varlen" in name
+    shape = {"lengths": (40, 40 if alike else 56), "heads": (4, 4 if alike else 2)}
+    tensors = harness.make_qkv(device, batch=1 if packed else 2, **shape)
+    ends = {"cu_seqlens_q": [0, 7, 7, 40], "cu_seqlens_k": [0, 7, 7, 40] if alike else [0, 20, 21, 56]}
+    offsets = {side: torch.tensor(each, dtype=torch.int32, device=device) for side, each in ends.items()}
+    return tensors, offsets if packed else {}
+
+
+def call(name, q, k, v, offsets, *options, **keywords):
+    if offsets:
+        q, k, v = q[0], k[0], v[0]
+    given = {"q": q, "k": k, "v": v, "kv": torch.stack((k, v), -3), **offsets}
+    if "qkv" in name:
+        given |= {"qkv": torch.stack((q, k, v), -3), "cu_seqlens": offsets.get("cu_seqlens_q")}
+    required = (given.get(argument, 40) for argument in REQUIRED[name].split())
+    return getattr(flash_attn, name)(*required, *options, **keywords)
+
+
+@each_function
+def test_arguments_have_flash_attentions_order_and_defaults(name):
+    function = getattr(flash_attn, name)
+    expected = dict.fromkeys(REQUIRED[name].split(), inspect.Parameter.empty) | OPTIONS
+    if name == "flash_attn_varlen_func":
+        expected["block_table"] = None
+    found = [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
+    assert found == list(expected.items())
+    assert getattr(flash_attn_interface, name) is function
+
+
+@each_function
+@pytest.mark.parametrize("case", ["defaults", "causal", "everything"])
+def test_positional_options_reach_the_op(device, name, case):
+    (q, k, v), offsets = make_case(name, device)
+    slopes = torch.tensor([0.5, 0.25, 0.125, 0.0], device=device)
+    positional, meaning = {
+        "defaults": (list(OPTIONS.values())[:-1], {}),
+        "causal": ((0.0, None, 1, [-2, 5], -1.0, None, None), {"causal": True}),
+        "everything": (
+            (0.0, 0.3, False, (9, 2), 4.0, slopes, True),
+            {"scale": 0.3, "window": (9, 2), "softcap": 4.0, "alibi_slopes": slopes},
+        ),
+    }[case]
+
+    def ours(q, k, v):
+        out, lse, weights = call(name, q, k, v, offsets, *positional, True)
+        assert weights.shape == (0,)
+        return (out[None], lse[None]) if offsets else (out, lse)
+
+    dout = harness.make_dout(q, v)
+    with watch() as calls:
+        results = harness.run(q, k, v, dout, function=ours)
+    written_out = formula.packed_attention if offsets else formula.attention
+    expected = harness.expectations(q, k, v, dout, written_out=written_out, **offsets, **meaning)
+    harness.assert_meet_rule(results, *expected)
+    assert calls.counts["attn_varlen_bwd" if offsets else "attn_bwd"] == 1
+    assert torch.equal(call(name, q, k, v, offsets, *positional).view_as(q), results["out"])
+
+
+@each_function
+def test_dropout_follows_torchs_generator(device, name):
+    tensors, offsets = make_case(name, device)
+
+    def dropped(seed):
+        torch.manual_seed(seed)
+        return call(name, *tensors, offsets, 0.5)
+
+    assert torch.equal(dropped(1), dropped(1))
+    assert not torch.equal(dropped(1), dropped(2))
+
+
+def test_a_query_without_keys_has_flash_attentions_lse(device):
+    q, k, v = harness.make_qkv(device, lengths=(5, 2))
+    out, lse, _ = flash_attn.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    assert (out[:, :3] == 0).all() and (lse[..., :3] == math.inf).all() and lse[..., 3:].isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["flash_attn_qkvpacked_func", "flash_attn_varlen_func"])
+def test_compiles_as_one_graph(name):
+    tensors, offsets = make_case(name, "cpu")
+
+    def attend(q, k, v):
+        return call(name, q, k, v, offsets, causal=True, window_size=(8, 0), softcap=5.0)
+
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(*tensors), attend(*tensors))
+
+
+@each_function
+@pytest.mark.parametrize(
+    ("keywords", "error"),
+    [
+        ({"return_attn_probs": True, "dropout_p": 0.1}, NotImplementedError),
+        ({"window_size": 128}, TypeError),
+        ({"window_size": (1.5, 0)}, TypeError),
+        ({"softmax_scale": True}, TypeError),
+        ({"causal": (-1, -1)}, TypeError),
+        ({"softcap": None}, TypeError),
+        ({"dropout_p": 1.5}, ValueError),
+    ],
+)
+def test_a_refusal_names_the_callers_argument(name, keywords, error):
+    tensors, offsets = make_case(name, "cpu")
+    with pytest.raises(error, match=next(iter(keywords))):
+        call(name, *tensors, offsets, **keywords)
+
+
+def test_pages_slipped_arguments_and_wrong_stacks_are_refused():
+    x, offsets = torch.zeros(8, 2, 16), torch.tensor([0, 8])
+    with pytest.raises(NotImplementedError, match="block_table"):
+        flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 8, 8, block_table=offsets[None])
+    with pytest.raises(TypeError, match="max_seqlen_k"):
+        flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 8, 0.1)
+    with pytest.raises(ValueError, match=r"qkv must be \(batch, seq, 3, heads, dim\)"):
+        flash_attn.flash_attn_qkvpacked_func(torch.zeros(1, 8, 2, 3, 16))
+    with pytest.raises(ValueError, match=r"kv must be \(tokens, 2, heads, dim\)"):
+        flash_attn.flash_attn_varlen_kvpacked_func(x, x, offsets, offsets, 8, 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_unpad_input_returns_five_values(device, dtype):
+    x = torch.arange(12.0, device=device).view(3, 4, 1)
+    used = torch.tensor([[0, 1, 1, 1], [0, 0, 0, 0], [1, 0, 1, 0]], device=device).to(dtype)
+    tokens, indices, offsets, longest, lengths = unpad_input(x, used)
+    assert tokens.flatten().tolist() == indices.tolist() == [1, 2, 3, 8, 10]
+    assert (offsets.tolist(), longest, lengths.tolist()) == ([0, 3, 3, 5], 3, [3, 0, 2])
+    assert (indices.dtype, offsets.dtype, lengths.dtype) == (torch.int64, torch.int32, torch.int32)
+    assert type(longest) is int
+
+    spare = torch.tensor([[1, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]], device=device).to(dtype)
+    _, indices, offsets, longest, lengths = unpad_input(x, used, spare)
+    assert indices.tolist() == [0, 1, 2, 3, 4, 8, 10]
+    assert (offsets.tolist(), longest, lengths.tolist()) == ([0, 4, 5, 7], 4, [3, 0, 2])
+
+
+def test_unpad_attend_pad_is_masked_attention(device):
+    q, k, v = harness.make_qkv(device, batch=3, lengths=(24, 24))
+    real = torch.rand(3, 24).to(device) < torch.tensor([[0.5], [0.0], [1.0]], device=device)
+
+    def ours(q, k, v):
+        q, indices, offsets, longest, _ = unpad_input(q, real)
+        k, v = (bert_padding.index_first_axis(x.flatten(0, 1), indices) for x in (k, v))
+        out = flash_attn.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True)
+        return pad_input(out, indices, 3, 24), torch.empty(0)
+
+    dout = harness.make_dout(q, v)
+    results = harness.run(q, k, v, dout, function=ours)
+    del results["lse"]
+    mask = real[:, None, :, None] & real[:, None, None, :]
+    harness.assert_meet_rule(results, *harness.expectations(q, k, v, dout, causal=True, mask=mask))
+
+
+def test_padding_helpers_refuse_mismatched_shapes():
+    with pytest.raises(ValueError, match="attention_mask"):
+        unpad_input(torch.zeros(2, 4, 8), torch.ones(4, 2))
+    with pytest.raises(ValueError, match="indices"):
+        pad_input(torch.zeros(1, 8), torch.arange(3), 2, 4)
