@@ -10,9 +10,14 @@ from typing import Any, NoReturn
 
 import torch
 
-NAMESPACE = "flash_ext"
-
 _NATIVE_DIR = Path(__file__).resolve().parents[1] / "_native"
+
+# A copy that tools/hub exported has this module, which loads one library with a namespace of its own.
+_exported: Any = None
+if (Path(__file__).parents[1] / "_exported.py").exists():  # Not resolved: the Hub's cache holds symlinks.
+    _exported = importlib.import_module(".._exported", __package__)
+
+NAMESPACE: str = _exported.NAMESPACE if _exported else "flash_ext"
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class BuildInfo:
 
 @functools.cache
 def build_info() -> BuildInfo:
+    if _exported:
+        return BuildInfo(**_exported.BUILD_FACTS)
     path = _NATIVE_DIR / "build_info.json"
     if not path.exists():
         raise ImportError(
@@ -66,8 +73,9 @@ def _frozen(value: Any) -> Any:
 
 cuda_library_loaded: bool = why_no_cuda_kernels() is None
 
-torch.ops.load_library(str(_NATIVE_DIR / "libflash_ext_schemas.so"))
-if cuda_library_loaded:
-    torch.ops.load_library(str(_NATIVE_DIR / "libflash_ext_cuda.so"))
+if not _exported:
+    torch.ops.load_library(str(_NATIVE_DIR / "libflash_ext_schemas.so"))
+    if cuda_library_loaded:
+        torch.ops.load_library(str(_NATIVE_DIR / "libflash_ext_cuda.so"))
 
 ops = getattr(torch.ops, NAMESPACE)

@@ -41,10 +41,10 @@ def activated(device):
 
 
 @contextlib.contextmanager
-def counted_ops():
+def counted_ops(of=NAMESPACE):
     """Counts our ops, also where another op calls them, which a dispatch mode would not see."""
     counts = collections.Counter()
     with torch.autograd.profiler.profile() as profile:
         yield counts
     names = (event.name.partition("::") for event in profile.function_events)
-    counts.update(name for namespace, _, name in names if namespace == NAMESPACE)
+    counts.update(name for namespace, _, name in names if namespace == of)

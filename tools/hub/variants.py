@@ -1,0 +1,97 @@
+"""Builds with our own toolchain, and lays the result out as kernel-builder would."""
+
+import dataclasses
+import hashlib
+import json
+import platform
+import runpy
+import shutil
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..build import ROOT
+from ..build.dependencies import OLDEST_TORCH, require_torch
+from ..build.driver import build_facts, locked, run_ninja, summary
+from ..build.settings import Settings
+from ..build.table import FAMILIES
+from ..build.targets import Library, Unit, libraries
+from . import NAME, PYTHON_NAME, VERSION, Listing
+from .manifest import BINDING, capability
+from .project import PYTHON_DIR, write_build_facts, write_template
+
+
+def add_variants(project: Path, listing: Listing, settings: Settings, env: Mapping[str, str]) -> list[str]:
+    """`kernels` picks a variant by the build of torch, whether or not there is a GPU."""
+    print(summary(settings), flush=True)
+    no_cuda = dataclasses.replace(
+        settings, archs=(), no_cuda_reason="it is the variant for CPU builds of torch"
+    )
+    backends = {"cpu": no_cuda}
+    # The CUDA runtime is linked in, so the library suits this torch whichever nvcc compiles it.
+    cuda = runpy.run_path(str(require_torch(env) / "version.py"))["cuda"]
+    cuda = cuda or build_facts(settings, env)["cuda_version"]
+    if cuda:
+        backends["cu" + str(cuda).replace(".", "")] = settings
+
+    sources, names = _digest(project), []
+    for backend, each in backends.items():
+        names.append("torch-stable-abi{}{}-{}-{}-linux".format(*OLDEST_TORCH, backend, platform.machine()))
+        facts, kind = build_facts(each, env), "cpu" if backend == "cpu" else "cuda"
+        unique = hashlib.sha256(repr((sources, facts, each.nvcc_flags)).encode()).hexdigest()[:10]
+        identifier = f"_{PYTHON_NAME}_{kind}_{unique}"
+
+        variant = shutil.copytree(project / PYTHON_DIR, project / "build" / names[-1])
+        _build(variant / f"{identifier}.abi3.so", identifier, project, each, env)
+        write_template(variant / "_ops.py", identifier=identifier)
+        write_build_facts(variant, facts)
+        (variant / "metadata.json").write_text(_metadata_text(identifier, kind, listing, each))
+    return names
+
+
+def _digest(project: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(path for path in project.rglob("*") if path.is_file()):
+        digest.update(repr((str(path.relative_to(project)), path.read_bytes())).encode())
+    return digest.hexdigest()
+
+
+def _build(output: Path, identifier: str, project: Path, settings: Settings, env: Mapping[str, str]) -> None:
+    """One library. Only the bindings name the namespace, so an ordinary build's kernels are reused."""
+    *cuda, schemas, _host = libraries(settings, env)
+    own_dir = settings.build_dir / "hub" / ("cuda" if cuda else "cpu")
+    defines = [f"-DFLASH_EXT_NAMESPACE={identifier}", f"-DTORCH_EXTENSION_NAME={identifier}"]
+
+    def own_copy(unit: Unit, root: Path = ROOT) -> Unit:
+        """A copy has an object file of its own, which leaves the ordinary build's up to date."""
+        copy = own_dir / unit.source
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(root / unit.source, copy)
+        return Unit(copy, [*unit.command, *defines])
+
+    with locked(settings.build_dir):
+        units = [unit for library in (schemas, *cuda) for unit in library.units]
+        units = [own_copy(unit) if unit.source.is_relative_to("csrc/bindings") else unit for unit in units]
+        with_python = [*schemas.units[0].command, "-isystem", sysconfig.get_path("include")]
+        units.append(own_copy(Unit(BINDING, with_python), project))
+        like = cuda[0] if cuda else schemas
+        # Python's own symbols stay undefined until it imports the library.
+        link_flags = [flag.replace("--no-undefined", "-z,undefs") for flag in like.link_flags]
+        library = Library(
+            str(own_dir.relative_to(settings.build_dir) / "kernel.so"), units, like.linker, link_flags
+        )
+        run_ninja(settings, env, [library], goals=[])
+        shutil.copy(settings.build_dir / library.file_name, output)
+
+
+def _metadata_text(identifier: str, kind: str, listing: Listing, settings: Settings) -> str:
+    archs = [capability(family) for family in FAMILIES if family.arch in settings.archs]
+    metadata = {
+        "name": NAME,
+        "id": identifier,
+        "version": VERSION,
+        "license": listing.license,
+        "python-depends": [],
+        "backend": {"type": kind, "archs": archs} if archs else {"type": kind},
+    }
+    return json.dumps(metadata, indent=2) + "\n"
