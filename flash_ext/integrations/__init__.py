@@ -1,5 +1,7 @@
 """Puts flash_ext into other libraries' models. Those libraries are imported only when they are asked for."""
 
+import warnings
+from importlib import import_module
 from importlib.util import find_spec
 
 from .patching import patch
@@ -7,14 +9,21 @@ from .report import PatchReport
 
 __all__ = ["PatchReport", "patch", "register"]
 
+_HOSTS = {"transformers": "5.17", "diffusers": "0.43"}
+
 
 def register() -> None:
-    """Makes attn_implementation="fext", and its alias "flash_ext", valid in transformers.
+    """Adds the attention backend to transformers and to diffusers, whichever are installed.
 
-    Models that do not ask for it are unchanged. Calling this again does nothing.
+    Its name is "flash_ext" in both, and in transformers also "fext". Models that do not ask for it are
+    unchanged. Calling this again does nothing.
     """
-    if find_spec("transformers") is None:
-        raise ImportError("flash_ext.register() needs transformers: pip install 'transformers>=5.17'")
-    from .transformers import registration
-
-    registration.register()
+    installed = [host for host in _HOSTS if find_spec(host)]
+    if not installed:
+        raise ImportError("flash_ext.register() needs transformers or diffusers, and neither is installed")
+    for host in installed:
+        try:
+            import_module(f".{host}.registration", __name__).register()
+        except ImportError as error:  # An old or broken copy of one must not block the other.
+            advice = f"It needs a working {host}>={_HOSTS[host]}."
+            warnings.warn(f"flash_ext is not registered with {host}: {error}. {advice}", stacklevel=2)

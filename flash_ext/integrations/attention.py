@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..attention import attn_fwd, cuda_support
+from ..attention import attn_fwd
 from ..attention.checks import HALF_TYPES, MAX_HEAD_DIM
 from .handing_back import warn_once
 
@@ -19,7 +19,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     options = {name: value for name, value in options.items() if value is not None}
     dtype = _compute_type(q, v)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    reasons = _reasons_to_hand_back(q, v, options)
+    reasons = _reasons_to_hand_back(q, v)
     if not reasons:
         return attn_fwd(q, k, v, **options)
     for reason in reasons:
@@ -71,15 +71,13 @@ def _needs_kernel(q: Tensor) -> bool:
     return q.is_cuda
 
 
-def _reasons_to_hand_back(q: Tensor, v: Tensor, options: dict[str, Any]) -> list[str]:
+def _reasons_to_hand_back(q: Tensor, v: Tensor) -> list[str]:
     reasons = []
     if max(q.shape[3], v.shape[3]) > MAX_HEAD_DIM:
         reasons.append(f"the head dim is above {MAX_HEAD_DIM}")
     if _needs_kernel(q):
         if q.dtype not in HALF_TYPES:
             reasons.append("the CUDA kernels take only fp16 and bf16 (cast the model, or use torch.autocast)")
-        missing = [name for name in cuda_support.OPTIONS_WITHOUT_KERNELS if name in options]
-        reasons += [f"{name} has no CUDA kernel in this version" for name in missing]
     elif not (q.is_cpu or q.is_meta):
         reasons.append(f"there are no kernels for {q.device.type} devices")
     return reasons

@@ -1,6 +1,7 @@
 import pytest
 
 import flash_ext
+from flash_ext.attention import handback
 from flash_ext.integrations import attention, handing_back
 
 
@@ -8,6 +9,7 @@ from flash_ext.integrations import attention, handing_back
 def _registered_and_not_yet_warned():
     flash_ext.register()
     handing_back._warned.clear()
+    handback._warned.clear()
 
 
 @pytest.fixture

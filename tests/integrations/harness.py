@@ -10,7 +10,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_ext._ops.library import NAMESPACE
-from flash_ext.attention import cuda_support
 from flash_ext.reference.attention import Options
 from tests.support.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_accurate
 
@@ -24,20 +23,18 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == NAMESPACE:
-            backward_rope = op._opname == "rope" and args[-1]
-            self.counts[op._opname.removesuffix("_no_grad") + "_bwd" * backward_rope] += 1
+            name = op._opname.removesuffix("_no_grad")
+            in_backward = torch._C._current_graph_task_id() != -1 and not name.endswith("_bwd")
+            self.counts[name + " in backward" * in_backward] += 1
             if op._opname.startswith("attn_fwd"):
                 self.attention.append(Options(*args[3 : 3 + len(Options._fields)]))
         return op(*args, **(kwargs or {}))
 
-    def assert_served(self, device, needs=()):
-        """Our op ran, unless the model needs an option that this device has no kernel for."""
-        missing = set(needs) & set(cuda_support.OPTIONS_WITHOUT_KERNELS) if device == "cuda" else set()
-        if missing:
-            assert self.handed_back, f"no warning for {missing}"
-            assert {reason.split()[0] for reason in self.handed_back} <= missing, self.handed_back
-        else:
-            assert self.attention and not self.handed_back, self.handed_back
+    def assert_served(self):
+        assert self.attention and not self.handed_back, self.handed_back
+
+    def row_ops(self):
+        return tuple(self.counts[name] for name in ("rms_norm", "rope", "glu"))
 
 
 @contextlib.contextmanager
@@ -78,12 +75,13 @@ def assert_close(name, actual, exact, yardstick, factor=OUTPUT_FACTOR):
     assert_accurate(name, actual, exact, yardstick, factor=factor, floor=2e-5 * exact.abs().max().item())
 
 
-def assert_matches(model, eager, inputs, real, eager_forward=None):
+def assert_matches(model, eager, inputs=None, real=..., eager_forward=None, forward=None):
     """Returns the calls that `model` made."""
+    eager_forward = eager_forward or forward
     exact = results(widened(eager), inputs, real, eager_forward)
     yardstick = exact if eager.dtype == torch.float32 else results(eager, inputs, real, eager_forward)
     with watch() as calls:
-        actual = results(model, inputs, real)
+        actual = results(model, inputs, real, forward)
     assert_close("logits", actual[0], exact[0], yardstick[0])
     assert_close("gradients", actual[1], exact[1], yardstick[1], GRADIENT_FACTOR)
     return calls

@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 
@@ -63,8 +64,6 @@ _SETTINGS = {
 ALL = tuple(_SETTINGS)
 SEQ2SEQ = ("bart", "t5")
 DECODERS = tuple(name for name in ALL if name not in ("bert", *SEQ2SEQ))
-# What each needs besides a window, whatever its inputs are.
-EXTRA_OPTIONS = {"gemma2": "softcap", "gpt_oss": "sink_logits", "t5": "bias"}
 
 _SETTINGS |= {
     "modernbert": {**_COMMON, "local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
@@ -89,11 +88,24 @@ def build(name, backend="eager", **changes):
     model = getattr(transformers, f"AutoModelFor{kind}").from_config(
         config, attn_implementation=backend, **extra
     )
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # Norms and sinks start as constants.
-                parameter.add_(0.2 * torch.randn_like(parameter))
-    return model.eval()
+    return vary_constants(model).eval()
+
+
+@torch.no_grad()
+def vary_constants(model):
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # Norms and sinks start as constants.
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return model
+
+
+def tokenizer():
+    """Its words are the numbers."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id): id for id in range(VOCAB)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", bos_token="1", eos_token="2"
+    )
 
 
 def batch(name, device, padding=None):

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import flash_ext
-from flash_ext.attention import cuda_support
 from flash_ext.integrations.transformers.forward import attention_forward
 from flash_ext.integrations.transformers.masks import make_mask
 
@@ -24,20 +23,13 @@ def test_pytorch_gives_the_same_results(cuda_limits, name, padding):
     assert any("only fp16 and bf16" in reason for reason in calls.handed_back)
 
 
-def test_each_reason_warns_once_until_its_kernel_exists(cuda_limits, monkeypatch):
-    monkeypatch.setattr(cuda_support, "OPTIONS_WITHOUT_KERNELS", ("key_range", "softcap", "bias"))
-    model = build("gemma2", "fext").half()
-    inputs, _ = batch("gemma2", "cpu", "left")
+def test_each_reason_warns_once(cuda_limits):
+    model = build("llama", "fext", head_dim=512)
+    inputs, _ = batch("llama", "cpu")
     with watch() as calls:
         model(**inputs)
         model(**inputs)
-    assert [reason.split()[0] for reason in calls.handed_back] == ["key_range", "softcap"]
-    assert not calls.attention
-
-    monkeypatch.setattr(cuda_support, "OPTIONS_WITHOUT_KERNELS", ("bias",))
-    with watch() as calls:
-        model(**inputs)
-    assert len(calls.attention) == 2
+    assert [reason.split()[1] for reason in calls.handed_back] == ["head", "CUDA"]
 
 
 def test_handing_back_compiles_as_one_graph_and_still_warns(cuda_limits):

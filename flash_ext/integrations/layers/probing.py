@@ -1,9 +1,11 @@
 """Running a layer on test inputs, without touching the layer itself."""
 
+import contextlib
 import copy
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -16,6 +18,19 @@ from ..handing_back import warn_once
 _TOLERANCE = 1e-5
 
 
+@contextlib.contextmanager
+def neutral_modes() -> Iterator[None]:
+    """A probe must not depend on the caller's modes, nor draw from the caller's random numbers."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 def rows(*shape: int, scales: tuple[float, ...] = (1.0,), seed: int = 0) -> Tensor:
     """fp32 values that are the same on every call. A new first dimension goes through `scales`."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
@@ -25,9 +40,10 @@ def rows(*shape: int, scales: tuple[float, ...] = (1.0,), seed: int = 0) -> Tens
 def stand_in(module: nn.Module, training: bool, **members: Any) -> nn.Module:
     """A shallow copy with other parameters or children, so that size, device and type do not matter."""
     twin = copy.copy(module)
+    vars(twin).pop("forward", None)  # An offloading hook's would load the weights, and run the original.
     twin._parameters = {name: value for name, value in module._parameters.items() if name not in members}
     twin._modules = {
-        name: None if child is None else copy.deepcopy(child).train(training)
+        name: None if child is None else stand_in(child, training)
         for name, child in module._modules.items()
         if name not in members
     }
@@ -64,13 +80,27 @@ def agrees_with_gradient(
 
 
 def takes_one_input(module: nn.Module) -> bool:
-    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    return len(parameters) == 1 and parameters[0].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+    """It may take *args and **kwargs too. A call that uses them must go to the original."""
+    kinds = [parameter.kind for parameter in inspect.signature(type(module).forward).parameters.values()]
+    named = [kind for kind in kinds[1:] if kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
+    return len(named) == 1 and named[0] != Parameter.KEYWORD_ONLY
+
+
+def only_input(operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The one argument of a call, if there is a kernel for it. Warns if not."""
+    if len(args) + len(kwargs) != 1:
+        warn_once(operation, "the layer was given more than its input")
+        return None
+    (x,) = (*args, *kwargs.values())
+    return x if has_kernel(operation, x) else None
 
 
 def has_kernel(operation: str, *tensors: Tensor) -> bool:
     """Warns if not."""
     for x in tensors:
+        if type(x).__name__ == "DTensor":
+            warn_once(operation, "its tensors are DTensors")
+            return False
         if x.dtype not in FLOAT_TYPES or not (x.is_cuda or x.is_cpu or x.is_meta):
             warn_once(operation, f"there is no kernel for {x.dtype} on {x.device.type}")
             return False

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...norm import rms_norm
-from .probing import agrees_with_gradient, attempt, has_kernel, rows, stand_in, takes_one_input
+from .probing import agrees_with_gradient, attempt, has_kernel, only_input, rows, stand_in, takes_one_input
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 # A norm over groups of channels agrees with ours at one width only.
@@ -24,9 +24,9 @@ class FusedNorm:
     result_type: str = "input"  # or "weight", or "wider"
 
     def __call__(self, module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())
-        if not has_kernel("RMSNorm", x, module.weight if self.weighted else x):
-            return type(module).forward(module, x)
+        x = only_input("RMSNorm", args, kwargs)
+        if x is None or (self.weighted and not has_kernel("RMSNorm", module.weight)):
+            return type(module).forward(module, *args, **kwargs)
         return self.compute(module, x)
 
     def compute(self, module: Any, x: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ class FusedNorm:
         return rms_norm(
             x,
             weight,
-            _eps(module, self.eps_name),
+            eps_of(module, self.eps_name),
             weight_offset=self.weight_offset,
             round_before_weight=self.round_before_weight,
             out_dtype=dtype,
@@ -50,7 +50,7 @@ class FusedNorm:
         return f"rms_norm{' times 1 + weight' if self.weight_offset else ''}{rounding}"
 
 
-def _eps(module: nn.Module, name: str) -> float:
+def eps_of(module: nn.Module, name: str) -> float:
     eps = getattr(module, name)
     return torch.finfo(torch.float32).eps if eps is None else eps  # None is torch.nn.RMSNorm's default.
 
@@ -67,7 +67,7 @@ def match(module: nn.Module) -> tuple[FusedNorm | None, list[str]]:
         return None, ["its forward takes more than one input"]
     if any(name != "weight" for name, _ in module.named_parameters()):
         return None, ["it has parameters besides a weight"]
-    if eps_name is None or not isinstance(_eps(module, eps_name), (float, int)):
+    if eps_name is None or not isinstance(eps_of(module, eps_name), (float, int)):
         return None, [f"it has no number named {' or '.join(_EPS_NAMES)}"]
     shape = getattr(module, "normalized_shape", None) if weight is None else weight.shape
     if isinstance(shape, int):
@@ -96,7 +96,7 @@ def _twin(
 def _same_formula(module: nn.Module, fused: FusedNorm, width: int, training: bool) -> bool:
     twin = _twin(module, fused, width, torch.float32, training)
     # The small rows show how eps is used, the large ones any clamp, and the offset a subtracted mean.
-    x = rows(2, 3, width, scales=(1.0, _eps(module, fused.eps_name) ** 0.5 or 1.0, 1e4))
+    x = rows(2, 3, width, scales=(1.0, eps_of(module, fused.eps_name) ** 0.5 or 1.0, 1e4))
     x = x + x.abs().mean(-1, keepdim=True)
     return agrees_with_gradient(twin.forward, partial(fused.compute, twin), x)
 

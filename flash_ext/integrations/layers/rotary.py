@@ -1,19 +1,15 @@
-"""Rotary embedding, which attention layers call as a global function of their source file.
-
-Replacing that global would change every model of the class. A patched layer runs a copy of its forward that
-has globals of its own.
-"""
+"""Rotary embedding, which transformers' attention layers call as a global function of their source file."""
 
 import inspect
 from dataclasses import dataclass
 from itertools import product
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...rope import rope
+from ..function_copies import globals_of, with_globals
 from .probing import agrees, attempt, has_kernel, rows
 
 _HEAD_DIM = 32
@@ -34,15 +30,22 @@ class Rotation:
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
         if self.widens:
             q, k = (x.to(torch.promote_types(x.dtype, cos.dtype)) for x in (q, k))
-        return tuple(
-            rope(x, cos, sin, interleaved=self.interleaved, full_tables=self.full_tables) for x in (q, k)
-        )
+        return self._rotate(q, cos, sin), self._rotate(k, cos, sin)
+
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Keeps the projection's memory order, or its backward would have to copy the gradient."""
+        if x.dim() == cos.dim() == 4 and x.stride(1) < x.stride(2):
+            return self._rope(x.transpose(1, 2), cos.transpose(1, 2), sin.transpose(1, 2)).transpose(1, 2)
+        return self._rope(x, cos, sin)
+
+    def _rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rope(x, cos, sin, interleaved=self.interleaved, full_tables=self.full_tables)
 
 
 class ForwardWithRope:
     def __init__(self, cls: type[nn.Module], rotations: dict[str, Rotation]) -> None:
         self.cls, self.rotations = cls, rotations
-        self.forward = _with_globals(cls.forward, rotations)
+        self.forward = with_globals(cls.forward, rotations)
 
     def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return self.forward(module, *args, **kwargs)
@@ -54,20 +57,23 @@ class ForwardWithRope:
         return f"rope in place of {', '.join(self.rotations)}"
 
 
-def _rotary_functions(module: nn.Module) -> dict[str, Any]:
-    forward = inspect.unwrap(type(module).forward)
-    if not isinstance(forward, FunctionType):
-        return {}
-    names = [name for name in forward.__code__.co_names if "rotary" in name or "rope" in name]
-    return {name: forward.__globals__[name] for name in names if callable(forward.__globals__.get(name))}
+def is_rotary_name(name: str) -> bool:
+    return "rotary" in name or "rope" in name
+
+
+def rotary_functions(caller: Any) -> dict[str, Any]:
+    return {
+        name: value for name, value in globals_of(caller).items() if is_rotary_name(name) and callable(value)
+    }
 
 
 def is_candidate(module: nn.Module) -> bool:
-    return bool(_rotary_functions(module))
+    return any(name.lstrip("_").startswith("apply") for name in rotary_functions(type(module).forward))
 
 
 def match(module: nn.Module) -> tuple[ForwardWithRope | None, list[str]]:
-    found = {name: _match_function(function) for name, function in _rotary_functions(module).items()}
+    functions = rotary_functions(type(module).forward)
+    found = {name: _match_function(function) for name, function in functions.items()}
     rotations = {name: rotation for name, rotation in found.items() if rotation is not None}
     reasons = [
         f"{name} is not a plain rotation of (q, k, cos, sin)" for name in found if name not in rotations
@@ -79,7 +85,9 @@ def match(module: nn.Module) -> tuple[ForwardWithRope | None, list[str]]:
 
 
 def _match_function(function: Any) -> Rotation | None:
-    parameters = getattr(attempt(inspect.signature, function), "parameters", {})
+    # With the kernels package installed, the function is wrapped in a module.
+    signature = attempt(inspect.signature, getattr(function, "forward", function))
+    parameters = getattr(signature, "parameters", {})
     if (
         list(parameters) != ["q", "k", "cos", "sin", "unsqueeze_dim"]
         or parameters["unsqueeze_dim"].default != 1
@@ -106,18 +114,3 @@ def _same_formula(rotation: Rotation) -> bool:
             return False
     mixed = (q.bfloat16(), k.bfloat16(), *rows(2, 2, 3, whole)[0])
     return [x.dtype for x in attempt(rotation.original, *mixed) or ()] == [x.dtype for x in rotation(*mixed)]
-
-
-def _with_globals(function: Any, replacements: dict[str, Any]) -> FunctionType:
-    """A copy of a function, and of the decorators around it, that sees other values for some globals."""
-    inner = getattr(function, "__wrapped__", None)
-    names, cells = function.__globals__, function.__closure__
-    if inner is None:
-        names = {**names, **replacements}
-        names.pop("__name__", None)  # With it, torch.compile would read the original file's globals.
-    else:
-        index = [cell.cell_contents is inner for cell in cells].index(True)
-        cells = (*cells[:index], CellType(_with_globals(inner, replacements)), *cells[index + 1 :])
-    duplicate = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    duplicate.__kwdefaults__ = function.__kwdefaults__
-    return duplicate

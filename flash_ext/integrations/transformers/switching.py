@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..forwards import PATCHED_ALREADY
 from ..report import Entry, PatchReport
 from .registration import NAME, OWN_ATTENTION, bypasses_interface, register
 
@@ -24,7 +25,7 @@ def switch_attention(root: nn.Module, report: PatchReport) -> None:
             refused.append(model)
             report.left.append(entry(OWN_ATTENTION))
         elif model.config._attn_implementation == NAME:
-            report.left.append(entry("it is patched already"))
+            report.left.append(entry(PATCHED_ALREADY))
         else:
             served.append(model)
             report.replaced.append(entry(f'"{NAME}" in place of "{model.config._attn_implementation}"'))

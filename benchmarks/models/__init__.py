@@ -1,0 +1,1 @@
+"""Whole models with random weights, patched and not."""

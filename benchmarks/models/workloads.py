@@ -1,0 +1,109 @@
+"""The models, and one step of each for every contender. Contenders share one copy of the weights."""
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+import flash_ext
+
+STOCK, LIGER, OURS = "stock", "Liger", "flash_ext"
+STOCK_COMPILED, OURS_COMPILED = "stock, compiled", "flash_ext, compiled"
+
+Step = Callable[[], Tensor]  # returns what the contenders are compared on
+Contenders = dict[str, Callable[[], Step]]  # making a step may fail, as when Liger is missing
+
+
+def qwen3(device: str, tiny: bool) -> Contenders:
+    """Forward and backward of six of Qwen3-8B's layers, without embedding or head."""
+    import transformers
+
+    layers, width, inner, heads, batch, length = (
+        (2, 64, 96, 4, 2, 16) if tiny else (6, 4096, 12288, 32, 8, 2048)
+    )
+    config = transformers.Qwen3Config(
+        vocab_size=1,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        head_dim=128,
+    )
+    with torch.device(device):
+        stock = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        x, direction = torch.randn(2, batch, length, width, dtype=torch.bfloat16)
+
+    def step(model: nn.Module) -> Tensor:
+        leaf = x.detach().requires_grad_()
+        (model(inputs_embeds=leaf, use_cache=False).last_hidden_state * direction).sum().backward()
+        model.zero_grad()
+        assert leaf.grad is not None
+        return leaf.grad
+
+    return {
+        STOCK: lambda: partial(step, stock),
+        LIGER: lambda: _with_liger(step, _twin(stock)),
+        OURS: lambda: partial(step, _patched(_twin(stock))),
+    }
+
+
+def ltx_video(device: str, tiny: bool) -> Contenders:
+    """One denoising step of LTX-Video's 2B transformer with guidance: 161 frames of 704 x 512."""
+    import diffusers
+
+    small = {"num_layers": 2, "num_attention_heads": 1, "cross_attention_dim": 64} if tiny else {}
+    frames, height, width = (2, 3, 4) if tiny else (21, 16, 22)
+    with torch.device(device):
+        stock = diffusers.LTXVideoTransformer3DModel(**small).bfloat16().eval()
+        inputs = {
+            "hidden_states": torch.randn(2, frames * height * width, 128, dtype=torch.bfloat16),
+            "encoder_hidden_states": torch.randn(2, 128, 4096, dtype=torch.bfloat16),
+            "encoder_attention_mask": torch.arange(128) < torch.tensor([[20], [100]]),
+            "timestep": torch.full((2,), 500.0),
+        }
+
+    @torch.no_grad()
+    def step(model: nn.Module) -> Tensor:
+        return model(**inputs, num_frames=frames, height=height, width=width).sample
+
+    return {
+        STOCK: lambda: partial(step, stock),
+        OURS: lambda: partial(step, _patched(_twin(stock))),
+        STOCK_COMPILED: lambda: partial(step, _compiled(_twin(stock))),
+        OURS_COMPILED: lambda: partial(step, _compiled(_patched(_twin(stock)))),
+    }
+
+
+WORKLOADS = {"qwen3": qwen3, "ltx_video": ltx_video}
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def _patched(model: nn.Module) -> nn.Module:
+    flash_ext.patch(model)
+    return model
+
+
+def _compiled(model: Any) -> nn.Module:
+    model.compile_repeated_blocks(fullgraph=True, dynamic=False)
+    return model
+
+
+def _with_liger(step: Callable[[nn.Module], Tensor], model: nn.Module) -> Step:
+    """Liger also replaces globals of the model's source file. They hold during its own steps only."""
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+    source = vars(sys.modules[type(model).__module__])
+    before = dict(source)
+    apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False)
+    changed = {name: value for name, value in source.items() if value is not before.get(name)}
+    source.update(before)
+    return mock.patch.multiple(type(model).__module__, **changed)(partial(step, model))

@@ -1,0 +1,35 @@
+"""Changes what one layer calls by a global name. Replacing the global itself would change every model."""
+
+import inspect
+from types import CellType, FunctionType
+from typing import Any
+
+
+def names_in(function: Any) -> tuple[str, ...]:
+    """The globals and attributes that a function's code mentions."""
+    function = inspect.unwrap(function)
+    return function.__code__.co_names if isinstance(function, FunctionType) else ()
+
+
+def globals_of(function: Any) -> dict[str, Any]:
+    """Only those that it mentions."""
+    known = getattr(inspect.unwrap(function), "__globals__", {})
+    return {name: known[name] for name in names_in(function) if name in known}
+
+
+def with_globals(function: Any, replacements: dict[str, Any]) -> FunctionType:
+    """A copy of a function, and of the decorators around it, that sees other values for some globals."""
+    inner = getattr(function, "__wrapped__", None)
+    names, cells = function.__globals__, function.__closure__
+    if inner is None:
+        names = {**names, **replacements}
+        names.pop("__name__", None)  # With it, torch.compile would read the original file's globals.
+    else:
+        index = [cell.cell_contents is inner for cell in cells].index(True)
+        inner = with_globals(inner, replacements)
+        cells = (*cells[:index], CellType(inner), *cells[index + 1 :])
+    duplicate = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    duplicate.__kwdefaults__ = function.__kwdefaults__
+    if inner is not None:
+        duplicate.__wrapped__ = inner  # type: ignore[attr-defined]
+    return duplicate
