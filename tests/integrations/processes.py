@@ -15,7 +15,9 @@ def run_ranks(count, directory, function, *arguments):
     """A failure on any rank is raised here, and ends the other ranks."""
     multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
     arguments = (count, str(directory / "store"), function, arguments)
-    torch.multiprocessing.start_processes(_run_rank, arguments, count, start_method="forkserver")
+    # Those imports may query the GPU, and a process that is forked afterwards cannot use it.
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    torch.multiprocessing.start_processes(_run_rank, arguments, count, start_method=method)
 
 
 def _run_rank(rank, count, store_path, function, arguments):

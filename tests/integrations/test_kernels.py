@@ -188,6 +188,14 @@ def test_generating_with_a_static_cache_matches_eager(kernel):
     torch.testing.assert_close(ours, eager)
 
 
+def test_a_model_compiles_as_one_graph(kernel):
+    model, (inputs, _) = models.build("llama", REPO_ID), models.batch("llama", "cpu")
+    with torch.no_grad():
+        logits = torch.compile(model, fullgraph=True, backend="eager")(**inputs, use_cache=False).logits
+    torch.compiler.reset()
+    torch.testing.assert_close(logits, model(**inputs).logits)
+
+
 def test_a_model_that_would_ignore_it_is_refused(kernel):
     with pytest.raises(ValueError, match="cannot serve Bloom"):
         models.build("bloom", REPO_ID)

@@ -1,5 +1,6 @@
 """Builds with our own toolchain, and lays the result out as kernel-builder would."""
 
+import base64
 import dataclasses
 import hashlib
 import json
@@ -34,7 +35,7 @@ def add_variants(project: Path, listing: Listing, settings: Settings, env: Mappi
     if cuda:
         backends["cu" + str(cuda).replace(".", "")] = settings
 
-    sources, names = _digest(project), []
+    sources, names = _digests(project), []
     for backend, each in backends.items():
         names.append("torch-stable-abi{}{}-{}-{}-linux".format(*OLDEST_TORCH, backend, platform.machine()))
         facts, kind = build_facts(each, env), "cpu" if backend == "cpu" else "cuda"
@@ -45,15 +46,18 @@ def add_variants(project: Path, listing: Listing, settings: Settings, env: Mappi
         _build(variant / f"{identifier}.abi3.so", identifier, project, each, env)
         write_template(variant / "_ops.py", identifier=identifier)
         write_build_facts(variant, facts)
-        (variant / "metadata.json").write_text(_metadata_text(identifier, kind, listing, each))
+        _write_metadata(variant, identifier, kind, listing, each)
     return names
 
 
-def _digest(project: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(path for path in project.rglob("*") if path.is_file()):
-        digest.update(repr((str(path.relative_to(project)), path.read_bytes())).encode())
-    return digest.hexdigest()
+def _digests(directory: Path) -> dict[str, str]:
+    return {
+        str(path.relative_to(directory)): base64.b64encode(
+            hashlib.sha256(path.read_bytes()).digest()
+        ).decode()
+        for path in sorted(directory.rglob("*"))
+        if path.is_file()
+    }
 
 
 def _build(output: Path, identifier: str, project: Path, settings: Settings, env: Mapping[str, str]) -> None:
@@ -84,7 +88,7 @@ def _build(output: Path, identifier: str, project: Path, settings: Settings, env
         shutil.copy(settings.build_dir / library.file_name, output)
 
 
-def _metadata_text(identifier: str, kind: str, listing: Listing, settings: Settings) -> str:
+def _write_metadata(variant: Path, identifier: str, kind: str, listing: Listing, settings: Settings) -> None:
     archs = [capability(family) for family in FAMILIES if family.arch in settings.archs]
     metadata = {
         "name": NAME,
@@ -93,5 +97,6 @@ def _metadata_text(identifier: str, kind: str, listing: Listing, settings: Setti
         "license": listing.license,
         "python-depends": [],
         "backend": {"type": kind, "archs": archs} if archs else {"type": kind},
+        "digest": {"algorithm": "sha256", "files": _digests(variant)},
     }
-    return json.dumps(metadata, indent=2) + "\n"
+    (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
