@@ -60,7 +60,8 @@ def ltx_video(device: str, tiny: bool) -> Contenders:
     small = {"num_layers": 2, "num_attention_heads": 1, "cross_attention_dim": 64} if tiny else {}
     frames, height, width = (2, 3, 4) if tiny else (21, 16, 22)
     with torch.device(device):
-        stock = diffusers.LTXVideoTransformer3DModel(**small).bfloat16().eval()
+        stock: Any = diffusers.LTXVideoTransformer3DModel(**small)
+        stock.bfloat16().eval()
         inputs = {
             "hidden_states": torch.randn(2, frames * height * width, 128, dtype=torch.bfloat16),
             "encoder_hidden_states": torch.randn(2, 128, 4096, dtype=torch.bfloat16),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import flash_ext
 from flash_ext.integrations.transformers.forward import attention_forward
@@ -92,6 +93,26 @@ def test_a_mask_with_gaps_stays_dense():
 def test_a_model_with_its_own_attention_is_refused(backend):
     with pytest.raises(ValueError, match="cannot serve BloomForCausalLM"):
         build("bloom", backend)
+
+
+def test_a_tower_that_reads_its_own_mask_keeps_the_default_backend():
+    def tower(backend):
+        config = transformers.Gemma4AudioConfig(hidden_size=32, num_hidden_layers=1, output_proj_dims=8)
+        return transformers.AutoModel.from_config(config, attn_implementation=backend)
+
+    patched, switched = tower(None), tower("eager")
+    assert "Gemma4AudioModel: it computes attention itself" in str(flash_ext.patch(patched))
+    with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
+        built = tower("flash_ext")
+    with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
+        switched.set_attn_implementation("flash_ext")
+    assert {model.config._attn_implementation for model in (patched, built, switched)} == {"sdpa"}
+
+
+def test_a_mask_for_other_keys_is_refused():
+    q, k = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 6, 8)
+    with pytest.raises(NotImplementedError, match="mask for 4 keys and then attends to 6"):
+        attention_forward(torch.nn.Identity(), q, k, k, make_mask(1, 4, 4))
 
 
 def test_the_alias_can_be_set_later_and_loaded(tmp_path):

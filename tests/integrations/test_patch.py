@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
@@ -14,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import flash_ext
 
 from .harness import assert_close, assert_matches, place, results, watch, widened, working_type
-from .models import batch, build
+from .models import batch, build, tokenizer
 
 # Calls of rms_norm, rope and glu in one forward pass.
 ROW_OPS = {
@@ -311,6 +312,36 @@ def test_plain_modules_are_matched_by_behaviour(device):
 def test_lookalikes_are_left(make):
     report = flash_ext.patch(make(), attention=False)
     assert not report.replaced and len(report.left) == 1
+
+
+def apply_rope(q, k=None, cos=None, sin=None, unsqueeze_dim=1):
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    turned = [x * cos + torch.cat((-x[..., 16:], x[..., :16]), -1) * sin for x in (q, k) if x is not None]
+    return turned[0] if k is None else tuple(turned)
+
+
+class RotatesQueries(nn.Module):
+    def forward(self, q, cos, sin):
+        return apply_rope(q, cos=cos, sin=sin)
+
+
+def test_a_rotation_without_keys_keeps_the_memory_order(device):
+    layer, q = RotatesQueries(), torch.randn(2, 5, 3, 32, device=device).transpose(1, 2)
+    tables = torch.randn(2, 2, 5, 32, device=device)
+    expected = layer(q, *tables)
+    flash_ext.patch(layer)
+    with watch() as calls:
+        torch.testing.assert_close(layer(q, *tables), expected, check_stride=True)
+    assert calls.row_ops() == (0, 1, 0)
+
+
+def test_a_transformers_pipeline():
+    pipeline = transformers.pipeline("text-generation", build("llama"), tokenizer=tokenizer(), device="cpu")
+    expected = pipeline("3 4 5", max_new_tokens=3, do_sample=False)
+    flash_ext.patch(pipeline)
+    with watch() as calls:
+        assert pipeline("3 4 5", max_new_tokens=3, do_sample=False) == expected
+    calls.assert_served()
 
 
 def test_another_librarys_forward_is_kept():

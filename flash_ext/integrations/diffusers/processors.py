@@ -18,7 +18,7 @@ Replacements = tuple[tuple[str, Any], ...]
 class _Functional(SimpleNamespace):
     """torch.nn.functional with our attention."""
 
-    __hash__ = object.__hash__
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __reduce__(self) -> str:
         return "FUNCTIONAL"

@@ -24,16 +24,20 @@ class Rotation:
     full_tables: bool
     widens: bool  # whether the result has the tables' type when that is wider
 
-    def __call__(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-        if not has_kernel("the rotary embedding", q, k, cos):
+    def __call__(
+        self, q: Tensor, k: Tensor | None = None, cos: Any = None, sin: Any = None, unsqueeze_dim: int = 1
+    ) -> Any:
+        inputs = (q,) if k is None else (q, k)
+        if not has_kernel("the rotary embedding", *inputs, cos):
             return self.original(q, k, cos, sin, unsqueeze_dim)
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-        if self.widens:
-            q, k = (x.to(torch.promote_types(x.dtype, cos.dtype)) for x in (q, k))
-        return self._rotate(q, cos, sin), self._rotate(k, cos, sin)
+        rotated = tuple(self._rotate(x, cos, sin) for x in inputs)
+        return rotated[0] if k is None else rotated
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Keeps the projection's memory order, or its backward would have to copy the gradient."""
+        if self.widens:
+            x = x.to(torch.promote_types(x.dtype, cos.dtype))
         if x.dim() == cos.dim() == 4 and x.stride(1) < x.stride(2):
             return self._rope(x.transpose(1, 2), cos.transpose(1, 2), sin.transpose(1, 2)).transpose(1, 2)
         return self._rope(x, cos, sin)
@@ -112,5 +116,9 @@ def _same_formula(rotation: Rotation) -> bool:
             return False
         if not all(map(agrees, actual, rotation(q, k, cos, sin, axis))):
             return False
-    mixed = (q.bfloat16(), k.bfloat16(), *rows(2, 2, 3, whole)[0])
+    cos, sin = rows(2, 2, 3, whole)[0]
+    alone = attempt(rotation.original, q.clone(), None, cos, sin)  # Few functions allow this.
+    if alone is not None and not agrees(alone, rotation(q, None, cos, sin)):
+        return False
+    mixed = (q.bfloat16(), k.bfloat16(), cos, sin)
     return [x.dtype for x in attempt(rotation.original, *mixed) or ()] == [x.dtype for x in rotation(*mixed)]

@@ -73,6 +73,11 @@ def _mask_options(
                 return {}
             if mask.shape[2] == query.shape[2] and mask.shape[3] == key.shape[2]:
                 return {"window": mask.window, "key_range": mask.key_range, "mask": mask.mask}
+            if mask.shape[3] not in (1, key.shape[2]):
+                raise NotImplementedError(
+                    f"flash_ext cannot serve a model that makes its mask for {mask.shape[3]} keys and then "
+                    f'attends to {key.shape[2]}. Use attn_implementation="eager".'
+                )
         mask = mask.additive()
     if mask.dim() != 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise ValueError(

@@ -1,20 +1,19 @@
 """Gives transformers our backend's name and alias, and refuses models that would ignore the backend."""
 
 import functools
-import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from .forward import attention_forward
 from .masks import make_mask
+from .support import OWN_ATTENTION, layers_bypass_interface, source_bypasses_interface
 
 # transformers sends every name that contains "flash" to flash-attn, so the alias must never reach it.
 NAME = "fext"
 ALIAS = "flash_ext"
-OWN_ATTENTION = "it computes attention itself, not through transformers' AttentionInterface"
 
 
 @functools.cache
@@ -24,20 +23,7 @@ def register() -> None:
     # Some versions check a submodel's choice with the second method alone.
     for method in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
         setattr(PreTrainedModel, method, _knowing_our_names(getattr(PreTrainedModel, method)))
-
-
-def bypasses_interface(model: PreTrainedModel) -> bool:
-    """Whether the model's source files define attention layers, and none of them uses the interface."""
-    classes = [cls for cls in type(model).__mro__ if cls not in PreTrainedModel.__mro__]
-    files = [vars(sys.modules[cls.__module__]) for cls in classes if cls.__module__ in sys.modules]
-    return not any("ALL_ATTENTION_FUNCTIONS" in names for names in files) and any(
-        "Attention" in name
-        and isinstance(value, type)
-        and issubclass(value, nn.Module)
-        and value.__module__ == names["__name__"]
-        for names in files
-        for name, value in names.items()
-    )
+    PreTrainedModel.post_init = _checking_layers(PreTrainedModel.post_init)  # type: ignore[method-assign]
 
 
 def _knowing_our_names(check: Callable[..., str]) -> Callable[..., str]:
@@ -49,14 +35,34 @@ def _knowing_our_names(check: Callable[..., str]) -> Callable[..., str]:
         _resolve_alias(model.config)
         if name in (NAME, ALIAS):
             name = NAME
-            if bypasses_interface(model):
+            if source_bypasses_interface(model):
                 raise ValueError(
                     f"flash_ext cannot serve {type(model).__name__}: {OWN_ATTENTION}. "
                     "Leave attn_implementation out."
                 )
+            if layers_bypass_interface(model):
+                name = _default_backend(model)
         return check(model, name, *args[1:], **kwargs)
 
     return wrapper
+
+
+def _checking_layers(post_init: Callable[..., None]) -> Callable[..., None]:
+    """A new model's backend is checked before the model has layers."""
+
+    @functools.wraps(post_init)
+    def wrapper(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation == NAME and layers_bypass_interface(model):
+            model.config._attn_implementation_internal = _default_backend(model)
+        post_init(model, *args, **kwargs)
+
+    return wrapper
+
+
+def _default_backend(model: PreTrainedModel) -> str:
+    """Such a model reads its mask itself, and may understand only the default backend's."""
+    warnings.warn(f"flash_ext hands {type(model).__name__} back to PyTorch: {OWN_ATTENTION}.", stacklevel=2)
+    return model.get_correct_attn_implementation(None)
 
 
 def _resolve_alias(config: PreTrainedConfig) -> None:

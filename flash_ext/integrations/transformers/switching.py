@@ -9,38 +9,45 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..forwards import PATCHED_ALREADY
 from ..report import Entry, PatchReport
-from .registration import NAME, OWN_ATTENTION, bypasses_interface, register
+from .registration import NAME, register
+from .support import OWN_ATTENTION, layers_bypass_interface, source_bypasses_interface, uses_interface
 
 _SETTING = "_attn_implementation_internal"  # The public setter would also change every sub-config.
 
 
 def switch_attention(root: nn.Module, report: PatchReport) -> None:
     register()
-    served, refused = [], []
-    for path, model in root.named_modules():
-        if not isinstance(model, PreTrainedModel):
-            continue
-        entry = functools.partial(Entry, "attention", path, type(model).__name__)
-        if bypasses_interface(model):
-            refused.append(model)
-            report.left.append(entry(OWN_ATTENTION))
-        elif model.config._attn_implementation == NAME:
-            report.left.append(entry(PATCHED_ALREADY))
-        else:
+    models = {path: model for path, model in root.named_modules() if isinstance(model, PreTrainedModel)}
+    reasons = {path: _reason_to_leave(model) for path, model in models.items()}
+    if None in reasons.values():
+        _give_own_configs(root)
+    refused = [models[path] for path, reason in reasons.items() if reason == OWN_ATTENTION]
+    untouched = {id(config) for model in refused for config in _own_configs(model)}
+
+    served = []
+    for path, model in models.items():
+        entry, reason = functools.partial(Entry, "attention", path, type(model).__name__), reasons[path]
+        if reason is None and id(model.config) in untouched:
+            reason = "it shares its config with a model that computes attention itself"
+        if reason is None:
             served.append(model)
             report.replaced.append(entry(f'"{NAME}" in place of "{model.config._attn_implementation}"'))
-    if not served:
-        return
+        else:
+            report.left.append(entry(reason))
+    for config in (config for model in served for config in _own_configs(model)):
+        if id(config) not in untouched:
+            report.undo_steps.append(
+                functools.partial(setattr, config, _SETTING, config._attn_implementation)
+            )
+            setattr(config, _SETTING, NAME)
 
-    _give_own_configs(root)
-    untouched = {id(config) for model in refused for config in _own_configs(model)}
-    for model in served:
-        for config in _own_configs(model):
-            if id(config) not in untouched:
-                report.undo_steps.append(
-                    functools.partial(setattr, config, _SETTING, config._attn_implementation)
-                )
-                setattr(config, _SETTING, NAME)
+
+def _reason_to_leave(model: PreTrainedModel) -> str | None:
+    if source_bypasses_interface(model) or layers_bypass_interface(model):
+        return OWN_ATTENTION
+    if not uses_interface(model):
+        return "it has no layer that uses transformers' AttentionInterface"
+    return PATCHED_ALREADY if model.config._attn_implementation == NAME else None
 
 
 def _configs(module: nn.Module) -> dict[str, PreTrainedConfig]:
