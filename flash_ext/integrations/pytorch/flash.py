@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _context_parallel
 from ..._ops.attention import Options
 from ..._ops.library import ops
 from ...attention import checks
-from . import context_parallel
 
 _attn_fwd = ops.attn_fwd.default
 _attn_bwd = ops.attn_bwd.default
@@ -46,7 +46,7 @@ def _forward(
         raise NotImplementedError(
             "return_debug_mask asks for attention weights, which flash_ext never stores"
         )
-    if dropout_p and context_parallel.is_active():
+    if dropout_p and _context_parallel.is_active():
         raise NotImplementedError(
             "dropout_p must be 0 under context_parallel: it keeps the seed of only one of its steps, so "
             "backward would drop other weights than forward did"
