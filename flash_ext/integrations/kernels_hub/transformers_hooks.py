@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
 from ..transformers.forward import attention_forward
 from ..transformers.masks import make_mask
-from ..transformers.registration import OWN_ATTENTION, bypasses_interface
+from ..transformers.support import OWN_ATTENTION, layers_bypass_interface, source_bypasses_interface
 
 
 @functools.cache
@@ -24,13 +24,15 @@ def attention_function() -> Callable[..., Any]:
         register_mask(name, make_mask if _is_ours(name) else function)
 
     @functools.wraps(post_init)
-    def refusing_post_init(model: PreTrainedModel) -> None:
-        if _is_ours(model.config._attn_implementation) and bypasses_interface(model):
+    def refusing_post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        if _is_ours(model.config._attn_implementation) and (
+            source_bypasses_interface(model) or layers_bypass_interface(model)
+        ):
             raise ValueError(
                 f"flash_ext cannot serve {type(model).__name__}: {OWN_ATTENTION}. "
                 "Leave attn_implementation out."
             )
-        post_init(model)
+        post_init(model, *args, **kwargs)
 
     ALL_MASK_ATTENTION_FUNCTIONS.register = register_our_mask  # type: ignore[method-assign, assignment]
     PreTrainedModel.post_init = refusing_post_init  # type: ignore[method-assign, assignment]
