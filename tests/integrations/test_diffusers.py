@@ -78,6 +78,16 @@ def test_context_parallelism_and_lse_are_refused():
         dispatch(q, q, q, backend="flash_ext", attention_kwargs={"return_lse": True})
 
 
+def test_skipped_attention_scores_stay_skipped():
+    model, stock = build("qwen_image"), build("qwen_image")
+    model.set_attention_backend("flash_ext")
+    for each in (model, stock):
+        skip = diffusers.LayerSkipConfig([0], skip_attention=False, skip_attention_scores=True, skip_ff=False)
+        diffusers.hooks.apply_layer_skip(each, skip)
+    with pytest.warns(UserWarning, match="skipping this layer's attention scores"):
+        torch.testing.assert_close(run("qwen_image", model), run("qwen_image", stock))
+
+
 def test_the_unet_needs_the_processor(device):
     from flash_ext.integrations.diffusers import AttnProcessor
 

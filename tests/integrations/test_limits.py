@@ -101,12 +101,13 @@ def test_a_tower_that_reads_its_own_mask_keeps_the_default_backend():
         return transformers.AutoModel.from_config(config, attn_implementation=backend)
 
     patched, switched = tower(None), tower("eager")
+    default = patched.config._attn_implementation
     assert "Gemma4AudioModel: it computes attention itself" in str(flash_ext.patch(patched))
     with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
         built = tower("flash_ext")
     with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
         switched.set_attn_implementation("flash_ext")
-    assert {model.config._attn_implementation for model in (patched, built, switched)} == {"sdpa"}
+    assert {model.config._attn_implementation for model in (patched, built, switched)} == {default}
 
 
 def test_a_mask_for_other_keys_is_refused():

@@ -3,10 +3,22 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import _get_current_function_mode_stack
 
-from ...attention import scaled_dot_product_attention
+from ... import attention as ours
+from ..handing_back import warn_once
 
 NO_CONTEXT_PARALLELISM = "flash_ext does not support diffusers' context parallelism"
+
+
+def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Perturbed-attention guidance works by intercepting PyTorch's function, so it has to see that one."""
+    for mode in _get_current_function_mode_stack():
+        if type(mode).__name__ == "AttentionScoreSkipFunctionMode":
+            warn_once("attention", "diffusers is skipping this layer's attention scores")
+            return functional.scaled_dot_product_attention(*args, **kwargs)
+    return ours.scaled_dot_product_attention(*args, **kwargs)
 
 
 def attention(

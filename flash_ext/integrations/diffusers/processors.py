@@ -9,8 +9,8 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from torch import nn
 from torch.nn import functional
 
-from ...attention import scaled_dot_product_attention
 from ..function_copies import globals_of, names_in, with_globals
+from .backend import scaled_dot_product_attention
 
 Replacements = tuple[tuple[str, Any], ...]
 

@@ -1,6 +1,5 @@
 """Whether a model would call the attention backend that its config names."""
 
-import functools
 import inspect
 import sys
 
@@ -30,14 +29,13 @@ def layers_bypass_interface(model: nn.Module) -> bool:
 
 
 def uses_interface(model: nn.Module) -> bool:
-    return any(_calls_interface(cls) for cls in {type(layer) for layer in model.modules()})
+    return any(map(_calls_interface, {type(layer) for layer in model.modules()}))
 
 
 def _is_attention(cls: type) -> bool:
     return issubclass(cls, nn.Module) and "Attention" in cls.__name__
 
 
-@functools.cache
 def _calls_interface(cls: type) -> bool:
     bases = [base for base in cls.__mro__ if base not in PreTrainedModel.__mro__]
     methods = [value for base in bases for value in vars(base).values() if inspect.isfunction(value)]
