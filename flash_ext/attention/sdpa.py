@@ -9,6 +9,7 @@ from torch import Tensor
 # Bound now, so that a program may put ours in its place.
 from torch.nn.functional import scaled_dot_product_attention as _pytorch_attention
 
+from .. import _context_parallel
 from . import checks, handback
 from .dense import attn_fwd
 
@@ -52,6 +53,7 @@ def scaled_dot_product_attention(
 
     reason = handback.for_tensors(*tensors)
     if reason is None:
+        _context_parallel.refuse_if_active()
         query, key, value, attn_mask = _check_types(query, key, value, attn_mask)
         leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
         q, k, v, mask = _as_one_batch(query, key, value, attn_mask, leading)

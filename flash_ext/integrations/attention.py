@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .. import _context_parallel
 from ..attention import attn_fwd
 from ..attention.checks import HALF_TYPES, MAX_HEAD_DIM
 from .handing_back import warn_once
@@ -16,6 +17,7 @@ Window = tuple[int | None, int | None]
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """attn_fwd in its default layout. An option that is None is left out."""
+    _context_parallel.refuse_if_active()
     options = {name: value for name, value in options.items() if value is not None}
     dtype = _compute_type(q, v)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)

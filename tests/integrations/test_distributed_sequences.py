@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.experimental import context_parallel
 from torch.nn import functional
 
+import flash_ext
+from flash_ext.integrations import attention
 from flash_ext.integrations.pytorch import flash
 from flash_ext.reference.attention import Options
 from tests.attention import formula, harness
@@ -69,6 +71,10 @@ def check_ring(device, dtype):
             results = harness.run(*tensors, function=attend)
         with pytest.raises(NotImplementedError, match="dropout_p must be 0 under context_parallel"):
             attend(*tensors[:3], dropout_p=0.5)
+        for stand_in_for_pytorch in (attention.attend, flash_ext.scaled_dot_product_attention):
+            with pytest.raises(NotImplementedError, match="only its own rank's keys"):
+                stand_in_for_pytorch(*tensors[:3])
+    assert attention.attend(*tensors[:3]).shape == tensors[0].shape
 
     del results["lse"]
     assert len(own) == 132
