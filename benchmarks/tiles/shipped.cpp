@@ -37,7 +37,7 @@ void print_launches(Family family, HeadDims dims, FamilyArgument... family_argum
     print_backward("dk", Gradients::kKey);
     print_backward("dv", Gradients::kValue);
   }
-  if (family == Family::kSm90 && can_sum_dq(dims)) print_backward("all", Gradients::kAll);
+  if (family != Family::kSm75 && can_sum_dq(dims)) print_backward("all", Gradients::kAll);
 }
 
 int main() {

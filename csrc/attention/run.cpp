@@ -18,20 +18,26 @@ Status run_forward(const ForwardParams& params, const ForwardPlan& plan, Forward
   const Schedule schedule = plan.launch.schedule_in(params.workspace);
   FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, schedule, stream));
   if (schedule.ticket_counter != nullptr) {
-    FLASH_EXT_RETURN_IF_ERROR(reset_ticket_counter(schedule.ticket_counter, stream));
+    FLASH_EXT_RETURN_IF_ERROR(clear_counters({schedule.ticket_counter}, stream));
   }
   return launch_main(params, plan.launch, stream);
 }
 
 Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
                     cudaStream_t stream) {
+  const BackwardTensors tensors = plan.parts.in(params);
+  Counters counters{tensors.any_shift};
+  for (int index = 0; index < plan.launch_count; ++index) {
+    counters.pointers[index + 1] = plan.launches[index].ticket_counter.in<int>(params.workspace);
+  }
+  FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters, stream));
   FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.passes.schedule_in(params.workspace), stream));
   FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
   for (int index = 0; index < plan.launch_count; ++index) {
     const BackwardLaunchPlan& launch = plan.launches[index];
     if (launch.ctas == 0) continue;  // There are no keys.
     FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, launch.schedule_in(params.workspace), stream));
-    FLASH_EXT_RETURN_IF_ERROR(launch_main(params, launch, plan.parts.in(params), stream));
+    FLASH_EXT_RETURN_IF_ERROR(launch_main(params, launch, tensors, stream));
   }
   if (plan.parts.dq_sums.bytes > 0) FLASH_EXT_RETURN_IF_ERROR(round_query_gradient(params, plan, stream));
   if (plan.splits > 1) FLASH_EXT_RETURN_IF_ERROR(sum_partial_gradients(params, plan, stream));

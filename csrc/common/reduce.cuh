@@ -30,6 +30,10 @@ struct Max {
 // Every thread of the block must make every call. Each gets its team's result, combined in a fixed order.
 class TeamReducer {
  public:
+  // With barriers of their own, teams can drift apart and cover for each other's waits. But a block then
+  // reserves all 16 barriers, of which an SM has few.
+  FLASH_EXT_DEVICE explicit TeamReducer(bool own_barriers = false) : own_barriers_(own_barriers) {}
+
   template <class Op, int kCount>
   FLASH_EXT_DEVICE Floats<kCount> reduce(Floats<kCount> values) {
     if (blockDim.x <= kWarpSize) return across_lanes<Op>(values, blockDim.x);
@@ -41,10 +45,15 @@ class TeamReducer {
     Floats<kCount>* of_warp = buffers[turn_ ^= 1] + threadIdx.y * warps;
     values = across_lanes<Op>(values, kWarpSize);
     if (lane == 0) of_warp[threadIdx.x / kWarpSize] = values;
-    __syncthreads();
+    if (own_barriers_) {
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.y), "r"(blockDim.x) : "memory");
+    } else {
+      __syncthreads();
+    }
     const auto across_warps = [&](unsigned lanes) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = lane % lanes < warps ? of_warp[lane % lanes][i] : Op::kIdentity;
+      for (int i = 0; i < kCount; ++i)
+        values[i] = lane % lanes < warps ? of_warp[lane % lanes][i] : Op::kIdentity;
       return across_lanes<Op>(values, lanes);
     };
     return warps <= 4 ? across_warps(4) : across_warps(kWarpSize);
@@ -66,6 +75,7 @@ class TeamReducer {
     return values;
   }
 
+  const bool own_barriers_;
   int turn_ = 0;
 };
 

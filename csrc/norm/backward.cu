@@ -14,7 +14,8 @@ struct BackwardParams : NormBackward {
   uint32_t chunks;               // blocks that share a segment
   uint32_t lookahead;            // steps between a row's prefetch and its use
   Rows weight_sums, shift_sums;  // one row for each block
-  bool flat_segments = false;    // a segment is the fastest of several dimensions
+  int tune = tuning("TB");
+  bool flat_segments = false;  // a segment is the fastest of several dimensions
 };
 
 // Adds up the sums of the block's teams and writes them to the block's row of `destination`.
@@ -61,9 +62,12 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   const RowIndex first_index = p.space.locate(segment_start);
   const auto weight = Row<T>::optional(p.weight, first_index, p.space.width);
 
-  // The modulated form is short of instruction slots, so where it can it counts rows from the segment's first.
+  // The modulated form is short of instruction slots, so where it can it counts rows from the segment's
+  // first.
   const bool flat = kModulated && p.flat_segments;
-  const auto locate = [&](uint32_t row) { return flat ? flat_index(row) : p.space.locate(segment_start + row); };
+  const auto locate = [&](uint32_t row) {
+    return flat ? flat_index(row) : p.space.locate(segment_start + row);
+  };
   const auto rebased = [&](Rows rows) {
     if (flat) rows.data = rows.start(first_index);
     return rows;
@@ -80,7 +84,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
     if constexpr (kRoomy) raw_weight[k] = weight.load(column(k));
   }
   Vector dweight[kVectors] = {}, dshift[kVectors] = {};
-  TeamReducer team;
+  TeamReducer team(p.tune & 1);
 
   // The sums leave room for few threads. Prefetches keep memory busy while those threads compute, and at
   // first while they wait for the weight.
@@ -231,7 +235,7 @@ BackwardGeometry backward_geometry(const NormBackward& problem, const DeviceInfo
   const int element_bytes = size_of(problem.x.dtype) + size_of(problem.dout.dtype);
   const int64_t step_bytes = int64_t{block.x} * block.y * tiling.vectors * kVectorSize * element_bytes;
   return {tiling, block, static_cast<uint32_t>(clamped<int64_t>(chunks, 1, steps)),
-          static_cast<uint32_t>(clamped<int64_t>(kPrefetchBytes / step_bytes, 1, 4))};
+          static_cast<uint32_t>(clamped<int64_t>(kPrefetchBytes / step_bytes, 1, 4) + tuning("TB") / 2)};
 }
 
 // The room for one gradient's sums. A block that has a segment to itself needs none.

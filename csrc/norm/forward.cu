@@ -8,10 +8,13 @@ namespace {
 
 struct ForwardParams : NormForward {
   const RowStatistics* statistics;  // for rows of several tiles
+  uint32_t lookahead;               // rows; 0 for none
 };
 
 template <class Config>
-__global__ void __launch_bounds__(kMaxNormThreads) norm_forward(const __grid_constant__ ForwardParams p) {
+__global__ void __launch_bounds__(kMaxNormThreads,
+                                  Config::kModulated && !std::is_same_v<typename Config::T, AnyType> ? 2 : 0)
+    norm_forward(const __grid_constant__ ForwardParams p) {
   using T = typename Config::T;
   constexpr int kVectors = Config::kVectors;
   constexpr bool kResidual = Config::kResidual, kModulated = Config::kModulated;
@@ -25,14 +28,20 @@ __global__ void __launch_bounds__(kMaxNormThreads) norm_forward(const __grid_con
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
-  // Weight and shift are fetched with the row, so that their latency does not follow the reduction's. Where both
-  // would take too many registers, they are fetched when they are used.
+  // Weight and shift are fetched with the row, so that their latency does not follow the reduction's. Where
+  // both would take too many registers, they are fetched when they are used.
   constexpr bool kFetchLate = kModulated && kVectors == kManyVectors;
   RawVector<T> raw_x[kVectors], raw_residual[kVectors], raw_weight[kVectors], raw_shift[kVectors];
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {
     raw_x[k] = x.load(column(k));
     if constexpr (kResidual) raw_residual[k] = residual.load(column(k));
+  }
+  // While this form computes, too few of its loads are under way. So it starts those of a later block.
+  if (kFetchLate && p.lookahead > 0 && row + p.lookahead < p.space.count) {
+    const Row<T> later(p.x, p.space.locate(row + p.lookahead), width);
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) later.prefetch(column(k));
   }
   const auto fetch_weights = [&](int k) {
     raw_weight[k] = weight.load(column(k));
@@ -91,10 +100,12 @@ struct ForwardGeometry {
 };
 
 ForwardGeometry forward_geometry(const NormForward& problem) {
-  constexpr int kBlockThreads = 256;
+  const int kBlockThreads = tuning("TT") ? tuning("TT") : 256;
   // With a scale that rows share, a thread's fixed costs bound the modulated form, and not memory.
   const bool fewer_threads = problem.form == NormForm::kModulated && problem.weight.strides[0] == 0;
-  const NormTiling tiling = norm_tiling(problem.space.width, fewer_threads ? kWarpSize : kMaxNormThreads);
+  const NormTiling tiling = norm_tiling(problem.space.width, fewer_threads  ? kWarpSize
+                                                             : tuning("TL") ? tuning("TL")
+                                                                            : kMaxNormThreads);
   return {tiling, team_block(tiling.lanes, kBlockThreads)};
 }
 
@@ -106,7 +117,8 @@ Status launch_forward(const NormForward& problem, const ForwardGeometry& geometr
     FLASH_EXT_RETURN_IF_ERROR(measure_wide_rows({problem, problem.residual, {}, statistics}, stream));
   }
   const LaunchShape shape = {dim3(ceil_div(problem.space.count, block.y), tiling.tiles), block};
-  const ForwardParams params = {problem, statistics};
+  const ForwardParams params = {
+      problem, statistics, static_cast<uint32_t>((int64_t{tuning("TP")} << 20) / (problem.space.width * 2))};
   const auto run = [&](auto config) { return launch<norm_forward<decltype(config)>>(shape, stream, params); };
   return with_norm_config(run, problem.form, tiling.vectors, problem.x, problem.weight, problem.residual,
                           problem.shift, problem.out, problem.sum);

@@ -35,7 +35,7 @@ def test_each_option_with_keys_enough_for_a_single_launch(cuda, name, dims):
     check_options(cuda, [name], Shape(3, lengths, (4, 2), dims), deterministic=False)
 
 
-@pytest.mark.parametrize("names", filter(can_combine, itertools.combinations(OPTIONS, 2)), ids="+".join)
+@pytest.mark.parametrize("names", list(filter(can_combine, itertools.combinations(OPTIONS, 2))), ids="+".join)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_options_in_pairs(device, names, dim):
     if device == "cpu" and dim != 64:

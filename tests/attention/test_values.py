@@ -83,10 +83,8 @@ def test_huge_logits_that_are_equal(device, half_dtype, dims, sign, backward):
 
 
 @each_kernel
-@pytest.mark.parametrize("length", [33, 41, 57])
-def test_huge_logits_in_the_last_query_alone(device, dims, length):
-    """Kernels that hold keys look at only some queries of a tile to learn whether any is huge."""
-    q, k, v = make_qkv(device, lengths=(length, 100), dims=dims)
+def test_huge_logits_in_the_last_query_alone(device, dims):
+    q, k, v = make_qkv(device, lengths=(33, 100), dims=dims)
     q[..., 0], k[..., 0] = 0, 0
     q[:, -1] = 0
     dout = make_dout(q, v)

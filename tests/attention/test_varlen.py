@@ -154,6 +154,19 @@ def test_nothing_attends(device, lengths, of_q, of_k):
     assert not any(x.any() for x in results.values())
 
 
+def test_tensors_at_the_start_of_their_allocations(cuda):
+    """Nothing may be mapped before them. The last sequence is short enough for tiles that are all padding."""
+    tensors = make_tensors(cuda, True, lengths=(300, 300), dims=(128, 128))
+    attend = functools.partial(run, function=packed, **offsets(cuda, [0, 0, 290, 299], None))
+    torch.cuda.empty_cache()
+    buffers = [x.new_empty(40 << 20) for x in tensors]  # large enough to get a mapping each
+    stride = 1 << 17
+    spread = [
+        b.as_strided(x.shape, (0, stride, 128, 1)).copy_(x) for b, x in zip(buffers, tensors, strict=True)
+    ]
+    assert_same(attend(*spread, deterministic=True), attend(*tensors, deterministic=True))
+
+
 def test_70000_sequences(device):
     count = 70_000
     tensors = make_tensors(device, True, lengths=(2 * count, 2 * count), heads=(1, 1), dims=(8, 8))

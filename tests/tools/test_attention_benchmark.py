@@ -134,7 +134,7 @@ def test_a_wrong_result_is_located_and_not_timed(poison):
 
     row = measure_row(SMALL, "forward", {"wrong": wrong, "right": eager}, "cpu")
     assert list(row.seconds) == ["right"]
-    assert row.failures["wrong"].endswith("off SDPA's in batch 1, head 2")
+    assert row.failures["wrong"].endswith("off in batch 1, head 2")
 
 
 def test_a_wrong_gradient_is_caught():

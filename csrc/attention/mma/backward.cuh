@@ -12,6 +12,7 @@
 #include "attention/mma/cta.cuh"
 #include "attention/mma/held.cuh"
 #include "attention/mma/products.cuh"
+#include "attention/mma/query_gradient.cuh"
 #include "attention/mma/stream.cuh"
 #include "attention/plan/tiles.h"
 
@@ -36,10 +37,13 @@ struct BackwardShared {
   static constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
   static constexpr bool kMakesDqk = Config::kGradients != Gradients::kValue;
   static constexpr bool kMakesDv = !kHoldsQueries && Config::kGradients != Gradients::kKey;
+  static constexpr bool kSumsDq = Config::kGradients == Gradients::kAll;
 
-  using HeldQk = Held<Config, Config::kDims.qk, (Config::kTiles.held_in_registers > 0)>;
+  // Summing dQ needs every warp's keys, so then V is the first to go to registers.
+  static constexpr int kInRegisters = Config::kTiles.held_in_registers;
+  using HeldQk = Held<Config, Config::kDims.qk, (kInRegisters > 0 && !kSumsDq)>;
   // dV alone needs no dP, and so no room for V.
-  using HeldV = Held<Config, Config::kDims.v, (Config::kTiles.held_in_registers > 1) || !kMakesDqk>;
+  using HeldV = Held<Config, Config::kDims.v, (kInRegisters > (kSumsDq ? 0 : 1)) || !kMakesDqk>;
   using StreamedQk = StreamedTiles<Config, Config::kDims.qk>;
   using StreamedV = StreamedTiles<Config, Config::kDims.v>;
 
@@ -47,7 +51,10 @@ struct BackwardShared {
   typename StreamedV::Storage streamed_v;
   typename HeldQk::Storage held_qk;
   typename HeldV::Storage held_v;
+  std::conditional_t<kSumsDq, QueryGradient<Config>, char> query_gradient;
   std::conditional_t<kHoldsQueries, char, typename StreamedQueries<Config>::TermStorage> streamed_terms;
+  bool any_shift;
+  const float* first_terms;
   Block block;
   WarpRows<Config> rows[Config::kTiles.warps];
 
@@ -121,8 +128,12 @@ struct BackwardWarp {
   Fragment<kWarpRows, Config::kDims.v> v_gradient;
 
   FLASH_EXT_DEVICE void run() {
-    if (!find_block<Config>(args.schedule, shared.block)) return;
-    rows.find(block);
+    const auto prepare = [&] {
+      shared.any_shift = *args.tensors.any_shift;
+      shared.first_terms = args.tensors.terms.at(queries_origin(), query_head(0), 0);
+    };
+    if (!find_block<Config>(args.schedule, shared.block, prepare)) return;
+    rows.find(block, Shared::kSumsDq);
     Steps<Config> steps(args, block);
     auto stream = open(steps.source());
     load_held();
@@ -189,11 +200,19 @@ struct BackwardWarp {
       }
     }
 
-    if constexpr (Shared::kMakesDv) {
+    if constexpr (Shared::kSumsDq) {
+      if (!visible) rounded_gradient = {};
+      shared.query_gradient.pass_on(rounded_gradient);
+      __syncthreads();  // Every warp has written dS, and is done with dO.
+    } else if constexpr (Shared::kMakesDv) {
       stream.wait_for_readers_of_first();
-      stream.replace_first(next.source());
     }
+    if constexpr (Shared::kMakesDv) stream.replace_first(next.source());
     if (visible) accumulate<Config>(qk_gradient, rounded_gradient, streamed_qk, dims.qk);
+    if constexpr (Shared::kSumsDq) {
+      shared.query_gradient.add(shared.held_qk, args.tensors.dq_sums, queries_origin(), query_head(member),
+                                tile.col, block.band.cols);
+    }
   }
 
   // dV alone, whose first operand is Q.
@@ -226,9 +245,9 @@ struct BackwardWarp {
     return rows.template part_of<Shared::kHoldsQueries>(tile, params.options, block, query_head(member));
   }
 
-  FLASH_EXT_DEVICE Head head_of_terms() const {
-    const int origin = Shared::kHoldsQueries ? block.row_origin : block.col_origin;
-    return {padded_origin(params.problem, block.sequence, origin), query_head(0)};
+  FLASH_EXT_DEVICE int queries_origin() const {
+    return padded_origin(params.problem, block.sequence,
+                         Shared::kHoldsQueries ? block.row_origin : block.col_origin);
   }
 
   FLASH_EXT_DEVICE auto open(const TileSource& source) const {
@@ -238,7 +257,8 @@ struct BackwardWarp {
     if constexpr (Shared::kHoldsQueries) {
       return open_stream<Config>(v, qk, source);
     } else {
-      const StreamedQueries<Config> queries(qk, shared.streamed_terms, args.tensors.terms, head_of_terms());
+      const StreamedQueries<Config> queries(qk, shared.streamed_terms, args.tensors.terms,
+                                            shared.first_terms);
       if constexpr (Shared::kMakesDqk) {
         return open_stream<Config>(v, queries, source);
       } else {
@@ -250,7 +270,7 @@ struct BackwardWarp {
   FLASH_EXT_DEVICE void load_held() {
     const Head head{block.row_origin, held_head()};
     const TileSource source{0, block.first_row, block.band.rows};
-    TermCopy<Config, Config::kTiles.rows()> term_copy(args.tensors.terms, head_of_terms());
+    TermCopy<Config, Config::kTiles.rows()> term_copy(args.tensors.terms, shared.first_terms);
     if constexpr (Shared::kHoldsQueries) term_copy.start(shared.held_terms(), source);
     if constexpr (Shared::kMakesDqk) held_v.load(args.held.v, dims.v, head, source);
     held_qk.load(args.held.qk, dims.qk, head, source);
@@ -266,7 +286,7 @@ struct BackwardWarp {
     if constexpr (Shared::kHoldsQueries) {
       return held_terms;
     } else {
-      return TermsByColumn<kCols>(shared.streamed_terms[stage]);
+      return TermsByColumn<kCols>{shared.streamed_terms[stage], shared.any_shift};
     }
   }
 };

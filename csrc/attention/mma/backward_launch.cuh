@@ -39,13 +39,14 @@ Status launch_backward(const BackwardParams& params, const BackwardLaunchPlan& p
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   return with_tier(params.problem.tier, [&](auto tier) {
     static constexpr Tier kTier = decltype(tier)::value;
-    return with_gradients<makes_dk_and_dv_together(kFamily, kDims), false>(plan.gradients, [&](auto made) {
-      constexpr Gradients kMade = decltype(made)::value;
-      constexpr Family kOwner = kernel_owner(kFamily, backward_tiles(kFamily, kDims, kTier, kMade),
-                                             backward_tiles(Family::kSm86, kDims, kTier, kMade));
-      return launch_gradients<BackwardConfig<kOwner, kType, kQkWidth, kVWidth, kTier, kMade>>(
-          params, plan, tensors, stream);
-    });
+    return with_gradients<makes_dk_and_dv_together(kFamily, kDims), can_sum_dq(kFamily, kDims, kTier)>(
+        plan.gradients, [&](auto made) {
+          constexpr Gradients kMade = decltype(made)::value;
+          constexpr Family kOwner = kernel_owner(kFamily, backward_tiles(kFamily, kDims, kTier, kMade),
+                                                 backward_tiles(Family::kSm86, kDims, kTier, kMade));
+          return launch_gradients<BackwardConfig<kOwner, kType, kQkWidth, kVWidth, kTier, kMade>>(
+              params, plan, tensors, stream);
+        });
   });
 }
 

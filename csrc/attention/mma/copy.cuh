@@ -84,16 +84,17 @@ class TileCopy {
   typename Config::Arch::template Copy<uint4> copies_[kPasses][kPanels];
 };
 
-// Float by float. A pass covers whole planes. Their padding is copied too: it may carry the mark of a shift.
+// Float by float. A pass covers whole planes.
 template <class Config, int kQueries>
 class TermCopy {
  public:
-  FLASH_EXT_DEVICE TermCopy(const HeadTensor<float>& terms, Head head)
-      : terms_(terms), origin_(opaque(terms.at(head.origin, head.index, own_term()) + own_query())) {}
+  // `head` is the start of a head's terms.
+  FLASH_EXT_DEVICE TermCopy(const HeadTensor<float>& terms, const float* const& head)
+      : terms_(terms), head_(head) {}
 
-  FLASH_EXT_DEVICE void start(TermTile<kQueries>& tile, TileSource source) {
-    source.rows = (source.rows + kQueryAlignment - 1) & -kQueryAlignment;
-    const float* const first = origin_ + (source.heads_on * terms_.head_stride + source.first_row);
+  FLASH_EXT_DEVICE void start(TermTile<kQueries>& tile, const TileSource& source) {
+    const float* const first = head_ + (source.heads_on * terms_.head_stride +
+                                        own_term() * terms_.row_stride + (source.first_row + own_query()));
     for_each_float(tile, [&](auto& copy, float* to, int term_step) {
       copy.start(to, first + term_step * terms_.row_stride, source.has_row(own_query()));
     });
@@ -124,7 +125,7 @@ class TermCopy {
   }
 
   const HeadTensor<float>& terms_;
-  const float* origin_;
+  const float* const& head_;
   typename Config::Arch::template Copy<float> copies_[kPasses];
 };
 

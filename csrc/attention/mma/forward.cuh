@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   constexpr int kCols = Config::kTiles.cols;
   Shared& shared = shared_memory<Config, Shared>();
   const HeadDims& dims = params.problem.dims;
-  if (!find_block<Config>(schedule, shared.block)) return;
+  if (!find_block<Config>(schedule, shared.block, [] {})) return;
   const Block& block = shared.block;
   WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
   rows.find(block);

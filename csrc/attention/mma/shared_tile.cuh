@@ -45,13 +45,39 @@ struct alignas(128) SharedTile {
     read<cute::SM75_U32x4_LDSM_N>(block, offset_of(lane / 16 * 8 + lane % 8, lane & 8, row, col));
   }
 
-  // As two right operands of a product that sums over the tile's rows: one for each 8 columns.
-  FLASH_EXT_DEVICE void read_right_by_cols(Operand& block, int row, int col) const {
+  // As two right operands of a product that sums over the tile's rows: one for each 8 columns. The block is
+  // at column `warp_col + col`, and those two have no bit in common.
+  FLASH_EXT_DEVICE void read_right_by_cols(Operand& block, int row, int col, int warp_col = 0) const {
     const int lane = threadIdx.x % 32;
-    read<cute::SM75_U16x8_LDSM_T>(block, offset_of(lane % 16, lane / 16 * 8, row, col));
+    read<cute::SM75_U16x8_LDSM_T>(block, offset_from(warp_col, lane % 16, lane / 16 * 8, row, col));
+  }
+
+  // Likewise, but the block's transpose as a left operand.
+  FLASH_EXT_DEVICE void read_left_by_cols(Operand& block, int row, int col, int warp_col) const {
+    const int lane = threadIdx.x % 32;
+    read<cute::SM75_U16x8_LDSM_T>(block, offset_from(warp_col, lane / 16 * 8 + lane % 8, lane & 8, row, col));
+  }
+
+  // Copies a warp's rows from its registers.
+  template <DType kType, int kRows>
+  FLASH_EXT_DEVICE void write(const PackedFragment<kType, kRows, kWidth>& fragment, int warp_row) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int row = 0; row < kRows; row += 8) {
+#pragma unroll
+      for (int col = 0; col < kWidth; col += 8) {
+        *reinterpret_cast<uint32_t*>(bytes + offset_of(warp_row + lane / 4, lane % 4 * 2, row, col)) =
+            fragment.blocks[row / 16][col / 16][row / 8 % 2 + col / 8 % 2 * 2];
+      }
+    }
   }
 
  private:
+  static FLASH_EXT_DEVICE int offset_from(int warp_col, int row, int col, int row_step, int col_step) {
+    return warp_col / kPanelWidth * kHeight * kPanelWidth * 2 +
+           offset_of(row, warp_col % kPanelWidth + col, row_step, col_step);
+  }
+
   template <class Atom>
   FLASH_EXT_DEVICE void read(Operand& block, int offset) const {
     Atom::copy(*reinterpret_cast<const cute::uint128_t*>(bytes + offset), block[0], block[1], block[2],

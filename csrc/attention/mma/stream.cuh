@@ -34,7 +34,7 @@ class StreamedQueries {
   using TermStorage = TermTile<Config::kTiles.cols>[Config::kTiles.stages];
 
   FLASH_EXT_DEVICE StreamedQueries(const Tiles& tiles, TermStorage& term_tiles,
-                                   const HeadTensor<float>& terms, Head head)
+                                   const HeadTensor<float>& terms, const float* const& head)
       : tiles_(tiles), term_tiles_(term_tiles), copy_(terms, head) {}
 
   FLASH_EXT_DEVICE void start(int stage, const TileSource& source) {

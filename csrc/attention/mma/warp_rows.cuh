@@ -17,9 +17,12 @@ struct alignas(16) WarpRows {
   static FLASH_EXT_DEVICE int in_block() { return threadIdx.x / 32 * kHeight; }
   static FLASH_EXT_DEVICE int first(const Block& block) { return block.first_row + in_block(); }
 
-  FLASH_EXT_DEVICE void find(const Block& block) {
+  // With `mask_padding`, a warp that has rows of padding masks every tile.
+  FLASH_EXT_DEVICE void find(const Block& block, bool mask_padding = false) {
     const Range rows{first(block), first(block) + kHeight};
-    if (threadIdx.x % 32 == 0) *this = {block.seen_by_any(rows), block.seen_by_all(rows)};
+    const bool masks_all = mask_padding && (rows.begin < 0 || rows.end > block.band.rows);
+    if (threadIdx.x % 32 == 0)
+      *this = {block.seen_by_any(rows), masks_all ? Range::none() : block.seen_by_all(rows)};
     __syncwarp();
   }
 

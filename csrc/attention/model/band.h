@@ -7,10 +7,15 @@
 
 namespace flash_ext::attention {
 
+inline constexpr int kMaxLength = 1 << 30;
+
 // Half open, and empty when end <= begin.
 struct alignas(8) Range {
   int begin;
   int end;
+
+  // Everything lies both before its beginning and past its end.
+  static FLASH_EXT_HOST_DEVICE Range none() { return {kMaxLength, 0}; }
 
   FLASH_EXT_HOST_DEVICE bool empty() const { return end <= begin; }
   FLASH_EXT_HOST_DEVICE Range operator&(Range other) const {

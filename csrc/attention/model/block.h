@@ -33,24 +33,35 @@ struct Tile {
   bool masked;  // the dense mask hides part of it
 };
 
+// Tiles are walked by position, a tile's width apart. Position and column differ only where a dense mask
+// leaves tiles out. A tile's gap is that difference, plus 1 if it is masked.
+struct TileGaps {
+  const int* data;  // null without a mask
+  int stride;       // 0 when the mask is the same in every column
+
+  template <int kCols>
+  FLASH_EXT_HOST_DEVICE int at(int position) const {
+    return data != nullptr ? data[static_cast<unsigned>(position) / kCols * stride] : 0;
+  }
+
+  static FLASH_EXT_HOST_DEVICE Tile tile(int position, int gap) {
+    return {position + (gap & ~1), (gap & 1) != 0};
+  }
+};
+
 struct Block : BlockPlace {
   BlockRanges ranges;
-  // Tiles are walked by position, a tile's width apart. Position and column differ only where a dense mask
-  // leaves tiles out.
-  TileSpan span;
+  TileSpan span;  // of positions
   int kv_head;
-  int member;       // which query head of the group, or which split of a key block's queries
-  const int* gaps;  // column - position of each tile, plus 1 if it is masked; null without a mask
-  int gap_stride;   // 0 when the mask is the same in every column
+  int member;     // which query head of the group, or which split of a key block's queries
+  TileGaps gaps;  // in the general tier
 
   FLASH_EXT_HOST_DEVICE Range seen_by_any(Range rows) const { return band.seen_by_any(rows) & ranges.seen; }
   FLASH_EXT_HOST_DEVICE Range seen_by_all(Range rows) const { return band.seen_by_all(rows) & ranges.clear; }
 
   template <Tier kTier, int kCols>
   FLASH_EXT_HOST_DEVICE Tile tile_at(int position) const {
-    if (kTier == Tier::kPlain || gaps == nullptr) return {position, false};
-    const int gap = gaps[static_cast<unsigned>(position) / kCols * gap_stride];
-    return {position + (gap & ~1), (gap & 1) != 0};
+    return TileGaps::tile(position, kTier == Tier::kPlain ? 0 : gaps.at<kCols>(position));
   }
 };
 

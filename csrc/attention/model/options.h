@@ -8,8 +8,6 @@
 
 namespace flash_ext::attention {
 
-inline constexpr int kMaxLength = 1 << 30;
-
 // Where packed sequences start. The values are the user's, and may be anything.
 struct Packing {
   const int* query_offsets;

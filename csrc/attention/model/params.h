@@ -70,9 +70,9 @@ struct ForwardParams : Params {
 
 struct BackwardParams : Params {
   HalfTensor dout, dq, dk, dv;
-  const float* dlse;  // optional: (batch, heads_q, seqlen_q)
-  ScoreTensor dbias;  // optional, of the bias's type
-  void* dsinks;       // with sinks, of their type
+  const float* dlse = nullptr;  // optional: (batch, heads_q, seqlen_q)
+  ScoreTensor dbias = {};       // optional, of the bias's type
+  void* dsinks = nullptr;       // with sinks, of their type
 };
 
 // Where a query's entry is in `lse`, `dlse` and `row_stats`.

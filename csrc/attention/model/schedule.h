@@ -9,7 +9,7 @@
 namespace flash_ext::attention {
 
 // The tiles of a dense mask that are not empty. Each block of rows has a record of 2 * tiles + 1 numbers:
-// for each tile and the end, how many such tiles come before it; then their gaps (see Block).
+// for each tile and the end, how many such tiles come before it; then their gaps (see TileGaps).
 struct MaskTable {
   int* data;
   int batches, heads, blocks, tiles;  // each is 1 along an axis that the mask is broadcast over
@@ -74,7 +74,7 @@ struct Schedule {
     const Range seen = block.seen_by_any({block.first_row, block.first_row + kRows});
     block.span = TileSpan::covering(seen, kCols);
     if constexpr (kTier == Tier::kGeneral) {
-      block.gaps = nullptr;
+      block.gaps = {};
       if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kRows, kCols>(block, seen);
     }
   }
@@ -84,8 +84,7 @@ struct Schedule {
   FLASH_EXT_HOST_DEVICE void skip_empty_tiles(Block& block, Range seen) const {
     const int head = rows_are_queries ? query_head(block) : block.kv_head;
     const int* const before = mask.record(block.sequence, head, block.first_row / kRows);
-    block.gaps = before + mask.tiles + 1;
-    block.gap_stride = mask.tiles > 1;
+    block.gaps = {before + mask.tiles + 1, mask.tiles > 1};
     if (mask.tiles > 1) {
       const int first = before[seen.begin / kCols];
       block.span = {first * kCols, before[ceil_div(seen.end, kCols)] - first};

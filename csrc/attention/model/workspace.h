@@ -59,20 +59,22 @@ struct GradientTensor {
 };
 
 struct BackwardTensors {
+  int* any_shift;             // not 0 if some query has one
   HeadTensor<float> terms;    // (padded origin, head, RowTerm, query)
   HeadTensor<float> dq_sums;  // by padded origin; each 16 queries are in the order of a warp's fragment
   GradientTensor dq, dk, dv;
 };
 
 struct BackwardParts {
-  Part terms, dq_sums, dk_partials, dv_partials;
+  Part any_shift, terms, dq_sums, dk_partials, dv_partials;
   Part sink_shares;  // (heads_q, batch, seqlen_q)
 
   // With `splits` > 1, that many CTAs share a key block's queries and each leaves an fp32 partial sum.
   static BackwardParts of(const Problem& problem, int splits, bool sums_dq, Workspace& workspace) {
     const int64_t queries = int64_t{problem.batch} * problem.heads_q * padded_queries(problem);
     const int64_t partial_rows = splits > 1 ? splits * key_rows(problem) : 0;
-    return {workspace.reserve<float>(queries * kRowTermCount),
+    return {workspace.reserve<int>(1),
+            workspace.reserve<float>(queries * kRowTermCount),
             workspace.reserve<float>(sums_dq ? queries * round_up(problem.dims.qk, kSumChannels) : 0),
             workspace.reserve<float>(partial_rows * problem.dims.qk),
             workspace.reserve<float>(partial_rows * problem.dims.v),
@@ -91,7 +93,8 @@ struct BackwardParts {
     };
     const int queries = padded_queries(problem), width = problem.dims.qk,
               sum_width = round_up(width, kSumChannels);
-    return {dense(terms, problem.heads_q, kRowTermCount, queries, 1),
+    return {any_shift.in<int>(params.workspace),
+            dense(terms, problem.heads_q, kRowTermCount, queries, 1),
             dense(dq_sums, problem.heads_q, queries, sum_width, sum_width),
             {params.dq, {}, 0, width},
             of_keys(params.dk, dk_partials, width),

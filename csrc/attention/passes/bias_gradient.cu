@@ -66,7 +66,7 @@ FLASH_EXT_DEVICE void add_tile(Scores& total, const BackwardParams& params,
   if (!problem.band.seen_by_any(rows).overlaps({col, col + kTile})) return;
   Block block{{problem.band, batch, row, batch, batch}};
   block.kv_head = head / problem.group_size();
-  const Range clear = problem.has_key_range ? Range{kMaxLength, 0} : problem.band.seen_by_all(rows);
+  const Range clear = problem.has_key_range ? Range::none() : problem.band.seen_by_all(rows);
   const ScoreTile<true> tile{{col, problem.has_mask}, options, block, head, row, clear};
 
   TermsByRow<2> terms;
@@ -79,16 +79,18 @@ FLASH_EXT_DEVICE void add_tile(Scores& total, const BackwardParams& params,
   total.for_each([&](float& x, int r, int c) { x += gradient(r, c); });
 }
 
-// A bias that is the same for every key changes only lse and the sink's weight. Summing dS would give the same,
-// but for its rounding errors.
-FLASH_EXT_DEVICE void add_whole_rows(Scores& total, const BackwardParams& params, const HeadTensor<float>& terms,
-                                     const float* sink_shares, int batch, int head, int warp_row) {
+// A bias that is the same for every key changes only lse and the sink's weight. Summing dS would give the
+// same, but for its rounding errors.
+FLASH_EXT_DEVICE void add_whole_rows(Scores& total, const BackwardParams& params,
+                                     const HeadTensor<float>& terms, const float* sink_shares, int batch,
+                                     int head, int warp_row) {
   const Problem& problem = params.problem;
   const auto coords = FragmentCoords::of_warp(warp_row, 0);
 #pragma unroll
   for (int r = 0; r < Scores::kRows; ++r) {
     const int row = coords.row(r);
-    if (coords.first_col != 0 || row >= problem.seqlen_q() || terms.at(batch, head, kOffset)[row] == INFINITY) continue;
+    if (coords.first_col != 0 || row >= problem.seqlen_q() || terms.at(batch, head, kOffset)[row] == INFINITY)
+      continue;
     if (params.dlse != nullptr) total(r, 0) += params.dlse[row_index(problem, batch, head, row)];
     if (sink_shares != nullptr) total(r, 0) -= sink_shares[sink_share_index(problem, batch, head, row)];
   }
@@ -96,7 +98,8 @@ FLASH_EXT_DEVICE void add_whole_rows(Scores& total, const BackwardParams& params
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads)
-    bias_gradient_kernel(const __grid_constant__ BackwardParams params, HeadTensor<float> terms, const float* sink_shares) {
+    bias_gradient_kernel(const __grid_constant__ BackwardParams params, HeadTensor<float> terms,
+                         const float* sink_shares) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
   const Problem& problem = params.problem;
@@ -149,8 +152,8 @@ Status make_bias_gradient(const BackwardParams& params, const BackwardPlan& plan
                         ctas_along(problem.heads_q, dbias.head_stride) *
                         ctas_along(problem.batch, dbias.batch_stride);
   return with_half_type(problem.dtype, [&](auto type) {
-    return launch<bias_gradient_kernel<type()>>({ctas, kThreads}, stream, params,
-                                                plan.parts.in(params).terms, plan.parts.sink_shares.in<float>(params.workspace));
+    return launch<bias_gradient_kernel<type()>>({ctas, kThreads}, stream, params, plan.parts.in(params).terms,
+                                                plan.parts.sink_shares.in<float>(params.workspace));
   });
 }
 

@@ -18,10 +18,14 @@ Status place_packed_blocks(const Params& params, const Schedule& schedule, cudaS
 Status summarize_key_ranges(const Params& params, const Schedule& schedule, cudaStream_t stream);
 Status summarize_mask(const Params& params, const Schedule& schedule, cudaStream_t stream);
 
-// A kernel and not a memset, so that the launches on both sides of it can overlap their start-up.
-Status reset_ticket_counter(int* counter, cudaStream_t stream);
+struct Counters {
+  int* pointers[BackwardPlan::kMaxLaunches + 1];  // may be null
+};
 
-// Writes each query's row terms, clears the sums of dQ and resets the ticket counters.
+// A kernel and not a memset, so that the launches on both sides of it can overlap their start-up.
+Status clear_counters(const Counters& counters, cudaStream_t stream);
+
+// Writes each query's row terms, and clears the sums of dQ.
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
 
 // Adds the partial sums of dK and dV, in a fixed order, and rounds them.

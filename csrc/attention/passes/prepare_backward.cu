@@ -47,7 +47,7 @@ FLASH_EXT_DEVICE float partial_dot(const uint16_t* a, const uint16_t* b, int wid
 struct Outputs {
   HeadTensor<float> terms, dq_sums;
   float* sink_shares;
-  int* ticket_counters[BackwardPlan::kMaxLaunches];
+  int* any_shift;
 };
 
 template <DType kType>
@@ -57,9 +57,6 @@ __global__ void __launch_bounds__(kThreads)
                             const __grid_constant__ Outputs outputs) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  if (blockIdx.x == 0 && threadIdx.x < BackwardPlan::kMaxLaunches) {
-    if (int* const counter = outputs.ticket_counters[threadIdx.x]) *counter = 0;
-  }
 
   // Last rows first, so that the rows that the next kernel starts with are still in L2.
   const Problem& problem = params.problem;
@@ -91,20 +88,20 @@ __global__ void __launch_bounds__(kThreads)
 
   const bool empty = stats.max == -INFINITY || row != wanted_row;
   const bool shifted = !empty && is_huge(stats.max * params.scale.base2);
-  // -0 shifts nothing, but tells a kernel that looks at one of the warp's 8 queries about the others.
-  const float no_shift = __any_sync(kWholeWarp, shifted) ? -0.f : 0.f;
   if (threadIdx.x % kLanesPerRow != 0 || wanted_row >= padded_rows) return;
   const float offset = shifted ? stats.log2_sum : stats.max * params.scale.base2 + stats.log2_sum;
   outputs.terms.at(padded, head, kOffset)[wanted_row] = empty ? INFINITY : offset;
   outputs.terms.at(padded, head, kDelta)[wanted_row] = empty ? 0.f : delta;
-  outputs.terms.at(padded, head, kShift)[wanted_row] = shifted ? stats.max : no_shift;
+  outputs.terms.at(padded, head, kShift)[wanted_row] = shifted ? stats.max : 0.f;
+  if (shifted) *outputs.any_shift = 1;
 
   // A sink has no value, so its dP is 0.
   if (outputs.sink_shares != nullptr && row == wanted_row) {
     const Sinks& sinks = params.options.sinks;
     const float score = sink_score(load_element(sinks.data, head, sinks.dtype), params.scale);
     const float weight = fast_exp2((score - stats.max) * params.scale.base2 - stats.log2_sum);
-    outputs.sink_shares[sink_share_index(problem, place.row_origin, head, row)] = empty ? 0.f : -weight * delta;
+    outputs.sink_shares[sink_share_index(problem, place.row_origin, head, row)] =
+        empty ? 0.f : -weight * delta;
   }
 }
 
@@ -112,10 +109,8 @@ __global__ void __launch_bounds__(kThreads)
 
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
   const BackwardTensors tensors = plan.parts.in(params);
-  Outputs outputs{tensors.terms, tensors.dq_sums, plan.parts.sink_shares.in<float>(params.workspace)};
-  for (int index = 0; index < plan.launch_count; ++index) {
-    outputs.ticket_counters[index] = plan.launches[index].ticket_counter.in<int>(params.workspace);
-  }
+  const Outputs outputs{tensors.terms, tensors.dq_sums, plan.parts.sink_shares.in<float>(params.workspace),
+                        tensors.any_shift};
   return with_half_type(params.problem.dtype, [&](auto type) {
     return launch<prepare_backward_kernel<type()>>({dim3(plan.passes.ctas), kThreads}, stream, params,
                                                    plan.passes.schedule_in(params.workspace), outputs);

@@ -10,7 +10,7 @@ constexpr int kThreads = kPassRows / 16 * 32;
 template <DType kType>
 __global__ void __launch_bounds__(kThreads)
     round_query_gradient_kernel(Problem problem, const __grid_constant__ Schedule schedule,
-                                HeadTensor<float> sums, HalfTensor dq, float scale) {
+                                HeadTensor<float> sums, HalfTensor dq, float scale, bool in_fours) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
   // Last entries first, since their sums are still in L2.
@@ -20,13 +20,14 @@ __global__ void __launch_bounds__(kThreads)
   const int row = place.first_row + threadIdx.x / 32 * 16;
   if (!place.exists() || row >= place.band.rows) return;
 
-  const float* const first = sums.at(padded_origin(problem, place.sequence, place.row_origin), head, row);
-  const float4* pieces = reinterpret_cast<const float4*>(first) + threadIdx.x % 32;
+  const float* pieces = sums.at(padded_origin(problem, place.sequence, place.row_origin), head, row) +
+                        threadIdx.x % 32 * (in_fours ? 4 : 1);
   for (int width = problem.dims.qk; width > 0; width -= kSumChannels, dq.data += kSumChannels) {
     Fragment<16, kSumChannels> values;
 #pragma unroll
-    for (int piece = 0; piece < kSumChannels / 8; ++piece, pieces += 32) {
-      const float4 sum = __ldcs(pieces);
+    for (int piece = 0; piece < kSumChannels / 8; ++piece, pieces += 128) {
+      const float4 sum = in_fours ? __ldcs(reinterpret_cast<const float4*>(pieces))
+                                  : float4{pieces[0], pieces[32], pieces[64], pieces[96]};
       auto& [a, b, c, d] = values.blocks[0][piece];
       a = sum.x * scale, b = sum.y * scale, c = sum.z * scale, d = sum.w * scale;
     }
@@ -40,7 +41,7 @@ Status round_query_gradient(const BackwardParams& params, const BackwardPlan& pl
   return with_half_type(params.problem.dtype, [&](auto type) {
     return launch<round_query_gradient_kernel<type()>>(
         {dim3(plan.passes.ctas), kThreads}, stream, params.problem, plan.passes.schedule_in(params.workspace),
-        plan.parts.in(params).dq_sums, params.dq, params.gradient_scale);
+        plan.parts.in(params).dq_sums, params.dq, params.gradient_scale, plan.sums_in_fours);
   });
 }
 

@@ -7,7 +7,6 @@ namespace flash_ext::attention {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr Range kNothing{kMaxLength, 0};
 
 FLASH_EXT_DEVICE void include(Range& hull, Range range) {
   if (!range.empty()) hull = {min(hull.begin, range.begin), max(hull.end, range.end)};
@@ -20,7 +19,7 @@ FLASH_EXT_DEVICE Range of_other_lane(Range range, int distance) {
 
 // Of `count` adjacent queries.
 FLASH_EXT_DEVICE BlockRanges summarize_queries(const KeyRanges& ranges, int64_t first, int count) {
-  BlockRanges result{kNothing, {0, kMaxLength}};
+  BlockRanges result{Range::none(), {0, kMaxLength}};
   for (int query = threadIdx.x; query < count; query += 32) {
     const Range range = ranges.at(first + query);
     include(result.seen, range);
@@ -36,7 +35,7 @@ FLASH_EXT_DEVICE BlockRanges summarize_queries(const KeyRanges& ranges, int64_t 
 // The queries, of `count` from `first` on, that see some of `keys` and that see them all.
 FLASH_EXT_DEVICE BlockRanges summarize_keys(const KeyRanges& ranges, const Range* hulls, int64_t first,
                                             int count, Range keys) {
-  BlockRanges result{kNothing, kNothing};
+  BlockRanges result{Range::none(), Range::none()};
   int clear_queries = 0;
   const int64_t end_hull = ceil_div<int64_t>(first + count, kQueriesPerHull);
   for (int64_t hull = first / kQueriesPerHull; hull < end_hull; hull += 32) {
@@ -46,7 +45,7 @@ FLASH_EXT_DEVICE BlockRanges summarize_keys(const KeyRanges& ranges, const Range
       const auto start = static_cast<int>((hull + __ffs(hits) - 1) * kQueriesPerHull - first + threadIdx.x);
 #pragma unroll
       for (int query = start; query < start + kQueriesPerHull; query += 32) {
-        const Range range = query >= 0 && query < count ? ranges.at(first + query) : kNothing;
+        const Range range = query >= 0 && query < count ? ranges.at(first + query) : Range::none();
         if (range.overlaps(keys)) include(result.seen, {query, query + 1});
         if (range.begin <= keys.begin && range.end >= keys.end) {
           include(result.clear, {query, query + 1});
@@ -60,7 +59,7 @@ FLASH_EXT_DEVICE BlockRanges summarize_keys(const KeyRanges& ranges, const Range
     include(result.clear, of_other_lane(result.clear, distance));
     clear_queries += __shfl_xor_sync(kWholeWarp, clear_queries, distance);
   }
-  if (clear_queries != result.clear.end - result.clear.begin) result.clear = kNothing;  // It has holes.
+  if (clear_queries != result.clear.end - result.clear.begin) result.clear = Range::none();  // It has holes.
   return result;
 }
 

@@ -44,8 +44,8 @@ constexpr Tiles forward_tiles(Family family, HeadDims dims, Tier tier) {
   const bool plain = tier == Tier::kPlain, roomy = family == Family::kSm80 && plain;
   if (!plain && dims.qk <= 128) return {4, 16, 64, 1, 1, 2};
   if (family == Family::kSm75) return turing_forward_tiles(dims);
-  if (dims.qk == 64) return {4, 32, 64, 2, 1, 2};
-  if (dims.qk == 96) return {4, 32, 64, 1, 0, 2};
+  if (dims.qk == 64) return {4, 32, 128, 1, 0, 2};
+  if (dims.qk == 96) return {4, 32, 64, roomy ? 2 : 1, 0, 2};
   if (dims.qk == 128) return roomy ? Tiles{4, 32, 64, 1, 0, 2} : Tiles{4, 32, 32, 1, 0, 2};
   if (dims.qk == 192) return {4, 16, 64, 1, 1, 2};
   return roomy ? Tiles{8, 16, 64, 1, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
@@ -54,6 +54,11 @@ constexpr Tiles forward_tiles(Family family, HeadDims dims, Tier tier) {
 // Past this width a thread has no room for its share of both dK and dV. Turing's loads need registers too.
 constexpr bool makes_dk_and_dv_together(Family family, HeadDims dims) {
   return dims.qk + dims.v <= (family == Family::kSm75 ? 256 : 320);
+}
+
+// Whether one launch can make dQ as well.
+constexpr bool can_sum_dq(Family family, HeadDims dims, Tier tier) {
+  return family != Family::kSm75 && tier == Tier::kPlain && attention::can_sum_dq(dims);
 }
 
 constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
@@ -69,16 +74,21 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   if (!plain && dims.qk <= 96) return {4, 16, 32, family == Family::kSm75 ? 1 : 2, 2, 2};
   if (family == Family::kSm75) return turing_backward_tiles(dims, gradients);
   if (gradients == Gradients::kValue) return forward_tiles(family, dims, tier);
+  if (gradients == Gradients::kAll) {
+    if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
+    return roomy ? Tiles{8, 16, 64, 2, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
+  }
   if (gradients == Gradients::kKeyAndValue) {
     if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
     if (dims.qk == 96) return {4, 16, 32, 2, 2, 2};
     if (dims.qk == 128) return roomy ? Tiles{4, 16, 64, 1, 0, 2} : Tiles{4, 16, 32, 2, 1, 2};
     return {4, 16, 32, 1, 0, 2};
   }
-  if (dims.qk == 64) return {4, 32, 32, 2, 2, 2};
+  if (dims.qk == 64) return {4, 32, 64, 2, 0, 2};
   if (dims.qk == 96) return roomy ? Tiles{4, 32, 32, 2, 0, 2} : Tiles{4, 16, 64, 2, 2, 2};
   if (dims.qk == 128) return roomy ? Tiles{4, 32, 32, 1, 0, 2} : Tiles{4, 16, 64, 1, 2, 2};
-  if (dims.qk == 192) return {8, 16, 32, 2, 1, 1};
+  if (dims.qk == 192)
+    return roomy && gradients == Gradients::kQuery ? Tiles{4, 16, 64, 1, 1, 2} : Tiles{4, 16, 32, 1, 1, 2};
   return roomy ? Tiles{8, 16, 32, 1, 0, 1} : Tiles{4, 16, 32, 1, 0, 2};
 }
 

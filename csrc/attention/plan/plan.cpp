@@ -123,14 +123,15 @@ int choose_splits(const Problem& problem, const DeviceInfo& device, BlockShape s
 // varies. That pays when a query sees enough keys.
 bool should_sum_dq(const Problem& problem, const KernelId& kernel) {
   constexpr int kMinKeys = 1024;
-  if (kernel.family != Family::kSm90 || !can_sum_dq(kernel.dims) || problem.deterministic) {
-    return false;
-  }
+  const bool can = kernel.family == Family::kSm90 ? can_sum_dq(kernel.dims)
+                                                  : mma::can_sum_dq(kernel.family, kernel.dims, problem.tier);
+  if (!can || problem.deterministic) return false;
   const Range seen = problem.band.seen_by(problem.seqlen_q() / 2);
   const int keys = std::min(seen.end - seen.begin,
                             problem.seqlen_k() / (problem.packed ? std::max(problem.sequences, 1) : 1));
-  // The general tier's work on each score outweighs the passes sooner.
-  return keys >= (problem.tier == Tier::kGeneral ? kMinKeys / 4 : kMinKeys);
+  // Slower products and the general tier's work on each score outweigh the passes sooner.
+  const bool fast = kernel.family == Family::kSm90 && problem.tier == Tier::kPlain;
+  return keys >= (fast ? kMinKeys : kMinKeys / 4);
 }
 
 }  // namespace
@@ -155,6 +156,7 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
                            std::initializer_list<BackwardLaunch> launches) {
   const BackwardLaunch& last = *(launches.end() - 1);
   BackwardPlan plan{};
+  plan.sums_in_fours = last.shape.persistent;
   plan.splits = last.gradients == Gradients::kQuery ? 1 : choose_splits(problem, device, last.shape);
   plan.parts = BackwardParts::of(problem, plan.splits, last.gradients == Gradients::kAll, plan.workspace);
   for (const auto& [gradients, shape] : launches) {

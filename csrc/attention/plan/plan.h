@@ -65,7 +65,9 @@ struct BackwardPlan {
   std::array<BackwardLaunchPlan, kMaxLaunches> launches;
   int launch_count;
   LaunchPlan passes;
-  int splits;  // CTAs that share one key block's queries
+  int splits;          // CTAs that share one key block's queries
+  bool sums_in_fours;  // Hopper adds to dQ four floats at a time, so a lane's four are adjacent and not 32
+                       // apart
   BackwardParts parts;
   Workspace workspace;
 };

@@ -48,7 +48,7 @@ constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
     return dims.qk == 64 ? Tiles{2, 128, 2, 3, 2, false} : Tiles{2, 64, 1, 3, 3, false};
   }
   if (gradients == Gradients::kKeyAndValue) {
-    if (dims.qk == 64) return plain ? Tiles{3, 64, 2, 6, 6, false} : Tiles{2, 96, 2, 4, 4, false};
+    if (dims.qk == 64) return {2, plain ? 128 : 96, 2, 4, 4, false};
     if (dims.qk == 96) return {2, plain ? 96 : 64, 2, 3, 3, false};
     if (dims.qk == 128) return {2, 64, 1, 4, 4, false};
     return {2, plain ? 48 : 32, 1, 4, 4, false};

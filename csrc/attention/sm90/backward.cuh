@@ -43,12 +43,17 @@ struct BackwardConsumer {
   QueryGradient<Config> query_gradient{args, shared, consumer};
 
   BackwardTask task;  // its steps count down
+  TileLookahead<Config> tiles;
   TermsByRow<2> held_terms;
+  bool any_shift;
   Accumulator<Config::kDims.qk> qk_gradient;  // dQ or dK
   Accumulator<Config::kDims.v> v_gradient;
 
   FLASH_EXT_DEVICE void run() {
-    for (take_task(); task.steps.left >= 0; take_task()) {
+    take_task();
+    any_shift = uniform(*args.tensors.any_shift);
+    for (; task.steps.left >= 0; take_task()) {
+      if (task.steps.left > 0) tiles.start(block(), task.steps.position);
       qk_gradient.clear();
       v_gradient.clear();
       if constexpr (Shared::kSumsDq) {
@@ -63,7 +68,7 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE void run_steps() {
     if (task.steps.left == 0) release_held_unread();
     for (; task.steps.left-- > 0; Shared::advance(task.steps, args)) {
-      const Tile tile = Shared::tile_of(task.steps, block());
+      const Tile tile = take_tile();
       if (!task.seen.overlaps({tile.col, tile.col + kCols})) {
         skip_step();
       } else if constexpr (Shared::kMakesDqk) {
@@ -77,7 +82,7 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE void run_with_dq() {
     bool owes_dq = false;
     for (; task.steps.left-- > 0; Shared::advance(task.steps, args), owes_dq = kLate) {
-      step_with_dq(Shared::tile_of(task.steps, block()), owes_dq);
+      step_with_dq(take_tile(), owes_dq);
     }
     if (owes_dq) {
       typename QueryGradient<Config>::Half half;
@@ -139,13 +144,42 @@ struct BackwardConsumer {
 
     qk_reader.wait(shared.qk_ring);
     const auto terms = current_terms();
+    constexpr bool kLateDp = kPlain && Config::kTiles.mode & 64,
+                   kPreload = kPlain && Config::kTiles.mode & 128;
+    const auto start_dp = [&] {
+      v_reader.wait(shared.v_ring);
+      start_product(gradient, shared.held_v[held_slot()], shared.streamed_v[v_reader.stage]);
+    };
+    struct Preloaded {
+      decltype(terms)& rest;
+      float offsets[kCols / 4];
+      FLASH_EXT_DEVICE bool any_shift() const { return rest.any_shift(); }
+      FLASH_EXT_DEVICE float operator()(RowTerm term, int r, int c) const {
+        return term == kOffset ? offsets[c] : rest(term, r, c);
+      }
+    } preloaded{terms};
+    const auto preload = [&] {
+#pragma unroll
+      for (int c = 0; c < kCols / 4; ++c) preloaded.offsets[c] = terms(kOffset, 0, c);
+    };
+    if constexpr (kPreload && !(Config::kTiles.mode & 8)) preload();
     start_scores(scores);
-    v_reader.wait(shared.v_ring);
-    start_product(gradient, shared.held_v[held_slot()], shared.streamed_v[v_reader.stage]);
+    if constexpr (kPreload && Config::kTiles.mode & 8) preload();
+    if constexpr (!kLateDp) start_dp();
 
     if constexpr (kPlain) {
-      finish_scores<1>(scores);
-      make_probabilities(scores, terms, tile);
+      finish_scores<!kLateDp>(scores);
+      if constexpr (kLateDp) {
+        mask_by_ranges(scores, own(tile));
+        scores_to_exponents(scores, terms, args.params.scale.base2);
+        pin(scores);
+        start_dp();
+        scores.for_each([](float& x, int, int) { x = fast_exp2(x); });
+      } else if constexpr (kPreload) {
+        make_probabilities(scores, preloaded, tile);
+      } else {
+        make_probabilities(scores, terms, tile);
+      }
       if constexpr (kEarlyDv) {
         rounded_probabilities.pack(scores);
         start_dv(rounded_probabilities);
@@ -253,6 +287,12 @@ struct BackwardConsumer {
     if constexpr (Shared::kHoldsQueries) held_terms.load(shared.terms[held_slot()], row_of_warp());
   }
 
+  FLASH_EXT_DEVICE Tile take_tile() {
+    Steps next = task.steps;
+    if (next.left > 0) Shared::advance(next, args);
+    return tiles.take(task.steps.position, next.position);
+  }
+
   FLASH_EXT_DEVICE void release_held() { held_reader.release(shared.held_ring[consumer]); }
 
   // When no product may have run since the task was read.
@@ -265,7 +305,7 @@ struct BackwardConsumer {
     if constexpr (Shared::kHoldsQueries) {
       return held_terms;
     } else {
-      return TermsByColumn<kCols>(shared.terms[qk_reader.stage]);
+      return TermsByColumn<kCols>{shared.terms[qk_reader.stage], any_shift};
     }
   }
 

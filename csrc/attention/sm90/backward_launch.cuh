@@ -19,10 +19,11 @@ template <class Config>
 Status describe_side(SideMaps& maps, const BackwardParams& params, bool queries, int tile_rows) {
   const Problem& problem = params.problem;
   const int heads = queries ? problem.heads_q : problem.heads_kv;
-  maps.axis = row_axis(problem, queries ? problem.seqlen_q() : problem.seqlen_k());
-  FLASH_EXT_RETURN_IF_ERROR(describe(maps.qk, queries ? params.q : params.k, problem, maps.axis, heads,
+  const int rows = queries ? problem.seqlen_q() : problem.seqlen_k();
+  maps.axis = row_axis(problem, rows);
+  FLASH_EXT_RETURN_IF_ERROR(describe(maps.qk, queries ? params.q : params.k, problem, rows, heads,
                                      problem.dims.qk, {tile_rows, panel_width(Config::kDims.qk)}));
-  return describe(maps.v, queries ? params.dout : params.v, problem, maps.axis, heads, problem.dims.v,
+  return describe(maps.v, queries ? params.dout : params.v, problem, rows, heads, problem.dims.v,
                   {tile_rows, panel_width(Config::kDims.v)});
 }
 
@@ -34,14 +35,7 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
   constexpr int kCols = Config::kTiles.cols;
   const Problem& problem = params.problem;
 
-  BackwardArgs args{{},
-                    {},
-                    {},
-                    params,
-                    plan.schedule_in(params.workspace),
-                    tensors,
-                    padded_queries(problem),
-                    problem.group_size()};
+  BackwardArgs args{{}, {}, {}, params, plan.schedule_in(params.workspace), tensors, problem.group_size()};
   FLASH_EXT_RETURN_IF_ERROR(describe_side<Config>(args.held, params, kHoldsQueries, kWarpgroupRows));
   FLASH_EXT_RETURN_IF_ERROR(describe_side<Config>(args.streamed, params, !kHoldsQueries, kCols));
   FLASH_EXT_RETURN_IF_ERROR(

@@ -41,7 +41,7 @@ struct BackwardProducer {
   }
 
   FLASH_EXT_DEVICE void stream(const Block& block, const Steps& steps) {
-    const int col = Shared::tile_of(steps, block).col;
+    const int col = block.tile_at<Config::kTier, kCols>(steps.position).col;
     const int head = Shared::kHoldsQueries ? block.kv_head : Shared::query_head(steps, block, args);
     const TileAddress from = args.streamed.axis.address(block.col_origin, block.band.cols, head, col);
 
@@ -63,10 +63,8 @@ struct BackwardProducer {
 
   FLASH_EXT_DEVICE void load_terms(int slot, const Block& block, int origin, int length, int head, int row,
                                    Barrier& landed) const {
-    load(
-        shared.terms[slot], args.terms,
-        address_of_terms(args.params.problem, args.padded_queries, block.sequence, origin, length, head, row),
-        landed);
+    load(shared.terms[slot], args.terms,
+         address_of_terms(args.params.problem, block.sequence, origin, length, head, row), landed);
   }
 
   FLASH_EXT_DEVICE TileAddress held_address(const Block& block, int row) const {
@@ -93,7 +91,7 @@ struct BackwardProducer {
       // Keys of padding must add nothing to dQ, so a consumer that has some masks every tile.
       const bool padded = Shared::kSumsDq && (rows.begin < 0 || rows.end > block.band.rows);
       const BackwardTask task{steps, block_slot, block.seen_by_any(rows),
-                              padded ? Range{} : block.seen_by_all(rows)};
+                              padded ? Range::none() : block.seen_by_all(rows)};
       const int slot = Shared::held_slot(consumer, held_writer.stage);
 
       held_writer.acquire(shared.held_ring[consumer]);

@@ -19,7 +19,6 @@ struct BackwardArgs {
   Params params;
   Schedule schedule;
   BackwardTensors tensors;
-  int padded_queries;
   int group_size;
 };
 
@@ -86,10 +85,6 @@ struct BackwardShared {
       steps.member = 0;
       steps.position -= kTiles.cols;
     }
-  }
-
-  static FLASH_EXT_DEVICE Tile tile_of(const Steps& steps, const Block& block) {
-    return block.tile_at<Config::kTier, kTiles.cols>(steps.position);
   }
 
   static FLASH_EXT_DEVICE int query_head(const Steps& steps, const Block& block, const BackwardArgs& args) {

@@ -210,8 +210,10 @@ struct ForwardConsumer {
     for (take_task(); task.tiles >= 0; take_task()) {
       out.clear();
       softmax.clear();
+      TileLookahead<Config> tiles;
+      if (task.tiles > 0) tiles.start(shared.blocks[task.block], task.position);
       for (; task.tiles > 0; --task.tiles, task.position -= kCols) {
-        const Tile tile = shared.blocks[task.block].template tile_at<Config::kTier, kCols>(task.position);
+        const Tile tile = tiles.take(task.position, task.position - (task.tiles > 1 ? kCols : 0));
         if (task.seen.overlaps({tile.col, tile.col + kCols})) {
           whole_step(own(tile));
         } else {
@@ -228,13 +230,18 @@ struct ForwardConsumer {
 
   FLASH_EXT_DEVICE void whole_step(const ScoreTile<true>& tile) {
     Accumulator<kCols> scores;
+    KeptWeights<16, kCols> kept;
+    const bool drops = args.params.options.dropout.seed != nullptr;
     start_scores(scores);
+    if (drops) kept.draw(tile);
     wait_for<0>(scores);
     turns.pass();
     k_reader.release(shared.k_ring);
     apply_options<Config::kTier>(scores, tile);
-    softmax.update(scores, args.params.scale.base2).apply(out);
-    pack_weights<Config::kTier>(weights, scores, tile);
+    const auto correction = softmax.update(scores, args.params.scale.base2);
+    weights.pack(scores);
+    rescale(correction);
+    if (drops) kept.apply(weights);
     start_output();
     finish_output();
   }
@@ -257,16 +264,16 @@ struct ForwardConsumer {
     turns.pass();
     finish_scores<1>(scores);
     const auto correction = softmax.update(scores, args.params.scale.base2);
-    if constexpr (Config::kTiles.mode & 4) finish_before_waiting(scores, v_reader, shared.v_ring);
     finish_output();
-    if constexpr (Config::kTiles.mode & 2) {
-      weights.pack(scores);
-      if (__any_sync(kWholeWarp, correction.of_row[0] != 1.f || correction.of_row[1] != 1.f))
-        correction.apply(out);
-      return;
-    }
-    correction.apply(out);
     weights.pack(scores);
+    rescale(correction);
+  }
+
+  // After the first few tiles the maximum seldom moves. A wide output is worth the branch that finds out.
+  FLASH_EXT_DEVICE void rescale(const RowFactors<2>& correction) {
+    const bool moved = correction.of_row[0] != 1.f || correction.of_row[1] != 1.f;
+    if ((Config::kDims.v < 128) != bool(Config::kTiles.mode & 2) || __any_sync(kWholeWarp, moved))
+      correction.apply(out);
   }
 
   // A task's first tile, under the last product of the task before.

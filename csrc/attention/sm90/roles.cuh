@@ -7,15 +7,13 @@
 #include "attention/model/schedule.h"
 #include "attention/plan/tiles.h"
 #include "attention/sm90/pipeline.cuh"
+#include "attention/sm90/tile_lookahead.cuh"
 #include "attention/sm90/wgmma.cuh"
 #include "common/launch.cuh"
 
 namespace flash_ext::attention::sm90 {
 
 inline constexpr int kSharedMemoryLimit = 227 * 1024;
-
-// The same value in every lane, said in a way that lets the compiler keep it in a uniform register.
-FLASH_EXT_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 // The first of this warp's 16 rows within its warpgroup's 64.
 FLASH_EXT_DEVICE int row_of_warp() { return threadIdx.x % kWarpgroupThreads / 32 * 16; }

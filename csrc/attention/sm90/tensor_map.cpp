@@ -26,22 +26,27 @@ struct Extents {
   int cols;
 };
 
+// The fifth axis moves every address back by kMaxLength times `back_step` elements.
 template <class Element>
-Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents extents, Box box,
-              CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
+Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents extents, int64_t back_step,
+              Box box, CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
   static const auto encoder = find_encoder();
   if (encoder == nullptr) return Status::error("the CUDA driver has no cuTensorMapEncodeTiled; update it");
 
   const auto size = [](int extent) { return static_cast<cuuint64_t>(extent); };
   const auto bytes = [](int64_t stride) { return static_cast<cuuint64_t>(stride) * sizeof(Element); };
+  constexpr cuuint64_t kFullTurn = (cuuint64_t{1} << 63) / kWrapIndex * 2;
+  const cuuint64_t wrap_stride =
+      back_step == 0 ? 0 : kFullTurn - bytes(back_step) * (kMaxLength / kWrapIndex);
   const cuuint64_t sizes[] = {size(extents.cols), size(extents.rows), size(extents.heads),
-                              size(extents.batch)};
+                              size(extents.batch), size(kWrapIndex + 1)};
   const cuuint64_t strides[] = {bytes(tensor.row_stride), bytes(tensor.head_stride),
-                                bytes(tensor.batch_stride)};
-  const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
+                                bytes(tensor.batch_stride), wrap_stride};
+  const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows), 1, 1,
+                                  1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult result =
-      encoder(&map, type, 4, tensor.data, sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encoder(&map, type, 5, tensor.data, sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
               swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return Status::error("describing a tensor for TMA failed with driver error " + std::to_string(result));
@@ -49,11 +54,11 @@ Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents exten
 
 }  // namespace
 
-Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, RowAxis axis, int heads,
+Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, int rows, int heads,
                 int width, Box box) {
-  HalfTensor windows = tensor;
-  if (axis.packed) windows.data -= axis.rows * tensor.row_stride;
-  return encode(map, windows, {axis.packed ? axis.rows + 1 : problem.batch, heads, axis.rows, width}, box,
+  const Extents extents{problem.packed ? rows + 1 : problem.batch, heads, row_axis(problem, rows).rows,
+                        width};
+  return encode(map, tensor, extents, problem.packed ? tensor.row_stride : 0, box,
                 CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 box.cols == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
 }
@@ -61,9 +66,12 @@ Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& probl
 Status describe_terms(CUtensorMap& map, const HeadTensor<float>& terms, const Problem& problem, int queries) {
   const int padded = padded_queries(problem);
   HeadTensor<float> windows = terms;
-  if (problem.packed) windows = {terms.data - padded, kQueryAlignment, terms.head_stride, terms.row_stride};
-  const int batch = problem.packed ? padded / kQueryAlignment + 1 : problem.batch;
-  return encode(map, windows, {batch, problem.heads_q, kRowTermCount, padded}, {kRowTermCount, queries},
+  Extents extents{problem.batch, problem.heads_q, kRowTermCount, padded};
+  if (problem.packed) {
+    windows.batch_stride = kQueryAlignment;
+    extents = {padded / kQueryAlignment + 1, problem.heads_q, kRowTermCount, kMaxLength};
+  }
+  return encode(map, windows, extents, problem.packed ? 1 : 0, {kRowTermCount, queries},
                 CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 

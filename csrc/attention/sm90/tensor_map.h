@@ -1,8 +1,11 @@
 // Describes a tensor to the TMA unit, which then copies boxes of it and fills what lies outside with zeros.
 //
 // TMA checks bounds for each tensor, but a packed sequence must not see its neighbour's rows: 0 * NaN is NaN.
-// So a packed tensor is described as a batch of overlapping windows, each as long as the whole tensor, of
-// which window i ends at token i. A sequence is read from the window that ends where it does.
+// So a packed tensor is described as a batch of overlapping windows of kMaxLength rows, of which window i
+// ends at token i. A sequence is read from the window that ends where it does.
+//
+// Window 0 then starts far below the tensor. The map's own address cannot: TMA touches it for a box that is
+// all zeros, and faults if nothing is there. A fifth axis makes the step down, by wrapping around 2^64.
 #pragma once
 
 #include <cuda.h>
@@ -11,6 +14,8 @@
 #include "common/status.h"
 
 namespace flash_ext::attention::sm90 {
+
+inline constexpr int kWrapIndex = 1 << 28;  // every load's place on the fifth axis
 
 // Where a tile starts. Its rows may lie outside the tensor; when sequences are packed, only past the end.
 struct TileAddress {
@@ -30,15 +35,17 @@ struct RowAxis {
 };
 
 // No map may be empty. Without keys it gets one row, which `address` then never reaches.
-inline RowAxis row_axis(const Problem& problem, int rows) { return {max_of(rows, 1), problem.packed}; }
+inline RowAxis row_axis(const Problem& problem, int rows) {
+  return {problem.packed ? kMaxLength : max_of(rows, 1), problem.packed};
+}
 
 // The same for the row terms, whose windows end on multiples of kQueryAlignment.
-FLASH_EXT_HOST_DEVICE TileAddress address_of_terms(const Problem& problem, int padded_rows, int sequence,
-                                                   int origin, int length, int head, int row) {
+FLASH_EXT_HOST_DEVICE TileAddress address_of_terms(const Problem& problem, int sequence, int origin,
+                                                   int length, int head, int row) {
   if (!problem.packed) return {origin, head, row};
   length = round_up(length, kQueryAlignment);
   return {(padded_origin(problem, sequence, origin) + length) / kQueryAlignment, head,
-          row + padded_rows - length};
+          row + kMaxLength - length};
 }
 
 struct Box {
@@ -46,7 +53,7 @@ struct Box {
   int cols;  // 32 or 64, since each row of a box is swizzled as a whole
 };
 
-Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, RowAxis axis, int heads,
+Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, int rows, int heads,
                 int width, Box box);
 
 // A box holds every term of `queries` queries, and is not swizzled.

@@ -18,8 +18,8 @@ constexpr Box box_of() {
 FLASH_EXT_DEVICE void load_box(void* destination, const CUtensorMap& map, Barrier& barrier, int batch,
                                int head, int row, int col) {
   constexpr auto kCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), kCacheHint, destination, col, row,
-                               head, batch);
+  cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), kCacheHint, destination, col, row,
+                               head, batch, int{kWrapIndex});
 }
 
 template <DType kType, int kHeight, int kWidth>
@@ -42,7 +42,7 @@ template <class Tile>
 FLASH_EXT_DEVICE void prefetch(const CUtensorMap& map, TileAddress from) {
 #pragma unroll
   for (int col = 0; col < Tile::kWidth; col += Tile::kPanelWidth) {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, col, from.row, from.head, from.batch);
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, col, from.row, from.head, from.batch, int{kWrapIndex});
   }
 }
 

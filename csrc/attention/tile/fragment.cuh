@@ -10,6 +10,9 @@ namespace flash_ext::attention {
 
 inline constexpr unsigned kWholeWarp = 0xffffffffu;
 
+// The same value in every lane, said in a way that lets the compiler keep it in a uniform register.
+FLASH_EXT_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
 // fp32, kHeight x kWidth for each warp. A thread's own part is indexed (r, c), r < kRows and c < kCols.
 template <int kHeight, int kWidth>
 struct Fragment {
@@ -45,8 +48,7 @@ struct FragmentCoords {
   int first_col;
 
   // For a warp whose fragment starts at (row, col).
-  static FLASH_EXT_DEVICE FragmentCoords of_warp(int row, int col) {
-    const int lane = threadIdx.x % 32;
+  static FLASH_EXT_DEVICE FragmentCoords of_warp(int row, int col, int lane = threadIdx.x % 32) {
     return {row + lane / 4, col + lane % 4 * 2};
   }
 

@@ -48,21 +48,23 @@ struct TermsByRow {
 template <int kQueries>
 struct TermsByColumn {
   const TermTile<kQueries>& tile;
-  uint32_t shift_bits;  // Each of 8 queries has some if any has a shift, so one query in four is enough.
+  bool shifted;  // any query of the call. Looking at this tile's would wait for shared memory.
 
-  FLASH_EXT_DEVICE explicit TermsByColumn(const TermTile<kQueries>& terms) : tile(terms) {
-    static_assert(kQueries <= 4 * 32);
-    const int lane = threadIdx.x % 32;
-    shift_bits = __float_as_uint(tile.planes[kShift][min_of(lane * 4 + lane / 8, kQueries - 1)]);
-  }
-
-  FLASH_EXT_DEVICE bool any_shift() const { return __any_sync(kWholeWarp, shift_bits != 0); }
+  FLASH_EXT_DEVICE bool any_shift() const { return shifted; }
   FLASH_EXT_DEVICE float operator()(RowTerm term, int, int c) const {
     const auto coords = FragmentCoords::of_warp(0, 0);
     const float2 pair = *reinterpret_cast<const float2*>(&tile.planes[term][coords.col(c - c % 2)]);
     return c % 2 == 0 ? pair.x : pair.y;
   }
 };
+
+template <class Scores, class Terms>
+FLASH_EXT_DEVICE void scores_to_exponents(Scores& scores, const Terms& terms, float scale) {
+  if (__builtin_expect(terms.any_shift(), false)) {
+    scores.for_each([&](float& score, int r, int c) { score -= terms(kShift, r, c); });
+  }
+  scores.for_each([&](float& score, int r, int c) { score = fmaf(score, scale, -terms(kOffset, r, c)); });
+}
 
 template <class Scores, class Terms>
 FLASH_EXT_DEVICE void scores_to_probabilities(Scores& scores, const Terms& terms, float scale) {

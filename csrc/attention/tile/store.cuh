@@ -16,6 +16,16 @@ struct Destination {
   int rows;
   int cols;  // a multiple of 8
 
+  // The compiler takes this for other than threadIdx.x % 32, so it keeps nothing made of that through a main
+  // loop.
+  static FLASH_EXT_DEVICE int lane() {
+    int result;
+    asm("mov.u32 %0, %%laneid;" : "=r"(result));
+    return result;
+  }
+
+  FLASH_EXT_DEVICE FragmentCoords coords() const { return FragmentCoords::of_warp(warp_row, 0, lane() & 31); }
+
   FLASH_EXT_DEVICE bool has_row(int row) const {
     return static_cast<unsigned>(row) < static_cast<unsigned>(rows);
   }
@@ -24,7 +34,7 @@ struct Destination {
 // Transposes 4 x 4 words among the threads of a row, so that each holds 16 adjacent bytes.
 FLASH_EXT_DEVICE uint4 gather_adjacent(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   const auto exchange = [](uint32_t& low, uint32_t& high, int distance) {
-    const bool upper = threadIdx.x & distance;
+    const bool upper = Destination::lane() & distance;
     const uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
     low = upper ? received : low;
     high = upper ? high : received;
@@ -40,8 +50,8 @@ template <DType kType, int kHeight, int kWidth>
 FLASH_EXT_DEVICE void store_rounded(const Fragment<kHeight, kWidth>& values, const HalfTensor& tensor,
                                     const Destination& to) {
   static_assert(kWidth % 32 == 0);
-  const auto coords = FragmentCoords::of_warp(to.warp_row, 0);
-  const int first_col = threadIdx.x % 4 * 8;
+  const auto coords = to.coords();
+  const int first_col = coords.first_col * 4;
 #pragma unroll
   for (int r = 0; r < values.kRows; ++r) {
     uint16_t* const row = tensor.at(to.origin, to.head, coords.row(r)) + first_col;
@@ -59,7 +69,7 @@ FLASH_EXT_DEVICE void store_rounded(const Fragment<kHeight, kWidth>& values, con
 template <int kHeight, int kWidth>
 FLASH_EXT_DEVICE void store_exact(const Fragment<kHeight, kWidth>& values, const HeadTensor<float>& tensor,
                                   const Destination& to) {
-  const auto coords = FragmentCoords::of_warp(to.warp_row, 0);
+  const auto coords = to.coords();
 #pragma unroll
   for (int r = 0; r < values.kRows; ++r) {
     float* const row = tensor.at(to.origin, to.head, coords.row(r)) + coords.first_col;
@@ -114,7 +124,7 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
     store_rounded<kType>(out, params.out_residual, to);
   }
 
-  const auto coords = FragmentCoords::of_warp(warp_row, 0);
+  const auto coords = to.coords();
 #pragma unroll
   for (int r = 0; r < out.kRows; ++r) {
     if (coords.first_col != 0 || !to.has_row(coords.row(r))) continue;
