@@ -6,14 +6,9 @@
 
 using namespace flash_ext::attention;
 
-#include <tuple>
-auto six(const mma::Tiles& t) { return t; }
-auto six(const Tiles& t) {
-  return std::tuple{t.consumers, t.cols, t.row_stages, t.qk_stages, t.v_stages, t.rows_in_registers};
-}
 template <class AnyTiles>
 void print(Family family, HeadDims dims, const char* launch, const AnyTiles& tiles) {
-  const auto [a, b, c, d, e, f] = six(tiles);
+  const auto [a, b, c, d, e, f] = tiles;
   std::cout << std::boolalpha << static_cast<int>(family) << ' ' << dims.qk;
   if (dims.v != dims.qk) std::cout << '_' << dims.v;
   std::cout << ' ' << launch << " {" << a << ", " << b << ", " << c << ", " << d << ", " << e << ", " << f

@@ -32,7 +32,7 @@ LAUNCHES = {
 }
 
 _FIELD = r"\s*(\d+|true|false)\s*"
-_LINE = re.compile(rf"(\d+)\s+(\S+)\s+(\S+)\s+\{{{','.join([_FIELD] * 6)}(?:,{_FIELD})?\}}")
+_LINE = re.compile(rf"(\d+)\s+(\S+)\s+(\S+)\s+\{{{','.join([_FIELD] * 6)}\}}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Variant:
         for word, known in ((family, list(map(str, FAMILIES))), (dims, HEAD_DIMS), (launch, LAUNCHES)):
             if word not in known:
                 raise ValueError(f"in {line!r}, {word} is not one of {', '.join(known)}")
-        return cls(int(family), dims, launch, f"{{{', '.join(filter(None, fields))}}}", shipped)
+        return cls(int(family), dims, launch, f"{{{', '.join(fields)}}}", shipped)
 
     def __str__(self) -> str:
         return f"{self.family} {self.dims} {self.launch} {self.tiles}"

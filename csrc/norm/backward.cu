@@ -14,8 +14,6 @@ struct BackwardParams : NormBackward {
   uint32_t chunks;               // blocks that share a segment
   uint32_t lookahead;            // steps between a row's prefetch and its use
   Rows weight_sums, shift_sums;  // one row for each block
-  int tune = tuning("TB");
-  bool flat_segments = false;  // a segment is the fastest of several dimensions
 };
 
 // Adds up the sums of the block's teams and writes them to the block's row of `destination`.
@@ -62,14 +60,14 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   const RowIndex first_index = p.space.locate(segment_start);
   const auto weight = Row<T>::optional(p.weight, first_index, p.space.width);
 
-  // The modulated form is short of instruction slots, so where it can it counts rows from the segment's
-  // first.
-  const bool flat = kModulated && p.flat_segments;
+  // The modulated form is short of instruction slots, so it counts rows from the segment's first. Where that
+  // takes more than one stride, launch_backward chooses AnyType.
+  constexpr bool kFlat = kModulated && !std::is_same_v<T, AnyType>;
   const auto locate = [&](uint32_t row) {
-    return flat ? flat_index(row) : p.space.locate(segment_start + row);
+    return kFlat ? flat_index(row) : p.space.locate(segment_start + row);
   };
   const auto rebased = [&](Rows rows) {
-    if (flat) rows.data = rows.start(first_index);
+    if (kFlat) rows.data = rows.start(first_index);
     return rows;
   };
   const Rows x_rows = rebased(p.x), dout_rows = rebased(p.dout), dx_rows = rebased(p.dx);
@@ -84,7 +82,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
     if constexpr (kRoomy) raw_weight[k] = weight.load(column(k));
   }
   Vector dweight[kVectors] = {}, dshift[kVectors] = {};
-  TeamReducer team(p.tune & 1);
+  TeamReducer team(/*own_barriers=*/true);
 
   // The sums leave room for few threads. Prefetches keep memory busy while those threads compute, and at
   // first while they wait for the weight.
@@ -155,8 +153,10 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) {
         const float n = c[i] * statistics.rstd;
-        result[i] =
-            ((kModulated ? g[i] - statistics.mean_g : g[i]) - n * statistics.mean_gn) * statistics.rstd;
+        const float rstd = statistics.rstd;
+        result[i] = kModulated
+                        ? fmaf(g[i], rstd, -fmaf(n, statistics.mean_gn * rstd, statistics.mean_g * rstd))
+                        : (g[i] - n * statistics.mean_gn) * rstd;
         dweight[k][i] += incoming[i] * n;
         if constexpr (kModulated) dshift[k][i] += incoming[i];
       }
@@ -235,7 +235,7 @@ BackwardGeometry backward_geometry(const NormBackward& problem, const DeviceInfo
   const int element_bytes = size_of(problem.x.dtype) + size_of(problem.dout.dtype);
   const int64_t step_bytes = int64_t{block.x} * block.y * tiling.vectors * kVectorSize * element_bytes;
   return {tiling, block, static_cast<uint32_t>(clamped<int64_t>(chunks, 1, steps)),
-          static_cast<uint32_t>(clamped<int64_t>(kPrefetchBytes / step_bytes, 1, 4) + tuning("TB") / 2)};
+          static_cast<uint32_t>(clamped<int64_t>(kPrefetchBytes / step_bytes, 1, 4))};
 }
 
 // The room for one gradient's sums. A block that has a segment to itself needs none.
@@ -255,7 +255,6 @@ Status launch_backward(const NormBackward& problem, const BackwardGeometry& geom
   BackwardParams params = {problem,       statistics, problem.space.count / problem.segments,
                            chunks,        lookahead,  problem.dweight,
                            problem.dshift};
-  params.flat_segments = problem.space.nested && problem.space.sizes[0].value() == params.segment_rows;
   float* unused = workspace + statistics_floats(problem.space, tiling.tiles);
   unsigned gradients_to_sum = 0;
   for (Rows* sums : {&params.weight_sums, &params.shift_sums}) {
@@ -270,7 +269,12 @@ Status launch_backward(const NormBackward& problem, const BackwardGeometry& geom
   const auto run = [&](auto config) {
     return launch<norm_backward<decltype(config)>>(shape, stream, params);
   };
-  FLASH_EXT_RETURN_IF_ERROR(with_norm_config(run, problem.form, tiling.vectors, problem.x, problem.weight,
+  const RowSpace& space = problem.space;
+  const bool flat =
+      !space.nested || params.segment_rows == 1 || params.segment_rows == space.sizes[0].value();
+  Rows x = problem.x;
+  x.aligned &= flat || problem.form != NormForm::kModulated;
+  FLASH_EXT_RETURN_IF_ERROR(with_norm_config(run, problem.form, tiling.vectors, x, problem.weight,
                                              problem.dout, problem.dsum, problem.dx, problem.dx_copy));
   if (gradients_to_sum == 0) return {};
   const dim3 grid(problem.segments * ceil_div(problem.space.width, kSumColumns), gradients_to_sum);

@@ -8,12 +8,14 @@ namespace {
 
 struct ForwardParams : NormForward {
   const RowStatistics* statistics;  // for rows of several tiles
-  uint32_t lookahead;               // rows; 0 for none
 };
 
+// Left alone, ptxas gives the modulated form registers at the cost of a block. 0 leaves it alone.
 template <class Config>
-__global__ void __launch_bounds__(kMaxNormThreads,
-                                  Config::kModulated && !std::is_same_v<typename Config::T, AnyType> ? 2 : 0)
+constexpr int kMinBlocks = Config::kModulated && !std::is_same_v<typename Config::T, AnyType> ? 2 : 0;
+
+template <class Config>
+__global__ void __launch_bounds__(kMaxNormThreads, kMinBlocks<Config>)
     norm_forward(const __grid_constant__ ForwardParams p) {
   using T = typename Config::T;
   constexpr int kVectors = Config::kVectors;
@@ -36,12 +38,6 @@ __global__ void __launch_bounds__(kMaxNormThreads,
   for (int k = 0; k < kVectors; ++k) {
     raw_x[k] = x.load(column(k));
     if constexpr (kResidual) raw_residual[k] = residual.load(column(k));
-  }
-  // While this form computes, too few of its loads are under way. So it starts those of a later block.
-  if (kFetchLate && p.lookahead > 0 && row + p.lookahead < p.space.count) {
-    const Row<T> later(p.x, p.space.locate(row + p.lookahead), width);
-#pragma unroll
-    for (int k = 0; k < kVectors; ++k) later.prefetch(column(k));
   }
   const auto fetch_weights = [&](int k) {
     raw_weight[k] = weight.load(column(k));
@@ -100,13 +96,11 @@ struct ForwardGeometry {
 };
 
 ForwardGeometry forward_geometry(const NormForward& problem) {
-  const int kBlockThreads = tuning("TT") ? tuning("TT") : 256;
   // With a scale that rows share, a thread's fixed costs bound the modulated form, and not memory.
   const bool fewer_threads = problem.form == NormForm::kModulated && problem.weight.strides[0] == 0;
-  const NormTiling tiling = norm_tiling(problem.space.width, fewer_threads  ? kWarpSize
-                                                             : tuning("TL") ? tuning("TL")
-                                                                            : kMaxNormThreads);
-  return {tiling, team_block(tiling.lanes, kBlockThreads)};
+  const int few_lanes = fewer_threads ? kWarpSize : problem.form == NormForm::kPlain ? 256 : kMaxNormThreads;
+  const NormTiling tiling = norm_tiling(problem.space.width, few_lanes);
+  return {tiling, team_block(tiling.lanes, fewer_threads ? 128 : 256)};
 }
 
 Status launch_forward(const NormForward& problem, const ForwardGeometry& geometry, float* workspace,
@@ -117,8 +111,7 @@ Status launch_forward(const NormForward& problem, const ForwardGeometry& geometr
     FLASH_EXT_RETURN_IF_ERROR(measure_wide_rows({problem, problem.residual, {}, statistics}, stream));
   }
   const LaunchShape shape = {dim3(ceil_div(problem.space.count, block.y), tiling.tiles), block};
-  const ForwardParams params = {
-      problem, statistics, static_cast<uint32_t>((int64_t{tuning("TP")} << 20) / (problem.space.width * 2))};
+  const ForwardParams params = {problem, statistics};
   const auto run = [&](auto config) { return launch<norm_forward<decltype(config)>>(shape, stream, params); };
   return with_norm_config(run, problem.form, tiling.vectors, problem.x, problem.weight, problem.residual,
                           problem.shift, problem.out, problem.sum);

@@ -6,10 +6,6 @@
 
 namespace flash_ext {
 
-inline int tuning(const char* name) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : 0;
-}
 constexpr int kMaxNormThreads = 512;
 constexpr int kFewVectors = 2, kManyVectors = 4;  // of a row, in each thread's registers
 

@@ -28,7 +28,7 @@ def scaled_dot_product_attention(
     """torch.nn.functional.scaled_dot_product_attention, with its arguments and conventions.
 
     A call that attn_fwd cannot serve goes to PyTorch, with one warning for each reason. On CUDA that
-    includes attn_mask, dropout and fp32.
+    includes fp32.
 
     Args:
         query: (..., heads, Sq, dim). The dimensions before the last two broadcast.

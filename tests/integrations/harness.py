@@ -7,6 +7,7 @@ import re
 import warnings
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_ext._ops.library import NAMESPACE
@@ -79,7 +80,9 @@ def assert_matches(model, eager, inputs=None, real=..., eager_forward=None, forw
     """Returns the calls that `model` made."""
     eager_forward = eager_forward or forward
     exact = results(widened(eager), inputs, real, eager_forward)
-    yardstick = exact if eager.dtype == torch.float32 else results(eager, inputs, real, eager_forward)
+    # With PyTorch's default backend on Hopper, stock Flux's fp16 gradients are not always finite.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yardstick = exact if eager.dtype == torch.float32 else results(eager, inputs, real, eager_forward)
     with watch() as calls:
         actual = results(model, inputs, real, forward)
     assert_close("logits", actual[0], exact[0], yardstick[0])

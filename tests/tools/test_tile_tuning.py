@@ -179,7 +179,7 @@ def test_each_launch_is_ranked_and_ends_with_its_best(library, run_step, capsys)
         "| {2, 128, 3, 4, 4, true} | 80 | 80 | 1.000 |",
         "| {3, 128, 3, 4, 4, false} shipped | 100 | 100 | 1.250 |",
         "Best, for the top of forward_tiles() in tiles.h:",
-        " if (dims == HeadDims{64, 64}) return {2, 128, 3, 4, 4, true};",
+        " if (tier == Tier::kPlain && dims == HeadDims{64, 64}) return {2, 128, 3, 4, 4, true};",
     ]
     assert dkv.endswith(f"Best, as shipped:\n {line_to_paste(DKV)}\n")
 

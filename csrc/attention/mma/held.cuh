@@ -40,23 +40,27 @@ class HeldInRegisters {
   FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source) {
     const auto coords = FragmentCoords::of_warp(WarpRows<Config>::in_block(), 0);
     const int own_col = threadIdx.x % 4 * kPieceWidth;
-    uint4 pieces[kHeight / 8][kWidth / 32];
-    for_each_piece([&](int r, int span) {
-      const int col = span * 32 + own_col;
-      const uint16_t* const from = tensor.at(head.origin, head.index, source.first_row + coords.row(r)) + col;
-      pieces[r][span] =
-          source.has_row(coords.row(r)) && col < width ? *reinterpret_cast<const uint4*>(from) : uint4{};
-    });
-    for_each_piece([&](int r, int span) {
-      // The transpose that turns a fragment into adjacent bytes also turns them back.
-      const uint4 piece = pieces[r][span];
-      const uint4 words = gather_adjacent(piece.x, piece.y, piece.z, piece.w);
-      Operand* const pair = &fragment_.blocks[r / 2][span * 2];
-      pair[0][r % 2] = words.x;
-      pair[0][r % 2 + 2] = words.y;
-      pair[1][r % 2] = words.z;
-      pair[1][r % 2 + 2] = words.w;
-    });
+#pragma unroll
+    for (int r = 0; r < kHeight / 8; ++r) {
+      const uint16_t* const row =
+          tensor.at(head.origin, head.index, source.first_row + coords.row(r)) + own_col;
+      const int cols_left = source.has_row(coords.row(r)) ? width - own_col : 0;
+      uint4 pieces[kWidth / 32];
+#pragma unroll
+      for (int span = 0; span < kWidth / 32; ++span) {
+        pieces[span] = span * 32 < cols_left ? *reinterpret_cast<const uint4*>(row + span * 32) : uint4{};
+      }
+#pragma unroll
+      for (int span = 0; span < kWidth / 32; ++span) {
+        // The transpose that turns a fragment into adjacent bytes also turns them back.
+        const uint4 words = gather_adjacent(pieces[span].x, pieces[span].y, pieces[span].z, pieces[span].w);
+        Operand* const pair = &fragment_.blocks[r / 2][span * 2];
+        pair[0][r % 2] = words.x;
+        pair[0][r % 2 + 2] = words.y;
+        pair[1][r % 2] = words.z;
+        pair[1][r % 2 + 2] = words.w;
+      }
+    }
   }
 
   FLASH_EXT_DEVICE void read(Operand& block, int row, int col) const {
@@ -66,15 +70,6 @@ class HeldInRegisters {
 
  private:
   static constexpr int kHeight = Config::kTiles.warp_rows;
-
-  template <class Visit>
-  static FLASH_EXT_DEVICE void for_each_piece(Visit visit) {
-#pragma unroll
-    for (int r = 0; r < kHeight / 8; ++r) {
-#pragma unroll
-      for (int span = 0; span < kWidth / 32; ++span) visit(r, span);
-    }
-  }
 
   PackedFragment<Config::kType, kHeight, kWidth> fragment_;
 };

@@ -73,7 +73,9 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   const bool plain = tier == Tier::kPlain, roomy = family == Family::kSm80 && plain;
   if (!plain && dims.qk <= 96) return {4, 16, 32, family == Family::kSm75 ? 1 : 2, 2, 2};
   if (family == Family::kSm75) return turing_backward_tiles(dims, gradients);
-  if (gradients == Gradients::kValue) return forward_tiles(family, dims, tier);
+  if (gradients == Gradients::kValue) {
+    return dims.qk == 256 && plain ? Tiles{4, 16, 32, 2, 1, 2} : forward_tiles(family, dims, tier);
+  }
   if (gradients == Gradients::kAll) {
     if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
     return roomy ? Tiles{8, 16, 64, 2, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
@@ -87,9 +89,8 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   if (dims.qk == 64) return {4, 32, 64, 2, 0, 2};
   if (dims.qk == 96) return roomy ? Tiles{4, 32, 32, 2, 0, 2} : Tiles{4, 16, 64, 2, 2, 2};
   if (dims.qk == 128) return roomy ? Tiles{4, 32, 32, 1, 0, 2} : Tiles{4, 16, 64, 1, 2, 2};
-  if (dims.qk == 192)
-    return roomy && gradients == Gradients::kQuery ? Tiles{4, 16, 64, 1, 1, 2} : Tiles{4, 16, 32, 1, 1, 2};
-  return roomy ? Tiles{8, 16, 32, 1, 0, 1} : Tiles{4, 16, 32, 1, 0, 2};
+  if (dims.qk == 192) return roomy ? Tiles{4, 16, 64, 1, 1, 2} : Tiles{4, 16, 32, 1, 1, 2};
+  return roomy ? Tiles{8, 16, 32, gradients == Gradients::kQuery ? 2 : 1, 1, 1} : Tiles{4, 16, 32, 1, 0, 2};
 }
 
 }  // namespace flash_ext::attention::mma

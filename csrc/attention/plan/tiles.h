@@ -22,7 +22,6 @@ struct Tiles {
   int qk_stages;   // for the streamed K, or Q
   int v_stages;    // for the streamed V, or dO
   bool rows_in_registers;
-  int mode = 0;
 
   constexpr int rows() const { return consumers * 64; }
 };
@@ -30,7 +29,7 @@ struct Tiles {
 constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
   if (dims.qk == 64) return {3, 128, 3, 4, 4, false};
   if (dims.qk == 96) return {3, 96, 2, 4, 4, false};
-  if (dims.qk == 128) return {2, 128, 1, 3, 3, true};
+  if (dims.qk == 128) return {2, 128, 1, 3, 3, tier == Tier::kPlain};
   if (dims.v == 128) return {2, 128, 1, 2, 2, false};
   if (dims.qk == 192) return {2, tier == Tier::kPlain ? 112 : 96, 1, 2, 2, false};
   return {2, tier == Tier::kPlain ? 80 : 64, 1, 2, 2, false};

@@ -24,11 +24,9 @@ struct BackwardConsumer {
   static constexpr DType kType = Config::kType;
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
-  // dV's product can run under the work on dS, when there are registers for P in both precisions meanwhile.
-  static constexpr bool kEarlyDv =
-      kPlain && Shared::kMakesDv && !Shared::kSumsDq &&
-      (Config::kDims.qk + Config::kDims.v) / 2 + kCols * 5 / 4 <= (Config::kTiles.mode & 2 ? 0 : 208);
-  static constexpr bool kLate = !(Config::kTiles.mode & 2);
+  // Shared memory is slow to answer while products read it. So with registers to spare, a step reads its
+  // queries' offsets before it needs them.
+  static constexpr bool kReadsEarly = kPlain && !Shared::kHoldsQueries && kCols <= 64;
   using Scores = Accumulator<kCols>;
   using Rounded = RegisterOperand<kType, kCols>;
   using OwnTile = ScoreTile<Shared::kHoldsQueries>;
@@ -36,7 +34,7 @@ struct BackwardConsumer {
   const BackwardArgs& args;
   Shared& shared;
   const int consumer;
-  const Turns<Config::kTiles.consumers, !(Config::kTiles.mode & 1)> turns{consumer};
+  const Turns<Config::kTiles.consumers> turns{consumer};
   RingReader<Config::kTiles.row_stages> held_reader;
   RingReader<Config::kTiles.qk_stages> qk_reader;
   RingReader<Config::kTiles.v_stages> v_reader;
@@ -81,15 +79,16 @@ struct BackwardConsumer {
 
   FLASH_EXT_DEVICE void run_with_dq() {
     bool owes_dq = false;
-    for (; task.steps.left-- > 0; Shared::advance(task.steps, args), owes_dq = kLate) {
+    for (; task.steps.left-- > 0; Shared::advance(task.steps, args), owes_dq = true) {
       step_with_dq(take_tile(), owes_dq);
     }
     if (owes_dq) {
       typename QueryGradient<Config>::Half half;
       query_gradient.start(half, held_reader.stage);
       query_gradient.template finish<0>(half);
+    } else {
+      finish_shared_accesses();
     }
-    if (!owes_dq) finish_shared_accesses();
     held_reader.hand_back(shared.held_ring[1 - consumer]);
     release_held();
   }
@@ -97,7 +96,7 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE void step(Tile tile) {
     Rounded probabilities, gradient;
     make_gradient(probabilities, gradient, tile);
-    if constexpr (Shared::kMakesDv && !kEarlyDv) start_dv(probabilities);
+    if constexpr (Shared::kMakesDv) start_dv(probabilities);
     start_dqk(gradient);
     if (task.steps.left == 0) release_held();
     finish_step();
@@ -107,31 +106,23 @@ struct BackwardConsumer {
     Rounded probabilities, gradient;
     typename QueryGradient<Config>::Half half;
     make_gradient(probabilities, gradient, tile);
-    if constexpr (!kLate) {
-      query_gradient.pass_on(gradient);
-      start_dv(probabilities);
-      query_gradient.start(half, held_reader.stage);
-      start_dqk(gradient);
+    const auto finish = [&] {
       query_gradient.aim(block(), Shared::query_head(task.steps, block(), args), tile.col);
-      query_gradient.template finish<1>(half);
       finish_step();
-      return;
-    }
-    if constexpr (!(Config::kTiles.mode & 32)) query_gradient.pass_on(gradient);
+    };
+    query_gradient.pass_on(gradient);
+    // Each branch runs to the end of the step: ptxas serializes products that are pending where branches
+    // join.
     if (owes_dq) {
       query_gradient.start(half, held_reader.stage);
       start_dv(probabilities);
       start_dqk(gradient);
-      if constexpr (Config::kTiles.mode & 32) query_gradient.pass_on(gradient);
       query_gradient.template finish<2>(half);
-      query_gradient.aim(block(), Shared::query_head(task.steps, block(), args), tile.col);
-      finish_step();
+      finish();
     } else {
       start_dv(probabilities);
       start_dqk(gradient);
-      if constexpr (Config::kTiles.mode & 32) query_gradient.pass_on(gradient);
-      query_gradient.aim(block(), Shared::query_head(task.steps, block(), args), tile.col);
-      finish_step();
+      finish();
     }
   }
 
@@ -143,50 +134,23 @@ struct BackwardConsumer {
     const bool drops = !kPlain && args.params.options.dropout.seed != nullptr;
 
     qk_reader.wait(shared.qk_ring);
-    const auto terms = current_terms();
-    constexpr bool kLateDp = kPlain && Config::kTiles.mode & 64,
-                   kPreload = kPlain && Config::kTiles.mode & 128;
-    const auto start_dp = [&] {
-      v_reader.wait(shared.v_ring);
-      start_product(gradient, shared.held_v[held_slot()], shared.streamed_v[v_reader.stage]);
-    };
-    struct Preloaded {
-      decltype(terms)& rest;
-      float offsets[kCols / 4];
-      FLASH_EXT_DEVICE bool any_shift() const { return rest.any_shift(); }
-      FLASH_EXT_DEVICE float operator()(RowTerm term, int r, int c) const {
-        return term == kOffset ? offsets[c] : rest(term, r, c);
-      }
-    } preloaded{terms};
-    const auto preload = [&] {
-#pragma unroll
-      for (int c = 0; c < kCols / 4; ++c) preloaded.offsets[c] = terms(kOffset, 0, c);
-    };
-    if constexpr (kPreload && !(Config::kTiles.mode & 8)) preload();
+    auto terms = current_terms<kReadsEarly>();
+    if constexpr (kReadsEarly && Shared::kSumsDq) terms.read_offsets();
     start_scores(scores);
-    if constexpr (kPreload && Config::kTiles.mode & 8) preload();
-    if constexpr (!kLateDp) start_dp();
+    if constexpr (kReadsEarly && !Shared::kSumsDq) terms.read_offsets();
+    v_reader.wait(shared.v_ring);
+    start_product(gradient, shared.held_v[held_slot()], shared.streamed_v[v_reader.stage]);
 
     if constexpr (kPlain) {
-      finish_scores<!kLateDp>(scores);
-      if constexpr (kLateDp) {
-        mask_by_ranges(scores, own(tile));
-        scores_to_exponents(scores, terms, args.params.scale.base2);
+      finish_scores<1>(scores);
+      make_probabilities(scores, terms, tile);
+      if constexpr (Shared::kHoldsQueries) {
+        // ptxas would move the wait for dP above the exponentials, but not above this second wait for the
+        // stage.
         pin(scores);
-        start_dp();
-        scores.for_each([](float& x, int, int) { x = fast_exp2(x); });
-      } else if constexpr (kPreload) {
-        make_probabilities(scores, preloaded, tile);
-      } else {
-        make_probabilities(scores, terms, tile);
+        v_reader.wait(shared.v_ring);
       }
-      if constexpr (kEarlyDv) {
-        rounded_probabilities.pack(scores);
-        start_dv(rounded_probabilities);
-      } else if constexpr (!(Config::kTiles.mode & 16)) {
-        finish_before_waiting(scores, v_reader, shared.v_ring);
-      }
-      wait_for<kEarlyDv>(gradient);
+      wait_for<0>(gradient);
       if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
       softmax_gradient(gradient, scores, terms);
     } else {
@@ -198,7 +162,7 @@ struct BackwardConsumer {
     }
     rounded_gradient.pack(gradient);
 
-    if constexpr (Shared::kMakesDv && !kEarlyDv) {
+    if constexpr (Shared::kMakesDv) {
       pin(rounded_gradient);
       rounded_probabilities.pack(scores);
       if (drops) kept.apply(rounded_probabilities);
@@ -228,7 +192,7 @@ struct BackwardConsumer {
     Scores scores;
     Rounded rounded_probabilities;
     qk_reader.wait(shared.qk_ring);
-    const auto terms = current_terms();
+    const auto terms = current_terms<false>();
     start_scores(scores);
     finish_scores<0>(scores);
     if (task.steps.left == 0) release_held();
@@ -301,11 +265,13 @@ struct BackwardConsumer {
     release_held();
   }
 
+  template <bool kOffsetsInRegisters>
   FLASH_EXT_DEVICE auto current_terms() const {
     if constexpr (Shared::kHoldsQueries) {
       return held_terms;
     } else {
-      return TermsByColumn<kCols>{shared.terms[qk_reader.stage], any_shift};
+      using Terms = std::conditional_t<kOffsetsInRegisters, TermsReadEarly<kCols>, TermsByColumn<kCols>>;
+      return Terms{TermsByColumn<kCols>{shared.terms[qk_reader.stage], any_shift}};
     }
   }
 

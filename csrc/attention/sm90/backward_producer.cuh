@@ -22,11 +22,10 @@ struct BackwardProducer {
       Steps steps = steps_of(block);
       // The first streamed tiles go ahead, since their buffers come free before the held ones do.
       if constexpr (Config::kTiles.row_stages == 1) prefetch_held(block);
-      if (steps.left > 0) stream(block, steps);
-      hand_over(block, slot, steps);
-      while (--steps.left > 0) {
-        Shared::advance(steps, args);
-        stream(block, steps);
+      for (bool first = true; first || steps.left > 0;
+           first = false, --steps.left, Shared::advance(steps, args)) {
+        if (steps.left > 0) stream(block, steps);
+        if (first) hand_over(block, slot, steps);
       }
     });
     dismiss_consumers();

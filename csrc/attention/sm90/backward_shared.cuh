@@ -47,7 +47,7 @@ struct BackwardShared {
   static constexpr bool kMakesDv = !kHoldsQueries && Config::kGradients != Gradients::kKey;
   static constexpr bool kSumsDq = Config::kGradients == Gradients::kAll;
   static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
-  static constexpr int kDsStages = kTiles.mode & 4 ? 3 : 2;
+  static constexpr int kDsStages = 2;
 
   template <int kHeight>
   using QkTile = SharedTile<Config::kType, kHeight, Config::kDims.qk>;

@@ -3,7 +3,7 @@
 // A persistent CTA takes one block of queries after another. Its producer streams K and V tiles, last keys
 // first. Each consumer owns 64 of the queries and runs one step for each tile:
 //
-//     start S = Q K^T for this tile and O += P V for the one before;  softmax(S) under the second product
+//     start S = Q K^T for this tile and O += P V for the one before;  then softmax(S)
 //
 // The steps run on across blocks: a block's first product goes out with the last one of the block before,
 // so the tensor cores do not drain in between.
@@ -167,8 +167,7 @@ struct ForwardConsumer {
   const ForwardArgs& args;
   ForwardShared<Config>& shared;
   const int consumer;
-  const Turns<Config::kTiles.consumers, (Config::kTier == Tier::kPlain) != bool(Config::kTiles.mode & 1)>
-      turns{consumer};
+  const Turns<Config::kTiles.consumers> turns{consumer};
   RingReader<Config::kTiles.row_stages> q_reader;
   RingReader<Config::kTiles.qk_stages> k_reader;
   RingReader<Config::kTiles.v_stages> v_reader;
@@ -233,6 +232,7 @@ struct ForwardConsumer {
     KeptWeights<16, kCols> kept;
     const bool drops = args.params.options.dropout.seed != nullptr;
     start_scores(scores);
+    prefetch_bias<kCols>(tile, tile.col - kCols);
     if (drops) kept.draw(tile);
     wait_for<0>(scores);
     turns.pass();
@@ -272,8 +272,7 @@ struct ForwardConsumer {
   // After the first few tiles the maximum seldom moves. A wide output is worth the branch that finds out.
   FLASH_EXT_DEVICE void rescale(const RowFactors<2>& correction) {
     const bool moved = correction.of_row[0] != 1.f || correction.of_row[1] != 1.f;
-    if ((Config::kDims.v < 128) != bool(Config::kTiles.mode & 2) || __any_sync(kWholeWarp, moved))
-      correction.apply(out);
+    if (Config::kDims.v < 128 || __any_sync(kWholeWarp, moved)) correction.apply(out);
   }
 
   // A task's first tile, under the last product of the task before.
@@ -285,7 +284,6 @@ struct ForwardConsumer {
     finish_scores<1>(scores);
     auto finished_softmax = softmax;
     softmax.start(scores, args.params.scale.base2);
-    if constexpr (Config::kTiles.mode & 8) finish_before_waiting(scores, v_reader, shared.v_ring);
     finish_output();
     weights.pack(scores);
     pin(weights);

@@ -83,18 +83,9 @@ FLASH_EXT_DEVICE void for_each_block(const Schedule& schedule, BlockRing& ring, 
   }
 }
 
-// ptxas moves a wait for a product up to the nearest branch, above the arithmetic that was meant to run under
-// that product. Waiting again for a stage that is already full costs nothing, and is such a branch.
-template <int kWidth, int kStages>
-FLASH_EXT_DEVICE void finish_before_waiting(Accumulator<kWidth>& values, const RingReader<kStages>& reader,
-                                            RingBarriers<kStages>& ring) {
-  pin(values);
-  reader.wait(ring);
-}
-
 // Consumers start their products one after another, so that one's exponentials run under the next one's
 // products. Consumer i waits on named barrier i + 1 for the consumer before it to pass the turn.
-template <int kConsumers, bool kOn = true>
+template <int kConsumers>
 class Turns {
  public:
   FLASH_EXT_DEVICE explicit Turns(int consumer)
@@ -103,10 +94,10 @@ class Turns {
   }
 
   FLASH_EXT_DEVICE void wait() const {
-    if constexpr (kOn) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kThreads) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kThreads) : "memory");
   }
   FLASH_EXT_DEVICE void pass() const {
-    if constexpr (kOn) asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kThreads) : "memory");
+    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kThreads) : "memory");
   }
 
  private:

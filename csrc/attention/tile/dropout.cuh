@@ -32,9 +32,9 @@ class KeptWeights {
         for (int half = 0; half < 2; ++half) {
           const uint32_t even_row = by_row.words[2 * half], odd_row = by_row.words[2 * half + 1];
           const uint32_t received = __shfl_xor_sync(kWholeWarp, odd ? even_row : odd_row, 4);
-          flags_[r + half][run] = compare(odd ? received : even_row, tile.options.dropout);
-          if (run + 1 < kRuns)
-            flags_[r + half][run + 1] = compare(odd ? odd_row : received, tile.options.dropout);
+          uint32_t& flags = flags_[r + half];
+          flags = (run == 0 ? 0 : flags) | compare(odd ? received : even_row, tile.options.dropout) >> run;
+          if (run + 1 < kRuns) flags |= compare(odd ? odd_row : received, tile.options.dropout) >> (run + 1);
         }
       }
     }
@@ -43,7 +43,7 @@ class KeptWeights {
   // Both clear what is dropped. Dropout::scale is left to the caller.
   FLASH_EXT_DEVICE void apply(Fragment<kHeight, kWidth>& values) const {
     values.for_each([&](float& x, int r, int c) {
-      x = __uint_as_float(__float_as_uint(x) & spread(flags_[r][c / 4], 0x1111 * (c % 4)));
+      x = __uint_as_float(__float_as_uint(x) & spread(flags_[r] << (c / 4), 0x1111 * (c % 4)));
     });
   }
 
@@ -53,21 +53,22 @@ class KeptWeights {
     for (int r = 0; r < kHeight / 8; ++r) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        values.blocks[r / 2][run][r % 2] &= spread(flags_[r][run], 0x1100);
-        values.blocks[r / 2][run][2 + r % 2] &= spread(flags_[r][run], 0x3322);
+        values.blocks[r / 2][run][r % 2] &= spread(flags_[r] << run, 0x1100);
+        values.blocks[r / 2][run][2 + r % 2] &= spread(flags_[r] << run, 0x3322);
       }
     }
   }
 
  private:
   static constexpr int kRuns = kWidth / 16;
+  static_assert(kRuns <= 8);
 
   // A byte keeps its weight when adding `kept_bytes` to it carries. The carries land in the top bits.
   static FLASH_EXT_DEVICE uint32_t compare(uint32_t bytes, const Dropout& dropout) {
     constexpr uint32_t kLowBits = 0x7f7f7f7f;
     const uint32_t addend = dropout.kept_bytes * 0x01010101;
     const uint32_t low_sum = (bytes & kLowBits) + (addend & kLowBits);
-    return (bytes & addend) | ((bytes | addend) & low_sum);
+    return ((bytes & addend) | ((bytes | addend) & low_sum)) & ~kLowBits;
   }
 
   // Fills each byte with the top bit of the byte that its digit of `sources` names.
@@ -85,7 +86,8 @@ class KeptWeights {
             __byte_perm(ab_high, cd_high, 0x5410), __byte_perm(ab_high, cd_high, 0x7632)};
   }
 
-  uint32_t flags_[kHeight / 8][kRuns];  // a byte for each of the thread's columns in a run
+  // For each row: a byte for each of the thread's columns in a run, with a bit for each run from the top.
+  uint32_t flags_[kHeight / 8];
 };
 
 // Rounds softmax weights for the next product, less those that dropout takes.

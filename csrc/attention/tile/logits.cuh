@@ -52,6 +52,24 @@ FLASH_EXT_DEVICE void add_bias(Scores& scores, const ScoreTile& tile) {
   }
 }
 
+// Brings 16 queries' bias for a later tile into L2. A large one would else stall each step on memory.
+template <int kCols>
+FLASH_EXT_DEVICE void prefetch_bias(const ScoreTile<true>& tile, int col) {
+  constexpr int kBytesPerRequest = 64;
+  const Bias& bias = tile.options.bias;
+  if (!bias.in_pairs || col < 0) return;
+  const int query = clamped<int>(tile.warp_row + threadIdx.x % 16, 0, tile.block.band.rows - 1);
+  const int64_t first = tile.block.sequence * bias.batch_stride + tile.head * bias.head_stride +
+                        query * bias.query_stride + col;
+  const int size = bias.dtype == DType::kFloat32 ? 4 : 2;
+  const char* const row = static_cast<const char*>(bias.data) + first * size;
+  for (int byte = threadIdx.x % 32 / 16 * kBytesPerRequest; byte < kCols * size;
+       byte += 2 * kBytesPerRequest) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
+  }
+  __syncwarp();
+}
+
 // The steps after the cap.
 template <class Scores, class ScoreTile>
 FLASH_EXT_DEVICE void add_and_mask(Scores& scores, const ScoreTile& tile) {

@@ -58,13 +58,20 @@ struct TermsByColumn {
   }
 };
 
-template <class Scores, class Terms>
-FLASH_EXT_DEVICE void scores_to_exponents(Scores& scores, const Terms& terms, float scale) {
-  if (__builtin_expect(terms.any_shift(), false)) {
-    scores.for_each([&](float& score, int r, int c) { score -= terms(kShift, r, c); });
+// The same, but for the offsets, which are read once and kept.
+template <int kQueries>
+struct TermsReadEarly : TermsByColumn<kQueries> {
+  float offsets[kQueries / 4];
+
+  FLASH_EXT_DEVICE void read_offsets() {
+#pragma unroll
+    for (int c = 0; c < kQueries / 4; ++c) offsets[c] = TermsByColumn<kQueries>::operator()(kOffset, 0, c);
   }
-  scores.for_each([&](float& score, int r, int c) { score = fmaf(score, scale, -terms(kOffset, r, c)); });
-}
+
+  FLASH_EXT_DEVICE float operator()(RowTerm term, int r, int c) const {
+    return term == kOffset ? offsets[c] : TermsByColumn<kQueries>::operator()(term, r, c);
+  }
+};
 
 template <class Scores, class Terms>
 FLASH_EXT_DEVICE void scores_to_probabilities(Scores& scores, const Terms& terms, float scale) {
@@ -91,7 +98,7 @@ FLASH_EXT_DEVICE void general_gradient(Fragment<kHeight, kWidth>& gradient, Frag
   if (options.dropout.seed != nullptr) kept.apply(gradient);
   gradient.for_each(
       [&](float& x, int r, int c) { x = fmaf(x, options.dropout.scale, -terms(kDelta, r, c)); });
-  if (options.cap_factor != 0.f) {
+  if (__builtin_expect(options.cap_factor != 0.f, false)) {
     cap_scores(scores, options.cap_factor);
     if constexpr (kBeforeCap) {
       gradient.for_each([&](float& x, int r, int c) { x *= fmaf(-scores(r, c), scores(r, c), 1.f); });
