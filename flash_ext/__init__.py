@@ -1,7 +1,7 @@
 """Fused attention and row operations for PyTorch."""
 
 from . import nn
-from .attention import attn_fwd, attn_varlen, explain, merge_attn, scaled_dot_product_attention
+from .attention import attn_fwd, attn_kvcache, attn_varlen, explain, merge_attn, scaled_dot_product_attention
 from .glu import geglu, swiglu
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from .integrations import patch, register
@@ -13,6 +13,7 @@ __all__ = [
     "ada_norm",
     "add_rms_norm",
     "attn_fwd",
+    "attn_kvcache",
     "attn_varlen",
     "dequantize_int4",
     "empty_int4",

@@ -2,8 +2,9 @@
 
 from .dense import attn_fwd
 from .explanation import explain
+from .kvcache import attn_kvcache
 from .merge import merge_attn
 from .sdpa import scaled_dot_product_attention
 from .varlen import attn_varlen
 
-__all__ = ["attn_fwd", "attn_varlen", "explain", "merge_attn", "scaled_dot_product_attention"]
+__all__ = ["attn_fwd", "attn_kvcache", "attn_varlen", "explain", "merge_attn", "scaled_dot_product_attention"]

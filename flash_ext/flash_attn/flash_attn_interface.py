@@ -1,4 +1,4 @@
-"""The attention functions of FlashAttention-2, in terms of attn_fwd and attn_varlen."""
+"""The attention functions of FlashAttention-2, in terms of attn_fwd, attn_varlen and attn_kvcache."""
 
 import math
 import numbers
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import attn_fwd, attn_varlen, checks
+from ..attention import attn_fwd, attn_kvcache, attn_varlen, checks, kvcache_checks
+from . import _rotary
 
 _DENSE, _PACKED = ("batch", "seq"), ("tokens",)
 _INTEGERS = (int, torch.SymInt, numbers.Integral)
@@ -148,6 +149,93 @@ def flash_attn_varlen_kvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: kvcache_checks.Cache,
+    v_cache: kvcache_checks.Cache,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """attn_kvcache, which appends k and v in place. In this version it is for the CPU only.
+
+    Args:
+        rotary_cos, rotary_sin: (positions, rotary_dim / 2). k is rotated to the positions from cache_seqlens
+            on. So is q when it is causal or has a window; otherwise all of q is at cache_seqlens.
+        cache_seqlens: (batch,), one int for every sequence, or None for a full cache.
+        cache_batch_idx: (batch,). The row of the caches that each sequence uses.
+        cache_leftpad: attn_kvcache's cache_starts.
+
+    Returns:
+        out, or with return_softmax_lse (out, lse). lse is +inf for a query that sees no key.
+    """
+    options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, False)
+    del options["dropout_p"], options["deterministic"]
+    options["return_lse"] = _flag("return_softmax_lse", return_softmax_lse)
+    interleaved = _flag("rotary_interleaved", rotary_interleaved)
+    q = kvcache_checks.query(q)
+    kvcache_checks.cache("k_cache", k_cache, q)
+    kvcache_checks.cache("v_cache", v_cache, q)
+    if cache_batch_idx is not None:
+        if block_table is not None:
+            checks.refuse(ValueError, "cache_batch_idx", "None when block_table is given", cache_batch_idx)
+        if q.dim() == 4:
+            kvcache_checks.per_sequence("cache_batch_idx", cache_batch_idx, q.shape[0], q.device)
+            block_table = cache_batch_idx[:, None]  # Each row of the caches is one page.
+    size = kvcache_checks.sizes(q, k_cache, v_cache, block_table, False)
+    if cache_leftpad is not None:
+        kvcache_checks.per_sequence("cache_leftpad", cache_leftpad, size.batch, q.device)
+    if k is not None or v is not None:
+        k, v = kvcache_checks.new_tokens(("k", "v"), k, v, q, size, False)
+        kvcache_checks.no_gradient("k", k)
+        kvcache_checks.no_gradient("v", v)
+    lengths = _cache_lengths(cache_seqlens, None if k is None else k.shape[1], size, q.device)
+
+    if rotary_cos is not None or rotary_sin is not None:
+        if k is None:
+            checks.refuse(ValueError, "k", "given with rotary_cos and rotary_sin, which rotate it", k)
+        cos, sin = _rotary.tables(rotary_cos, rotary_sin, size, q.device)
+        first = kvcache_checks.as_indices(lengths, q.device)
+        ordered = options["causal"] or max(options["window"]) >= 0
+        q = _rotary.rotate(q, cos, sin, first, ordered, interleaved)
+        k = _rotary.rotate(k, cos, sin, first, True, interleaved)
+
+    result = attn_kvcache(
+        q, k_cache, v_cache, lengths, k_new=k, v_new=v, block_table=block_table, cache_starts=cache_leftpad,
+        num_splits=None if isinstance(num_splits, _INTEGERS) and num_splits <= 0 else num_splits, **options,
+    )  # fmt: skip
+    return _result(result)[:2] if options["return_lse"] else result
+
+
+def _cache_lengths(value: Any, appended: int | None, size: checks.Sizes, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        kvcache_checks.per_sequence("cache_seqlens", value, size.batch, device)
+        return value
+    if value is None:
+        if appended is not None:
+            checks.refuse(ValueError, "cache_seqlens", "given with k and v, to say where they go", value)
+        value = size.k_len
+    elif isinstance(value, bool) or not isinstance(value, _INTEGERS):
+        checks.refuse(TypeError, "cache_seqlens", "a tensor, an int or None", value)
+    room = size.k_len - (appended or 0)
+    if not 0 <= value <= room:
+        checks.refuse(ValueError, "cache_seqlens", f"between 0 and {room}, to fit the cache", value)
+    return torch.full((size.batch,), value, dtype=torch.int32, device=device)
 
 
 def _options(

@@ -1,0 +1,80 @@
+"""The KV cache ops: their CPU implementations and fakes. They have no gradient."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..reference import kvcache as reference
+from ..reference.kvcache import Options, Stored
+from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
+
+# Whether csrc/ implements the two ops. While it is False, CUDA tensors are refused and their tests skipped.
+HAS_CUDA_KERNELS = False
+
+_append = ops.kvcache_append.default
+_attend = ops.attn_kvcache.default
+
+
+def append(k: Stored, v: Stored, k_new: Tensor, v_new: Tensor, options: Options) -> None:
+    _append(
+        *k, *v, k_new, v_new, options.cache_seqlens, options.block_table,
+        options.k_group_size, options.v_group_size, options.heads_first,
+    )  # fmt: skip
+    # A custom op's write is hidden from autograd, which may have saved the cache for another op's backward.
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version([x for x in (*k, *v) if x is not None])
+
+
+def attend(q: Tensor, k: Stored, v: Stored, options: Options) -> tuple[Tensor, Tensor]:
+    """Returns (out, lse) for arguments that have been validated."""
+    return _attend(q, *k, *v, *options)
+
+
+def refuse_cuda() -> NoReturn:
+    raise NotImplementedError(
+        "attn_kvcache has no CUDA kernel in this version of flash_ext; it takes CPU tensors only. "
+        "On a GPU, call attn_fwd on the filled part of the cache."
+    )
+
+
+def _parse(inputs: tuple[Any, ...]) -> tuple[Stored, Stored, tuple[Any, ...]]:
+    """The two caches, and what follows them."""
+    return Stored(*inputs[:3]), Stored(*inputs[3:6]), inputs[6:]
+
+
+def _cpu_append(*inputs: Any) -> None:
+    k, v, (k_new, v_new, lengths, table, k_group_size, v_group_size, heads_first) = _parse(inputs)
+    reference.append(k, k_new, lengths, table, k_group_size, heads_first)
+    reference.append(v, v_new, lengths, table, v_group_size, heads_first)
+
+
+def _cpu_attend(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
+    k, v, rest = _parse(inputs)
+    return reference.attend(q, k, v, Options(*rest))
+
+
+def _fake_attend(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
+    _, v, rest = _parse(inputs)
+    options = Options(*rest)
+    batch, second, third, _ = q.shape
+    out = q.new_empty((batch, second, third, reference.value_width(v, options.v_padding)))
+    lse_shape = (batch, second, third) if options.heads_first else (batch, third, second)
+    return out, q.new_empty(lse_shape, dtype=torch.float32)
+
+
+_library = torch.library.Library(NAMESPACE, "IMPL")
+
+
+def _register(op: Any, on_cpu: Any, fake: Any) -> None:
+    torch.library.register_fake(op, fake)
+    # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
+    _library.impl(op, torch._disable_dynamo(on_cpu), "CPU")
+    if not HAS_CUDA_KERNELS:
+        _library.impl(op, lambda *_: refuse_cuda(), "CUDA")
+    elif not cuda_library_loaded:
+        _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
+
+
+_register(_append, _cpu_append, lambda *_: None)
+_register(_attend, _cpu_attend, _fake_attend)

@@ -1,0 +1,111 @@
+"""attn_kvcache: attention over a KV cache, for generation."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._ops import kvcache as ops
+from ..int4 import Int4Tensor
+from ..reference.int4 import CODES_PER_WORD
+from ..reference.kvcache import Options
+from . import checks, kvcache_checks
+from .dense import Window
+from .kvcache_checks import Cache, as_indices
+
+
+def attn_kvcache(
+    q: Tensor,
+    k_cache: Cache,
+    v_cache: Cache,
+    cache_seqlens: Tensor,
+    *,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    block_table: Tensor | None = None,
+    cache_starts: Tensor | None = None,
+    causal: bool = True,
+    num_splits: int | None = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    layout: str = "bshd",
+    return_lse: bool = False,
+) -> Any:
+    """Appends k_new and v_new to the caches in place, then attends to all that each sequence holds.
+
+    For inference only, and in this version for the CPU only. Options mean what they do in attn_fwd, with the
+    last query aligned with each sequence's last token. Slots that no query sees may hold anything.
+
+    Args:
+        q: (batch, Sq, heads, dim).
+        k_cache: (batch, capacity, kv_heads, dim), or with block_table (pages, page_size, kv_heads, dim).
+            A tensor of q's type, or an affine Int4Tensor, for which appending quantizes.
+        v_cache: likewise, with v_dim last.
+        cache_seqlens: int32 or int64 (batch,). The slots in use before the append, left padding included.
+            It is not changed.
+        k_new: (batch, new tokens, kv_heads, dim), for the slots from cache_seqlens on.
+        v_new: likewise, with v_dim last.
+        block_table: (batch, columns). Slot s of sequence b lies in page block_table[b, s // page_size].
+        cache_starts: (batch,). Earlier slots are left padding, which no query sees.
+        num_splits: the parts into which a kernel divides each sequence's keys. The CPU never divides them.
+        layout: "bhsd" exchanges the second and third axes of q, out, the caches and the new tokens.
+
+    Returns:
+        out, or (out, lse). out is contiguous and shaped like q, with v_dim last.
+    """
+    heads_first = checks.heads_first(layout)
+    q = kvcache_checks.query(q)
+    k, v = kvcache_checks.cache("k_cache", k_cache, q), kvcache_checks.cache("v_cache", v_cache, q)
+    size = kvcache_checks.sizes(q, k_cache, v_cache, block_table, heads_first)
+    kvcache_checks.per_sequence("cache_seqlens", cache_seqlens, size.batch, q.device)
+    if cache_starts is not None:
+        kvcache_checks.per_sequence("cache_starts", cache_starts, size.batch, q.device)
+    new = None
+    if k_new is not None or v_new is not None:
+        new = kvcache_checks.new_tokens(("k_new", "v_new"), k_new, v_new, q, size, heads_first)
+        kvcache_checks.writable("k_cache", k)
+        kvcache_checks.writable("v_cache", v)
+    checks.flag("causal", causal)
+    checks.flag("return_lse", return_lse)
+    left, right = (-1, -1) if window is None else checks.window(window)
+    options = Options(
+        cache_seqlens,
+        block_table,
+        cache_starts,
+        None if alibi_slopes is None else checks.alibi_slopes(alibi_slopes, size, q.device),
+        None if sink_logits is None else checks.sink_logits(sink_logits, size, q.device),
+        0 if new is None else new[0].shape[2 if heads_first else 1],
+        _group_size(k_cache),
+        _group_size(v_cache),
+        -size.v_dim % CODES_PER_WORD if isinstance(v_cache, Int4Tensor) else 0,
+        checks.scale(scale, size.head_dim),
+        left,
+        0 if causal else right,
+        0.0 if softcap is None else checks.number("softcap", softcap, low=0.0),
+        0 if num_splits is None else kvcache_checks.num_splits(num_splits),
+        heads_first,
+    )
+    for name, x in (("q", q), ("k_new", k_new), ("v_new", v_new), ("sink_logits", sink_logits)):
+        kvcache_checks.no_gradient(name, x)
+    kvcache_checks.no_gradient("k_cache", *k)
+    kvcache_checks.no_gradient("v_cache", *v)
+    if q.is_cuda and not ops.HAS_CUDA_KERNELS:
+        ops.refuse_cuda()
+    if checks.values_are_checked():
+        kvcache_checks.index_values(options, size, k_cache)
+
+    options = options._replace(
+        cache_seqlens=as_indices(cache_seqlens, q.device),
+        block_table=None if block_table is None else as_indices(block_table, q.device),
+        cache_starts=None if cache_starts is None else as_indices(cache_starts, q.device),
+    )
+    if new is not None:
+        ops.append(k, v, *new, options)
+    out, lse = ops.attend(q, k, v, options)
+    return (out, lse) if return_lse else out
+
+
+def _group_size(cache: Cache) -> int:
+    return (cache.group_size or 0) if isinstance(cache, Int4Tensor) else 0

@@ -1,0 +1,178 @@
+"""Sequences laid out in a cache, and what a call on them must return and leave behind."""
+
+import math
+
+import torch
+from support.accuracy import assert_accurate
+from support.memory import Guarded, poison_free_memory
+from torch.nn.functional import pad
+
+from flash_ext import Int4Tensor, attn_kvcache, dequantize_int4, quantize_int4
+
+from .. import formula, harness
+
+
+def parts(cache):
+    return (cache.packed, cache.scale, cache.offset) if isinstance(cache, Int4Tensor) else (cache,)
+
+
+def mapped(function, cache):
+    """The cache with `function` applied to its tensors. It may change all axes but the last."""
+    if not isinstance(cache, Int4Tensor):
+        return function(cache)
+    packed, scale, offset = map(function, parts(cache))
+    return Int4Tensor(packed, scale, offset, (*packed.shape[:-1], cache.shape[-1]), cache.group_size)
+
+
+def assert_same_bytes(name, cache, expected):
+    for part, wanted in zip(parts(cache), parts(expected), strict=True):
+        differs = part.contiguous().view(torch.uint8) != wanted.contiguous().view(torch.uint8)
+        assert not differs.any(), f"{name} is wrong at {differs.any(-1).nonzero()[:8].tolist()}"
+
+
+def ours(**arguments):
+    return dict(zip(("out", "lse"), attn_kvcache(**arguments, return_lse=True), strict=True))
+
+
+class Case:
+    """`tokens` has a key and a value for every slot of every sequence, as (batch, capacity, heads, dim).
+
+    A cache holds those from each sequence's start to its length, and `filler` in all other memory. Pages are
+    shuffled, and two belong to no sequence.
+    """
+
+    def __init__(
+        self, device, held=(150, 0, 37), *, q_len=1, appended=None, capacity=None, starts=None, heads=(4, 2),
+        dims=(64, 64), dtype=None, page_size=None, int4="", group_size=None, filler=math.nan,
+    ):  # fmt: skip
+        self.device, self.held, self.starts = device, list(held), starts
+        self.appended = q_len if appended is None else appended
+        self.page_size, self.int4, self.group_size, self.filler = page_size, int4, group_size, filler
+        self.capacity = max(held, default=0) + self.appended + 5 if capacity is None else capacity
+        self.table = None
+        if page_size:
+            self.capacity += -self.capacity % page_size
+            self.pages = len(held) * self.capacity // page_size + 2
+            self.table = torch.randperm(self.pages)[2:].view(len(held), self.capacity // page_size).to(device)
+        shape = {"batch": len(held), "lengths": (q_len, self.capacity), "heads": heads, "dims": dims}
+        self.q, k, v = harness.make_qkv(device, dtype, **shape)
+        self.tokens = {"k": k, "v": v}
+
+    def indices(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    @property
+    def ends(self):
+        return [min(max(held + self.appended, 0), self.capacity) for held in self.held]
+
+    def arguments(self):
+        """attn_kvcache's, with fresh caches."""
+        arguments = {"q": self.q, "cache_seqlens": self.indices(self.held)}
+        slots = arguments["cache_seqlens"].long()[:, None] + torch.arange(self.appended, device=self.device)
+        sequences = torch.arange(len(self.held), device=self.device)[:, None]
+        for name, tokens in self.tokens.items():
+            arguments[f"{name}_cache"] = self.cache(name, self.held)
+            if self.appended:
+                fits = ((slots >= 0) & (slots < self.capacity))[:, :, None, None]
+                new = tokens[sequences, slots.clamp(0, self.capacity - 1)]
+                arguments[f"{name}_new"] = new.where(fits, 77.0)
+        if self.page_size:
+            arguments["block_table"] = self.table.int()
+        if self.starts:
+            arguments["cache_starts"] = self.indices(self.starts)
+        return arguments
+
+    def cache(self, name, lengths):
+        slots = torch.arange(self.capacity, device=self.device)
+        used = slots < self.indices(lengths)[:, None]
+        if self.starts:
+            used &= slots >= self.indices(list(map(min, self.starts, self.held)))[:, None]
+
+        def lay_out(x):
+            filler = self.filler if x.is_floating_point() else -1
+            x = x.masked_fill(~used[:, :, None, None], filler)
+            if not self.page_size:
+                return x
+            pages = x.new_full((self.pages, self.page_size, *x.shape[2:]), filler)
+            pages[self.table] = x.unflatten(1, (self.table.shape[1], self.page_size))
+            return pages
+
+        return mapped(lay_out, self._stored(name))
+
+    def _stored(self, name):
+        tokens = self.tokens[name]
+        return quantize_int4(tokens, self.group_size, symmetric=False) if name in self.int4 else tokens
+
+    def expectations(self, causal=True, num_splits=None, **options):
+        """The results of the oracle and of the yardstick, on the values that the cache stands for."""
+        k, v = (
+            dequantize_int4(self._stored(name), torch.float32) if name in self.int4 else tokens
+            for name, tokens in self.tokens.items()
+        )
+        return tuple(
+            self._written_out(self.q.to(dtype), k.to(dtype), v.to(dtype), causal=causal, **options)
+            for dtype in (torch.float64, self.q.dtype)
+        )
+
+    def _written_out(self, q, k, v, alibi_slopes=None, **options):
+        results = []
+        for sequence, end in enumerate(self.ends):
+            keys = slice(max(self.starts[sequence], 0) if self.starts else 0, end)
+            if alibi_slopes is not None:
+                wide = torch.promote_types(q.dtype, torch.float32)
+                options["alibi_slopes"] = alibi_slopes.to(wide).expand(len(q), -1)[sequence]
+            own = q[None, sequence], k[None, sequence, keys], v[None, sequence, keys]
+            results.append(formula.attention(*own, **options))
+        return dict(zip(("out", "lse"), map(torch.cat, zip(*results, strict=True)), strict=True))
+
+    def run(self, function=ours, **options):
+        """Calls between guards and over poisoned memory. Only the appended slots may change."""
+        guards = []
+
+        def guard(x):
+            guards.append(Guarded(x))
+            return guards[-1].tensor
+
+        plain = self.arguments()
+        arguments = {name: mapped(guard, x) for name, x in plain.items()}
+        poison_free_memory(self.device)
+        results = function(**arguments, **options)
+
+        for name in self.tokens:
+            cache = arguments[f"{name}_cache"]
+            assert_same_bytes(f"{name}_cache", cache, self.cache(name, self.ends))
+            for part, before in zip(parts(cache), parts(plain[f"{name}_cache"]), strict=True):
+                part.copy_(before)
+        for each in guards:
+            each.assert_intact()
+        assert results["out"].dtype == self.q.dtype and results["lse"].dtype == torch.float32
+        assert all(x.is_contiguous() for x in results.values())
+        return results
+
+    def check(self, **options):
+        results = self.run(**options)
+        self.assert_meet_rule(results, **options)
+        return results
+
+    def assert_meet_rule(self, results, **options):
+        exact, yardstick = self.expectations(**options)
+        if self.device == "cuda" and "k" in self.int4:
+            # A kernel may dequantize keys to 16 bits, so here lse is bound by the yardstick, as out is.
+            assert_accurate("lse", results["lse"], exact["lse"], yardstick["lse"], floor=1e-4)
+            results = {"out": results["out"]}
+        harness.assert_meet_rule(results, exact, yardstick)
+
+
+def every_option(device, heads=4):
+    return {
+        "scale": 0.2,
+        "window": (40, 0),
+        "softcap": 3.0,
+        "alibi_slopes": torch.linspace(0.0, 0.3, heads, device=device),
+        "sink_logits": torch.linspace(-1.0, 4.0, heads, device=device),
+    }
+
+
+def padded(x):
+    """The same values inside a larger tensor, whose rows stay aligned."""
+    return pad(x, (0, 8, 1, 0, 0, 3))[:, :-3, 1:, :-8]

@@ -1,0 +1,174 @@
+"""Memory that no sequence uses, wrong indices, and empty sizes."""
+
+import math
+
+import pytest
+import torch
+from support.memory import Guarded, skip_without_gpu_memory
+
+from ..harness import assert_same
+from .cases import Case, assert_same_bytes, mapped, ours
+
+INT32_MAX = 2**31 - 1
+
+
+@pytest.fixture(autouse=True)
+def _unchecked(monkeypatch):
+    monkeypatch.delenv("FLASH_EXT_CHECK", raising=False)
+
+
+@pytest.mark.parametrize("filler", [math.nan, math.inf, -math.inf])
+def test_unused_slots_and_page_tails_may_hold_anything(device, filler, page_size, int4):
+    case = Case(device, starts=(21, 0, 5), q_len=3, page_size=page_size, int4=int4, filler=0.0)
+    with_zeros = case.run()
+    case.filler = filler
+    assert_same(case.run(), with_zeros)
+
+
+@pytest.mark.parametrize("checked", ["0", "1"])
+def test_pages_that_no_query_sees_need_no_ids(device, monkeypatch, checked):
+    monkeypatch.setenv("FLASH_EXT_CHECK", checked)
+    case = Case(device, (100, 3, 70), starts=(0, 0, 64), q_len=2, page_size=16)
+    arguments = case.arguments()
+    table = arguments["block_table"]
+    table[0, :5], table[1, 1:], table[2, :4] = -1, INT32_MAX, -1
+    assert_same(ours(**arguments, window=(20, 0)), case.run(window=(20, 0)))
+
+
+def test_slots_before_the_window_may_hold_anything(device, page_size):
+    case = Case(device, (100,), q_len=2, page_size=page_size)
+    expected = case.run(window=(21, 0))
+    for x in case.tokens.values():
+        x[:, :79] = math.nan
+    assert_same(ours(**case.arguments(), window=(21, 0)), expected)
+
+
+def test_a_nan_stays_in_its_sequence_and_head(device, page_size, int4):
+    case = Case(device, page_size=page_size, int4=int4)
+    expected = case.run()["out"]
+    case.tokens["k"][0, 150, 0, 3] = math.nan
+    out = ours(**case.arguments())["out"]
+    assert out[0, :, :2].isnan().all()
+    assert torch.equal(out[0, :, 2:], expected[0, :, 2:]) and torch.equal(out[1:], expected[1:])
+
+
+def test_tokens_that_do_not_fit_are_dropped(device, page_size, int4):
+    Case(device, (64, 62, 60, 10), q_len=4, capacity=64, page_size=page_size, int4=int4).check()
+
+
+@pytest.mark.parametrize("appended", [0, 3])
+def test_lengths_are_clamped(device, appended, page_size, int4):
+    held = (65, INT32_MAX, -1, -INT32_MAX - 1, 20)
+    Case(device, held, appended=appended, capacity=64, page_size=page_size, int4=int4).check()
+
+
+def test_starts_are_clamped(device, page_size):
+    Case(device, (20,) * 4, starts=(-5, 22, INT32_MAX, -INT32_MAX - 1), page_size=page_size).check()
+
+
+def test_int64_lengths_do_not_wrap(device):
+    case = Case(device, (INT32_MAX, -INT32_MAX), capacity=64)
+    arguments = case.arguments() | {"cache_seqlens": torch.tensor([2**32 + 5, 5 - 2**32], device=device)}
+    assert_same(ours(**arguments), case.run())
+    assert_same_bytes("k_cache", arguments["k_cache"], case.cache("k", case.held))
+
+
+@pytest.mark.parametrize(
+    ("page", "dtype"),
+    [(-1, torch.int32), (8, torch.int32), (INT32_MAX, torch.int32), (-1, torch.int64), (2**32, torch.int64)],
+    ids=str,
+)
+def test_a_wrong_page_is_never_written_and_is_read_within_the_cache(device, page, dtype, int4):
+    case = Case(device, (20, 30), capacity=48, page_size=16, int4=int4, filler=0.0)
+    assert case.pages == 8
+    arguments, guards = case.arguments(), []
+    arguments["block_table"] = case.table.to(dtype, copy=True)
+    arguments["block_table"][0, 1] = page
+    for name in ("k_cache", "v_cache"):
+        arguments[name] = mapped(lambda x: guards.append(Guarded(x)) or guards[-1].tensor, arguments[name])
+    before = [each.tensor.clone() for each in guards]
+
+    out = ours(**arguments)["out"]
+    assert out.isfinite().all()  # The guards are NaN.
+    assert torch.equal(out[1], case.run()["out"][1])
+    for name in "kv":
+        assert_same_bytes(name, arguments[f"{name}_cache"], case.cache(name, [20, 31]))
+    for each, original in zip(guards, before, strict=True):
+        each.tensor.copy_(original)
+        each.assert_intact()
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "value", "message"),
+    [
+        ("cache_seqlens", 1, -1, r"cache_seqlens\[1\] must be between 0 and 46 .*, got -1"),
+        ("cache_seqlens", 0, 47, r"cache_seqlens\[0\] .*capacity is 48, and 2 tokens are appended.*got 47"),
+        ("cache_starts", 0, -2, r"cache_starts\[0\] must be between 0 and .* 22, got -2"),
+        ("cache_starts", 1, 34, r"cache_starts\[1\] must be between 0 and .* 33, got 34"),
+        ("block_table", (0, 0), -1, r"block_table\[0, 0\] must be a page between 0 and 7, got -1"),
+        ("block_table", (1, 2), 8, r"block_table\[1, 2\] must be a page between 0 and 7, got 8"),
+    ],
+)
+def test_checking_names_the_fault_before_anything_is_written(
+    device, monkeypatch, name, index, value, message
+):
+    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
+    case = Case(device, (20, 31), starts=(0, 3), q_len=2, capacity=48, page_size=16)
+    arguments = case.arguments()
+    arguments[name][index] = value
+    with pytest.raises(ValueError, match=message):
+        ours(**arguments)
+    assert_same_bytes("k_cache", arguments["k_cache"], case.cache("k", case.held))
+
+
+def test_checking_finds_two_appends_to_one_slot(device, monkeypatch):
+    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
+    arguments = Case(device, (20, 20), page_size=16).arguments()
+    arguments["block_table"][1] = arguments["block_table"][0]
+    with pytest.raises(ValueError, match=r"block_table .* sequences 0 and 1 both append to slot 4"):
+        ours(**arguments)
+
+
+def test_checking_accepts_the_last_slot(device, monkeypatch, page_size):
+    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
+    Case(device, (30, 0), q_len=2, capacity=32, page_size=page_size).check()
+
+
+@pytest.mark.parametrize("capacity", [0, 16])
+def test_an_empty_cache_gives_zeros(device, capacity, page_size, int4):
+    results = Case(device, (0, 0), appended=0, capacity=capacity, page_size=page_size, int4=int4).run()
+    assert (results["out"] == 0).all() and (results["lse"] == -math.inf).all()
+
+
+def test_an_empty_batch(device, page_size, int4):
+    results = ours(**Case(device, (), page_size=page_size, int4=int4).arguments())
+    assert results["out"].shape == (0, 1, 4, 64) and results["lse"].shape == (0, 4, 1)
+
+
+def test_appending_without_queries(device, page_size, int4):
+    assert Case(device, q_len=0, appended=3, page_size=page_size, int4=int4).run()["out"].shape[1] == 0
+
+
+def test_appending_no_tokens(device, int4):
+    case = Case(device, appended=0, int4=int4)
+    assert_same(case.run(k_new=case.tokens["k"][:, :0], v_new=case.tokens["v"][:, :0]), case.run())
+
+
+def test_more_sequences_than_a_grid_has_rows(cuda):
+    case = Case(cuda, (2,) * 65_537, capacity=4, heads=(1, 1))
+    last = {name: x[-2:].clone() for name, x in case.arguments().items()}
+    assert_same({name: x[-2:] for name, x in case.run(num_splits=1).items()}, ours(**last, num_splits=1))
+
+
+@pytest.mark.slow
+def test_pages_past_two_billion_elements(cuda):
+    skip_without_gpu_memory(10)
+    case = Case(cuda, page_size=16)
+    arguments, skipped = case.arguments(), 2**31 // (16 * 2 * 64)
+    for name in ("k_cache", "v_cache"):
+        small = arguments[name]
+        arguments[name] = small.new_empty((skipped + len(small), *small.shape[1:]))
+        arguments[name][skipped:] = small
+    arguments["block_table"] += skipped
+    assert_same(ours(**arguments), case.run())
+    assert_same_bytes("v_cache", arguments["v_cache"][skipped:], case.cache("v", case.ends))
