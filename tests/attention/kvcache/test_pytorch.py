@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support.memory import peak_gpu_bytes
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from flash_ext import attn_kvcache
 from tests.integrations.harness import Calls
@@ -42,13 +41,13 @@ def test_opcheck(device, page_size, int4):
         torch.library.opcheck(op, inputs)
 
 
+@pytest.mark.parametrize(("page_size", "int4"), [(None, ""), (16, "kv")], ids=["plain", "paged-int4"])
 def test_one_compiled_graph_serves_every_size(device, page_size, int4):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=counter)
-    for held, q_len in [((150, 0, 37), 5), ((9, 200, 1, 2, 3, 4), 7)]:
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for held, q_len, stance in [((150, 0, 37), 5, "default"), ((9, 200, 1, 2, 3, 4), 7, "fail_on_recompile")]:
         case = Case(device, held, starts=(1,) * len(held), q_len=q_len, page_size=page_size, int4=int4)
-        assert_serves(compiled, case, **every_option(device))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_serves(compiled, case, **every_option(device))
 
 
 @pytest.mark.slow
