@@ -51,7 +51,7 @@ struct BackwardShared {
   typename StreamedV::Storage streamed_v;
   typename HeldQk::Storage held_qk;
   typename HeldV::Storage held_v;
-  std::conditional_t<kSumsDq, QueryGradient<Config>, char> query_gradient;
+  std::conditional_t<kSumsDq, QueryGradient<Config>, char> query_gradients[Config::kTiles.stages];
   std::conditional_t<kHoldsQueries, char, typename StreamedQueries<Config>::TermStorage> streamed_terms;
   bool any_shift;
   const float* first_terms;
@@ -129,6 +129,9 @@ struct BackwardWarp {
 
   FLASH_EXT_DEVICE void run() {
     const auto prepare = [&] {
+      if constexpr (Shared::kSumsDq) {
+        for (auto& query_gradient : shared.query_gradients) query_gradient.queries = 0;
+      }
       shared.any_shift = *args.tensors.any_shift;
       shared.first_terms = args.tensors.terms.at(queries_origin(), query_head(0), 0);
     };
@@ -145,6 +148,7 @@ struct BackwardWarp {
       const Tile tile = steps.tile();
       steps.advance();
       stream.wait_for_first(current, steps.source());
+      if constexpr (Shared::kSumsDq) add_to_dq((stream.stage() + 1) % Config::kTiles.stages);
       if constexpr (Shared::kMakesDqk) {
         step(stream, tile, current.heads_on, steps);
       } else {
@@ -152,6 +156,10 @@ struct BackwardWarp {
       }
     }
     stream.close();
+    if constexpr (Shared::kSumsDq) {
+      __syncthreads();  // Every warp has passed on the last dS.
+      add_to_dq(stream.stage());
+    }
 
     const int split = Shared::kHoldsQueries ? kNoSplit : block.member;
     if constexpr (Shared::kMakesDqk) {
@@ -202,17 +210,19 @@ struct BackwardWarp {
 
     if constexpr (Shared::kSumsDq) {
       if (!visible) rounded_gradient = {};
-      shared.query_gradient.pass_on(rounded_gradient);
-      __syncthreads();  // Every warp has written dS, and is done with dO.
-    } else if constexpr (Shared::kMakesDv) {
+      shared.query_gradients[stream.stage()].pass_on(
+          rounded_gradient, args.tensors.dq_sums.at(queries_origin(), query_head(member), tile.col),
+          block.band.cols - tile.col);
+    }
+    if constexpr (Shared::kMakesDv) {
       stream.wait_for_readers_of_first();
+      stream.replace_first(next.source());
     }
-    if constexpr (Shared::kMakesDv) stream.replace_first(next.source());
     if (visible) accumulate<Config>(qk_gradient, rounded_gradient, streamed_qk, dims.qk);
-    if constexpr (Shared::kSumsDq) {
-      shared.query_gradient.add(shared.held_qk, args.tensors.dq_sums, queries_origin(), query_head(member),
-                                tile.col, block.band.cols);
-    }
+  }
+
+  FLASH_EXT_DEVICE void add_to_dq(int stage) {
+    shared.query_gradients[stage].add(shared.held_qk, static_cast<int>(args.tensors.dq_sums.row_stride));
   }
 
   // dV alone, whose first operand is Q.

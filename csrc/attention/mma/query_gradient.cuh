@@ -1,5 +1,7 @@
 // dQ in a launch that holds keys. It sums over all warps' keys, so they pass their dS^T through shared
 // memory. Each then makes a piece of the step's dQ and adds it to fp32 sums in global memory.
+//
+// That happens a step late, so that the barrier which starts a step serves for dS too.
 #pragma once
 
 #include "attention/mma/products.cuh"
@@ -18,19 +20,23 @@ struct QueryGradient {
   static constexpr int kChannels = Config::kDims.qk / kWarpsAcross;
 
   SharedTile<kKeys, kCols> score_gradient;
+  float* sums;  // of the tile's first query
+  int queries;  // from there to the end of the sequence; 0 before the first step
 
   FLASH_EXT_DEVICE void pass_on(
-      const PackedFragment<Config::kType, Config::kTiles.warp_rows, kCols>& gradient) {
+      const PackedFragment<Config::kType, Config::kTiles.warp_rows, kCols>& gradient, float* tile_sums,
+      int queries_left) {
     score_gradient.write(gradient, WarpRows<Config>::in_block());
+    if (threadIdx.x == 0) sums = tile_sums, queries = queries_left;
+    __syncwarp();
   }
 
-  // After a barrier that follows every warp's `pass_on`.
-  FLASH_EXT_DEVICE void add(const SharedTile<kKeys, Config::kDims.qk>& keys, const HeadTensor<float>& sums,
-                            int origin, int head, int tile_col, int queries) const {
+  // After a barrier that follows every warp's `pass_on`. `width` is that of the sums.
+  FLASH_EXT_DEVICE void add(const SharedTile<kKeys, Config::kDims.qk>& keys, int width) const {
     static_assert(kChannels % 16 == 0 && kSumChannels % kChannels == 0);
     const int warp = uniform(threadIdx.x / 32);
     const int first_query = warp / kWarpsAcross * kQueries, first_channel = warp % kWarpsAcross * kChannels;
-    if (first_channel >= sums.row_stride) return;
+    if (first_query >= queries || first_channel >= width) return;
 
     Fragment<kQueries, kChannels> piece;
     piece.clear();
@@ -51,9 +57,10 @@ struct QueryGradient {
 
 #pragma unroll
     for (int row = 0; row < kQueries; row += 16) {
-      const int query = tile_col + first_query + row;
+      const int query = first_query + row;
       if (query >= queries) break;
-      float* const own = sums.at(origin, head, query) + (first_channel * 16 + threadIdx.x % 32);
+      float* const own = sums + (query * width + first_channel * 16 + threadIdx.x % 32);
+      __builtin_assume(__isGlobal(own));
 #pragma unroll
       for (int i = 0; i < kChannels / 2; ++i) atomicAdd(own + i * 32, piece.blocks[row / 16][i / 4][i % 4]);
     }

@@ -90,7 +90,8 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   if (dims.qk == 96) return roomy ? Tiles{4, 32, 32, 2, 0, 2} : Tiles{4, 16, 64, 2, 2, 2};
   if (dims.qk == 128) return roomy ? Tiles{4, 32, 32, 1, 0, 2} : Tiles{4, 16, 64, 1, 2, 2};
   if (dims.qk == 192) return roomy ? Tiles{4, 16, 64, 1, 1, 2} : Tiles{4, 16, 32, 1, 1, 2};
-  return roomy ? Tiles{8, 16, 32, gradients == Gradients::kQuery ? 2 : 1, 1, 1} : Tiles{4, 16, 32, 1, 0, 2};
+  if (!roomy) return {4, 16, 32, 1, 0, 2};
+  return gradients == Gradients::kQuery ? Tiles{8, 16, 32, 2, 1, 1} : Tiles{8, 16, 32, 1, 0, 1};
 }
 
 }  // namespace flash_ext::attention::mma
