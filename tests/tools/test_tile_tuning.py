@@ -94,7 +94,8 @@ def test_every_launch_has_its_shipped_tiles_once(shipped, family):
     for dims in HEAD_DIMS:
         variants = select(shipped, candidates, family, [dims])
         launches = [variant.launch for variant in variants if variant.shipped]
-        assert launches in (["fwd", "dq", "dkv"], ["fwd", "dq", "dk", "dv"])
+        fused = ["all"] if family != 75 and dims in ("64", "128") else []
+        assert launches in (["fwd", "dq", "dkv", *fused], ["fwd", "dq", "dk", "dv", *fused])
         assert {(each.family, each.dims) for each in variants} == {(family, dims)}
         assert {variant.launch for variant in variants} == set(launches)
         assert len({variant.symbol for variant in variants}) == len(variants)
