@@ -4,7 +4,7 @@
 
 #include <stdexcept>
 
-#include "attention/plan/plan.h"
+#include "attention/plan/decode_plan.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -173,9 +173,55 @@ void bind_planner(py::module_& module) {
              "problem"_a, "device"_a, "kernel"_a);
 }
 
+// (sequence, first key, end key, starts the sequence, later parts) for each segment of one worker.
+auto segments_of(const Problem& problem, const DecodePlan& plan, const std::vector<int>& lengths,
+                 int worker) {
+  if (lengths.size() != static_cast<size_t>(problem.batch))
+    throw std::invalid_argument("give each sequence a length");
+  DecodeParams params{};
+  params.problem = problem;
+  params.window_left = params.window_right = -1;
+  params.lengths = lengths.data();
+  int64_t cost = 0;
+  for (int sequence = 0; sequence < problem.batch; ++sequence) cost += cost_of(params.held_by(sequence).seen);
+  const Splits& splits = plan.splits;
+  Segments segments = splits.per_sequence > 0
+                          ? Segments::of_split(params, splits, worker)
+                          : Segments::of({0, problem.batch}, cost, worker, splits.workers);
+  std::vector<std::tuple<int, int, int, bool, int>> result;
+  for (Segment each; segments.next(params, each);) {
+    result.emplace_back(each.sequence, each.keys.begin, each.keys.end, each.starts_sequence,
+                        each.later_parts);
+  }
+  return result;
+}
+
+void bind_decoding(py::module_& module) {
+  py::class_<DecodePlan>(module, "DecodePlan")
+      .def_property_readonly("tile_rows", [](const DecodePlan& plan) { return plan.tiles.queries; })
+      .def_property_readonly("tile_cols", [](const DecodePlan& plan) { return plan.tiles.keys; })
+      .def_property_readonly("workers", [](const DecodePlan& plan) { return plan.splits.workers; })
+      .def_readonly("ctas", &DecodePlan::ctas)
+      .def_property_readonly("workspace_bytes", [](const DecodePlan& plan) { return plan.workspace.bytes; });
+
+  module.def("suits_decoding", &suits_decoding, "problem"_a, "kernel"_a);
+  module.def("plan_decode", &plan_decode, "problem"_a, "device"_a, "kernel"_a, "all_int4"_a = false,
+             "num_splits"_a = 0);
+  module.def(
+      "segments",
+      [](const Problem& problem, const DecodePlan& plan, const std::vector<int>& lengths) {
+        py::list workers;
+        for (int worker = 0; worker < plan.splits.workers; ++worker)
+          workers.append(segments_of(problem, plan, lengths, worker));
+        return workers;
+      },
+      "problem"_a, "plan"_a, "lengths"_a);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_host, module) {
   bind_model(module);
   bind_planner(module);
+  bind_decoding(module);
 }

@@ -36,7 +36,12 @@ Registration::Registration(const KernelId& kernel, BackwardLauncher launcher) {
   entries<BackwardLauncher>().emplace_back(kernel, launcher);
 }
 
+Registration::Registration(const KernelId& kernel, DecodeLauncher launcher) {
+  entries<DecodeLauncher>().emplace_back(kernel, launcher);
+}
+
 Status find_launcher(const KernelId& kernel, ForwardLauncher& launcher) { return find(kernel, launcher); }
 Status find_launcher(const KernelId& kernel, BackwardLauncher& launcher) { return find(kernel, launcher); }
+Status find_launcher(const KernelId& kernel, DecodeLauncher& launcher) { return find(kernel, launcher); }
 
 }  // namespace flash_ext::attention

@@ -8,10 +8,14 @@
 
 namespace flash_ext::attention {
 
+struct DecodeParams;
+struct DecodePlan;
+
 // Each starts one main kernel, of the problem's tier. run.h has the launches around it.
 using ForwardLauncher = Status (*)(const ForwardParams&, const LaunchPlan&, cudaStream_t);
 using BackwardLauncher = Status (*)(const BackwardParams&, const BackwardLaunchPlan&, const BackwardTensors&,
                                     cudaStream_t);
+using DecodeLauncher = Status (*)(const DecodeParams&, const DecodePlan&, cudaStream_t);
 
 // These call `run` with the value as a compile-time constant.
 template <class Run>
@@ -37,10 +41,12 @@ Status with_gradients(Gradients gradients, Run run) {
 struct Registration {
   Registration(const KernelId& kernel, ForwardLauncher launcher);
   Registration(const KernelId& kernel, BackwardLauncher launcher);
+  Registration(const KernelId& kernel, DecodeLauncher launcher);
 };
 
 // The error for a kernel that was not built gives the command that builds it.
 Status find_launcher(const KernelId& kernel, ForwardLauncher& launcher);
 Status find_launcher(const KernelId& kernel, BackwardLauncher& launcher);
+Status find_launcher(const KernelId& kernel, DecodeLauncher& launcher);
 
 }  // namespace flash_ext::attention

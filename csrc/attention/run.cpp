@@ -1,5 +1,6 @@
 #include "attention/run.h"
 
+#include "attention/passes/cache_passes.h"
 #include "attention/passes/passes.h"
 
 namespace flash_ext::attention {
@@ -43,6 +44,12 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
   if (plan.splits > 1) FLASH_EXT_RETURN_IF_ERROR(sum_partial_gradients(params, plan, stream));
   if (params.dsinks != nullptr) FLASH_EXT_RETURN_IF_ERROR(make_sink_gradient(params, plan, stream));
   return params.dbias.data != nullptr ? make_bias_gradient(params, plan, stream) : Status{};
+}
+
+Status run_decode(const DecodeParams& params, const DecodePlan& plan, DecodeLauncher launch_main,
+                  cudaStream_t stream) {
+  FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan, stream));
+  return plan.merge_teams > 0 ? merge_splits(params, plan, stream) : Status{};
 }
 
 }  // namespace flash_ext::attention

@@ -11,4 +11,7 @@ Status run_forward(const ForwardParams& params, const ForwardPlan& plan, Forward
 Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
                     cudaStream_t stream);
 
+Status run_decode(const DecodeParams& params, const DecodePlan& plan, DecodeLauncher launch_main,
+                  cudaStream_t stream);
+
 }  // namespace flash_ext::attention

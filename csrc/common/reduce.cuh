@@ -27,6 +27,20 @@ struct Max {
   static FLASH_EXT_DEVICE float combine(float a, float b) { return fmaxf(a, b); }
 };
 
+// Over aligned runs of `lanes` lanes, a power of two.
+template <class Op, int kCount>
+FLASH_EXT_DEVICE Floats<kCount> across_lanes(Floats<kCount> values, unsigned lanes) {
+#pragma unroll
+  for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = Op::combine(values[i], __shfl_xor_sync(0xffffffffu, values[i], distance));
+    }
+  }
+  return values;
+}
+
 // Every thread of the block must make every call. Each gets its team's result, combined in a fixed order.
 class TeamReducer {
  public:
@@ -62,19 +76,6 @@ class TeamReducer {
   FLASH_EXT_DEVICE float sum(float value) { return reduce<Sum>(Floats<1>{value})[0]; }
 
  private:
-  template <class Op, int kCount>
-  static FLASH_EXT_DEVICE Floats<kCount> across_lanes(Floats<kCount> values, unsigned lanes) {
-#pragma unroll
-    for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= lanes) break;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        values[i] = Op::combine(values[i], __shfl_xor_sync(0xffffffffu, values[i], distance));
-      }
-    }
-    return values;
-  }
-
   const bool own_barriers_;
   int turn_ = 0;
 };

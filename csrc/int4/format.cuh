@@ -27,6 +27,12 @@ struct GroupCoding {
   float zero_code;      // the code of a value equal to the offset
 };
 
+// Widens {-minimum, maximum}. A NaN or an infinity makes the maximum +inf.
+FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, float low, float high) {
+  const bool finite = low >= -FLT_MAX && high <= FLT_MAX;
+  bounds = {fmaxf(bounds[0], -low), finite ? fmaxf(bounds[1], high) : INFINITY};
+}
+
 // `high` is +inf when the group holds a NaN or an infinity. The scale still has to be rounded to its type.
 FLASH_EXT_DEVICE GroupCoding coding_for(float low, float high, bool symmetric) {
   const float zero_code = symmetric ? kSymmetricZeroCode : 0.0f;
@@ -35,6 +41,17 @@ FLASH_EXT_DEVICE GroupCoding coding_for(float low, float high, bool symmetric) {
   low = __fadd_rn(low, 0.0f), high = __fadd_rn(high, 0.0f);  // -0 becomes 0, whichever came first.
   const float shrink = __fsub_rn(high, low) > FLT_MAX ? 0.5f : 1.0f;
   return {__fdiv_rn(__fsub_rn(high * shrink, low * shrink), kLargestCode * shrink), low, zero_code};
+}
+
+// A NaN gets the bits that PyTorch gives it on a CPU, which the GPU's conversions would not keep.
+FLASH_EXT_DEVICE void store_parameter(void* array, uint32_t group, DType dtype, float value) {
+  if (value == value) {
+    store_element(array, group, dtype, value);
+  } else if (dtype == DType::kFloat32) {
+    static_cast<uint32_t*>(array)[group] = 0x7fc00000u;
+  } else {
+    static_cast<uint16_t*>(array)[group] = dtype == DType::kFloat16 ? 0x7e00 : 0x7fc0;
+  }
 }
 
 // For steps that lie within the codes' range. Any others spoil their own code and the later ones.

@@ -32,26 +32,20 @@ struct Span {
   FLASH_EXT_DEVICE int column(int k) const { return first + k * kVectorSize; }
 };
 
-// Widens {-minimum, maximum}. A NaN or an infinity makes the maximum +inf.
-FLASH_EXT_DEVICE void widen(Floats<2>& bounds, float low, float high) {
-  const bool finite = low >= -FLT_MAX && high <= FLT_MAX;
-  bounds = {fmaxf(bounds[0], -low), finite ? fmaxf(bounds[1], high) : INFINITY};
-}
-
-FLASH_EXT_DEVICE void widen(Floats<2>& bounds, const Row<AnyType>& x, const Span<AnyType>& span) {
+FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<AnyType>& x, const Span<AnyType>& span) {
 #pragma unroll
   for (int k = 0; k < kSpanVectors; ++k) {
     const Vector values = x.unpack(span.raw[k]);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) {
-      if (x.holds(span.column(k), i)) widen(bounds, values[i], values[i]);
+      if (x.holds(span.column(k), i)) widen_bounds(bounds, values[i], values[i]);
     }
   }
 }
 
 // 16-bit values are compared two at a time, or instructions rather than memory would bound the kernel.
 template <class T>
-FLASH_EXT_DEVICE void widen(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
+FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
   if (!x.holds(span.first)) return;
   Pair low = reinterpret_cast<const Pair&>(span.raw[0].words[0]), high = low;
@@ -64,7 +58,7 @@ FLASH_EXT_DEVICE void widen(Floats<2>& bounds, const Row<T>& x, const Span<T>& s
       high = __hmax2_nan(high, reinterpret_cast<const Pair&>(word));
     }
   }
-  widen(bounds, __hmin_nan(low.x, low.y), __hmax_nan(high.x, high.y));
+  widen_bounds(bounds, __hmin_nan(low.x, low.y), __hmax_nan(high.x, high.y));
 }
 
 template <class T>
@@ -94,17 +88,6 @@ FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const Gr
   }
 }
 
-// A NaN gets the bits that PyTorch gives it on a CPU, which the GPU's conversions would not keep.
-FLASH_EXT_DEVICE void store_parameter(void* array, uint32_t group, DType dtype, float value) {
-  if (value == value) {
-    store_element(array, group, dtype, value);
-  } else if (dtype == DType::kFloat32) {
-    static_cast<uint32_t*>(array)[group] = 0x7fc00000u;
-  } else {
-    static_cast<uint16_t*>(array)[group] = dtype == DType::kFloat16 ? 0x7e00 : 0x7fc0;
-  }
-}
-
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ QuantizeParams p) {
   const Int4Rows& result = p.result;
@@ -121,9 +104,9 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ 
   const Span<T> kept(x, begin + threadIdx.x * kSpan);
   const int step = blockDim.x * kSpan;
   Floats<2> bounds = {-INFINITY, -INFINITY};
-  widen(bounds, x, kept);
+  widen_bounds(bounds, x, kept);
 #pragma unroll 1
-  for (int first = kept.first + step; first < end; first += step) widen(bounds, x, Span<T>(x, first));
+  for (int first = kept.first + step; first < end; first += step) widen_bounds(bounds, x, Span<T>(x, first));
   bounds = TeamReducer().reduce<Max>(bounds);
   if (!x.holds(kept.first)) return;
 

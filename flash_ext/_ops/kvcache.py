@@ -1,6 +1,6 @@
 """The KV cache ops: their CPU implementations and fakes. They have no gradient."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +8,6 @@ from torch import Tensor
 from ..reference import kvcache as reference
 from ..reference.kvcache import Options, Stored
 from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
-
-# Whether csrc/ implements the two ops. While it is False, CUDA tensors are refused and their tests skipped.
-HAS_CUDA_KERNELS = False
 
 _append = ops.kvcache_append.default
 _attend = ops.attn_kvcache.default
@@ -29,13 +26,6 @@ def append(k: Stored, v: Stored, k_new: Tensor, v_new: Tensor, options: Options)
 def attend(q: Tensor, k: Stored, v: Stored, options: Options) -> tuple[Tensor, Tensor]:
     """Returns (out, lse) for arguments that have been validated."""
     return _attend(q, *k, *v, *options)
-
-
-def refuse_cuda() -> NoReturn:
-    raise NotImplementedError(
-        "attn_kvcache has no CUDA kernel in this version of flash_ext; it takes CPU tensors only. "
-        "On a GPU, call attn_fwd on the filled part of the cache."
-    )
 
 
 def _parse(inputs: tuple[Any, ...]) -> tuple[Stored, Stored, tuple[Any, ...]]:
@@ -70,9 +60,7 @@ def _register(op: Any, on_cpu: Any, fake: Any) -> None:
     torch.library.register_fake(op, fake)
     # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
     _library.impl(op, torch._disable_dynamo(on_cpu), "CPU")
-    if not HAS_CUDA_KERNELS:
-        _library.impl(op, lambda *_: refuse_cuda(), "CUDA")
-    elif not cuda_library_loaded:
+    if not cuda_library_loaded:
         _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
 
 

@@ -1,16 +1,22 @@
 """How inputs are fitted to what the CUDA kernels take."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._ops.attention import Options
+from ..reference.kvcache import Options as CacheOptions
+from ..reference.kvcache import Stored, value_width
 from .checks import Sizes
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
-# Rows are loaded in pieces of 16 bytes.
-HEAD_DIM_MULTIPLE = 8
+AnyOptions = TypeVar("AnyOptions", Options, CacheOptions)
+
+_PIECE_BYTES = 16  # in which rows are loaded
+HEAD_DIM_MULTIPLE = _PIECE_BYTES // 2
 # Sinks are divided by the scale, and must stay finite.
 _SMALLEST_SCALE = 1e-20
 
@@ -23,22 +29,41 @@ def fit(
     q: Tensor, k: Tensor, v: Tensor, options: Options, size: Sizes
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
     """The same problem with a positive scale, padded head dims and no fp64. Its output is padded as V is."""
-    scale = options.scale
-    if scale < _SMALLEST_SCALE:
-        if scale <= -_SMALLEST_SCALE:
-            q, options = -q, options._replace(scale=-scale)
-        else:
-            q, options = q * scale, options._replace(scale=1.0)
+    q, options = _with_usable_scalars(q, options)
     if options.bias is not None and options.bias.dtype == torch.float64:
         options = options._replace(bias=options.bias.float())
-    if options.sink_logits is not None and options.sink_logits.dtype == torch.float64:
-        options = options._replace(sink_logits=options.sink_logits.float())
     if size.head_dim % HEAD_DIM_MULTIPLE:
         extra = (0, padded(size.head_dim) - size.head_dim)
         q, k = pad(q, extra), pad(k, extra)
     if size.v_dim % HEAD_DIM_MULTIPLE:
         v = pad(v, (0, padded(size.v_dim) - size.v_dim))
     return q, k, v, options
+
+
+def fit_to_cache(
+    q: Tensor, k: Stored, v: Stored, options: CacheOptions
+) -> tuple[Tensor, Stored, Stored, CacheOptions]:
+    """As `fit`, for attention to a cache that has been appended to."""
+    q, options = _with_usable_scalars(q, options)
+    k, v = _padded_cache(k), _padded_cache(v)
+    extra = value_width(k, 0) - q.shape[3]
+    return pad(q, (0, extra)) if extra else q, k, v, options._replace(v_padding=0)
+
+
+def _padded_cache(cache: Stored) -> Stored:
+    extra = -cache.data.shape[3] % (_PIECE_BYTES // cache.data.element_size())
+    return cache._replace(data=pad(cache.data, (0, extra))) if extra else cache
+
+
+def _with_usable_scalars(q: Tensor, options: AnyOptions) -> tuple[Tensor, AnyOptions]:
+    scale = options.scale
+    if scale <= -_SMALLEST_SCALE:
+        q, options = -q, options._replace(scale=-scale)
+    elif scale < _SMALLEST_SCALE:
+        q, options = q * scale, options._replace(scale=1.0)
+    if options.sink_logits is not None and options.sink_logits.dtype == torch.float64:
+        options = options._replace(sink_logits=options.sink_logits.float())
+    return q, options
 
 
 def unpadded(out: Tensor, size: Sizes) -> Tensor:

@@ -41,11 +41,13 @@ class Explanation:
     forward: Launch | None = None
     backward: tuple[Launch, ...] = ()
     backward_workspace_bytes: int = 0
+    decode: Launch | None = None  # takes forward's place in a call without gradients
 
     def __str__(self) -> str:
         if self.kernel is None:
             return f"no kernel: {self.reason}"
         lines = [f"kernel {self.kernel}, {self.tier} tier", f"forward  {self.forward}"]
+        lines += [f"or, without gradients, decode {self.decode}"] if self.decode else []
         lines += [f"backward {launch}" for launch in self.backward]
         return "\n  ".join([*lines, f"backward workspace: {self.backward_workspace_bytes:,} bytes"])
 
@@ -117,12 +119,18 @@ def explain_on(
         )
 
     backward = host.plan_backward(problem, gpu, kernel)
+    decode = None
+    needs_dense = options.mask is not None or options.bias is not None or options.dropout_p > 0
+    if not needs_dense and host.suits_decoding(problem, kernel):
+        plan = host.plan_decode(problem, gpu, kernel)
+        decode = Launch("out", plan.tile_rows, plan.tile_cols, plan.ctas, plan.ctas)
     return Explanation(
         kernel=kernel.name,
         tier="general" if general else "plain",
         forward=_launch("out", host.plan_forward(problem, gpu, kernel).launch),
         backward=tuple(_launch(plan.gradients, plan) for plan in backward.launches),
         backward_workspace_bytes=backward.workspace_bytes,
+        decode=decode,
     )
 
 

@@ -8,7 +8,7 @@ from .._ops import kvcache as ops
 from ..int4 import Int4Tensor
 from ..reference.int4 import CODES_PER_WORD
 from ..reference.kvcache import Options
-from . import checks, kvcache_checks
+from . import checks, cuda_support, kvcache_checks
 from .dense import Window
 from .kvcache_checks import Cache, as_indices
 
@@ -35,8 +35,8 @@ def attn_kvcache(
 ) -> Any:
     """Appends k_new and v_new to the caches in place, then attends to all that each sequence holds.
 
-    For inference only, and in this version for the CPU only. Options mean what they do in attn_fwd, with the
-    last query aligned with each sequence's last token. Slots that no query sees may hold anything.
+    For inference only. Options mean what they do in attn_fwd, with the last query aligned with each
+    sequence's last token. Slots that no query sees may hold anything.
 
     Args:
         q: (batch, Sq, heads, dim).
@@ -49,7 +49,8 @@ def attn_kvcache(
         v_new: likewise, with v_dim last.
         block_table: (batch, columns). Slot s of sequence b lies in page block_table[b, s // page_size].
         cache_starts: (batch,). Earlier slots are left padding, which no query sees.
-        num_splits: the parts into which a kernel divides each sequence's keys. The CPU never divides them.
+        num_splits: the most parts into which a kernel divides a sequence's keys. With a fixed number, a
+            sequence's results do not depend on the rest of the batch.
         layout: "bhsd" exchanges the second and third axes of q, out, the caches and the new tokens.
 
     Returns:
@@ -91,8 +92,6 @@ def attn_kvcache(
         kvcache_checks.no_gradient(name, x)
     kvcache_checks.no_gradient("k_cache", *k)
     kvcache_checks.no_gradient("v_cache", *v)
-    if q.is_cuda and not ops.HAS_CUDA_KERNELS:
-        ops.refuse_cuda()
     if checks.values_are_checked():
         kvcache_checks.index_values(options, size, k_cache)
 
@@ -103,7 +102,11 @@ def attn_kvcache(
     )
     if new is not None:
         ops.append(k, v, *new, options)
-    out, lse = ops.attend(q, k, v, options)
+    if q.is_cuda:
+        out, lse = ops.attend(*cuda_support.fit_to_cache(q, k, v, options))
+        out = cuda_support.unpadded(out, size)
+    else:
+        out, lse = ops.attend(q, k, v, options)
     return (out, lse) if return_lse else out
 
 

@@ -172,7 +172,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """attn_kvcache, which appends k and v in place. In this version it is for the CPU only.
+    """attn_kvcache, which appends k and v in place.
 
     Args:
         rotary_cos, rotary_sin: (positions, rotary_dim / 2). k is rotated to the positions from cache_seqlens

@@ -119,8 +119,8 @@ def with_dropout(written_out, shape):
     return attention
 
 
-def check_options(device, names, shape, seed=0, **flags):
-    """Both passes. `flags` go to the call as they are."""
+def check_options(device, names, shape, seed=0, backward=True, **flags):
+    """`flags` go to the call as they are."""
     rng, is_packed = random.Random(f"{names} {seed}"), "packed" in names
     torch.manual_seed(rng.getrandbits(32))
     sizes = {"lengths": shape.lengths, "heads": shape.heads, "dims": shape.dims}
@@ -129,4 +129,4 @@ def check_options(device, names, shape, seed=0, **flags):
     options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in drawn.items()}
     written_out = with_dropout(formula.packed_attention if is_packed else formula.attention, shape)
     function = functools.partial(packed if is_packed else ours, **flags)
-    check(q, k, v, True, through_lse=True, function=function, written_out=written_out, **options)
+    check(q, k, v, backward, through_lse=True, function=function, written_out=written_out, **options)

@@ -10,8 +10,11 @@ BANNER = "// Generated from tools/build/table.py by `python -m tools.build.gener
 
 def instance_text(instance: Instance) -> str:
     directory, direction = instance.family.directory, PASSES[instance.pass_name]
+    variants = instance.family.variants
+    if direction == "decode":  # One kernel serves every family.
+        directory, variants = "mma", variants or (instance.family.arch,)
     arguments = f"DType::{DTYPES[instance.dtype]}, {instance.head_dims.qk}, {instance.head_dims.v}"
-    named = {f"kSm{each}": f"Family::kSm{each}, {arguments}" for each in instance.family.variants}
+    named = {f"kSm{each}": f"Family::kSm{each}, {arguments}" for each in variants}
     registrations = "".join(
         f"static const Registration {name} = {directory}::register_{direction}<{text}>();\n"
         for name, text in (named or {"kInstance": arguments}).items()

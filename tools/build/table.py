@@ -37,7 +37,7 @@ HEAD_DIMS = (
     HeadDims(256, 256),
 )
 DTYPES = {"fp16": "kFloat16", "bf16": "kBFloat16"}
-PASSES = {"fwd": "forward", "bwd": "backward"}
+PASSES = {"fwd": "forward", "bwd": "backward", "dec": "decode"}
 FAMILIES = (
     Family(
         arch=75,

@@ -108,6 +108,10 @@ struct Ops {
   static std::tuple<Tensor, Tensor> infer(const Tensor& q, const Tensor& k, const Tensor& v,
                                           Packed... offsets, OPTION_PARAMETERS) {
     AttentionCall call(q, k, v, {&offsets...}, OPTIONS);
+    if (!mask && !bias && dropout_p == 0 && suits_decoding(call.params.problem, call.kernel)) {
+      const Pages one_each{nullptr, 1, call.params.problem.batch, Divisor(call.params.problem.seqlen_k())};
+      return call.decode({{}, window_left, window_right, one_each}, q.scalar_type(), 0);
+    }
     ForwardResults results = forward(call, q.scalar_type(), false, false);
     return {std::move(results.out), std::move(results.lse)};
   }

@@ -4,6 +4,8 @@
 
 #include <cfloat>
 
+#include "attention/run.h"
+
 namespace flash_ext::bindings {
 
 using namespace attention;
@@ -18,53 +20,66 @@ bool is_aligned(const Tensor& tensor, int bytes) {
   return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % bytes == 0;
 }
 
+KeySizes sizes_of(const Tensor& k, const Tensor& v, bool heads_first) {
+  require(k.dim() == 4 && v.dim() == 4, "k and v must be 4-D");
+  return {k.size(heads_first ? 1 : 2), k.size(heads_first ? 2 : 1), v.size(3)};
+}
+
 }  // namespace
 
-AttentionCall::AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, Offsets offsets,
-                             const AttentionOptions& options)
+void require_attention_tensor(const Tensor& tensor, int gpu, ScalarType type, Sizes shape) {
+  require(tensor.is_cuda() && tensor.get_device_index() == gpu,
+          "the tensors of an attention call must be on one GPU");
+  require(tensor.scalar_type() == type, "the dtypes of an attention call do not agree");
+  require(tensor.sizes().equals(shape), "the shapes of an attention call do not agree");
+}
+
+AttentionCall::AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, const AttentionOptions& options)
     : device(q),
       gpu_(q.get_device_index()),
       head_dim_(options.heads_first ? 1 : 2),
       row_dim_(options.heads_first ? 2 : 1) {
-  read_sizes(q, k, v, options);
+  read_sizes(q, keys, options);
   if (offsets.of_queries != nullptr) read_offsets(offsets, options);
   throw_if_error(choose_kernel(params.problem, device.info(), kernel));
   if (has_no_queries()) return;
 
   params.q = rows_of(q);
-  // Without keys nothing is read, but TMA wants an address all the same.
-  params.k = params.problem.seqlen_k() > 0 ? rows_of(k) : params.q;
-  params.v = params.problem.seqlen_k() > 0 ? rows_of(v) : params.q;
   read_options(options);
   if (params.problem.seqlen_k() > 0) read_score_options(options);
   params.set_scale(options.scale, params.problem.tier == Tier::kGeneral ? options.softcap : 0);
   require(params.gradient_scale > 0 && params.scale.natural > 0, "the attention ops take a positive scale");
 }
 
-void AttentionCall::read_sizes(const Tensor& q, const Tensor& k, const Tensor& v,
-                               const AttentionOptions& options) {
-  require(q.dim() == 4 && k.dim() == 4 && v.dim() == 4, "q, k and v must be 4-D");
-  const auto size = [](const Tensor& tensor, int dim) {
-    const int64_t value = tensor.size(dim);
-    require(value <= kMaxLength, "attention takes sizes up to 2^30");
-    return static_cast<int>(value);
-  };
-  const Problem& problem = params.problem = {
-      dtype_of(q),
-      size(q, 0),
-      size(q, head_dim_),
-      size(k, head_dim_),
-      {size(q, 3), size(v, 3)},
-      Band::of_window(size(q, row_dim_), size(k, row_dim_), options.window_left, options.window_right)};
+AttentionCall::AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, Offsets offsets,
+                             const AttentionOptions& options)
+    : AttentionCall(q, sizes_of(k, v, options.heads_first), offsets, options) {
+  const Problem& problem = params.problem;
   require_tensor(k, q.scalar_type(), shape(problem.heads_kv, problem.seqlen_k(), problem.dims.qk));
   require_tensor(v, q.scalar_type(), shape(problem.heads_kv, problem.seqlen_k(), problem.dims.v));
+  const double blocks =
+      1.0 * problem.batch * problem.heads_q * ceil_div(max_of(problem.seqlen_q(), problem.seqlen_k()), 64);
+  require(blocks < kMaxLength, "batch * heads * ceil(seq / 64) must be below 2^30");
+  if (has_no_queries()) return;
+
+  // Without keys nothing is read, but TMA wants an address all the same.
+  params.k = problem.seqlen_k() > 0 ? rows_of(k) : params.q;
+  params.v = problem.seqlen_k() > 0 ? rows_of(v) : params.q;
+}
+
+void AttentionCall::read_sizes(const Tensor& q, KeySizes keys, const AttentionOptions& options) {
+  require(q.dim() == 4, "q must be 4-D");
+  const Problem& problem = params.problem = {dtype_of(q),
+                                             as_size(q.size(0)),
+                                             as_size(q.size(head_dim_)),
+                                             as_size(keys.heads),
+                                             {as_size(q.size(3)), as_size(keys.value_width)},
+                                             Band::of_window(as_size(q.size(row_dim_)), as_size(keys.length),
+                                                             options.window_left, options.window_right)};
   require(problem.heads_q == 0 || (problem.heads_kv > 0 && problem.heads_q % problem.heads_kv == 0),
           "q's heads must be a multiple of k's");
   require(problem.dims.qk > 0 && problem.dims.v > 0 && problem.dims.qk % 8 == 0 && problem.dims.v % 8 == 0,
           "the attention ops take head dims that are multiples of 8");
-  const double blocks =
-      1.0 * problem.batch * problem.heads_q * ceil_div(max_of(problem.seqlen_q(), problem.seqlen_k()), 64);
-  require(blocks < kMaxLength, "batch * heads * ceil(seq / 64) must be below 2^30");
 }
 
 void AttentionCall::read_offsets(Offsets offsets, const AttentionOptions& options) {
@@ -156,26 +171,20 @@ std::array<int64_t, 3> AttentionCall::lse_shape() const {
   return {params.problem.batch, params.problem.heads_q, params.problem.seqlen_q()};
 }
 
-void AttentionCall::require_tensor(const Tensor& tensor, ScalarType type, Sizes shape) const {
-  require(tensor.is_cuda() && tensor.get_device_index() == gpu_,
-          "the tensors of an attention call must be on one GPU");
-  require(tensor.scalar_type() == type, "the dtypes of an attention call do not agree");
-  require(tensor.sizes().equals(shape), "the shapes of an attention call do not agree");
-}
-
 const Tensor& AttentionCall::keep_copy(const Tensor& tensor) {
   Tensor& copy = kept_.emplace_back(device.empty(tensor.sizes(), tensor.scalar_type()));
   torch::stable::copy_(copy, tensor);
   return copy;
 }
 
-HalfTensor AttentionCall::rows_of(const Tensor& tensor) {
+HalfTensor AttentionCall::rows_of(const Tensor& tensor, int alignment) {
   const Sizes sizes = tensor.sizes(), strides = tensor.strides();
+  const auto halves = static_cast<int64_t>(tensor.element_size() / 2);
   // torch leaves the stride of a dimension of size 1 arbitrary, and TMA checks it all the same.
-  const auto stride = [&](int dim) { return sizes[dim] > 1 ? strides[dim] : sizes[3]; };
-  const bool usable =
-      strides[3] == 1 && is_aligned(tensor, 16) && (stride(0) | stride(1) | stride(2)) % 8 == 0;
-  if (!usable && tensor.numel() > 0) return rows_of(keep_copy(tensor));
+  const auto stride = [&](int dim) { return (sizes[dim] > 1 ? strides[dim] : sizes[3]) * halves; };
+  const bool usable = (strides[3] == 1 || sizes[3] == 1) && is_aligned(tensor, alignment) &&
+                      (stride(0) | stride(1) | stride(2)) % (alignment / 2) == 0;
+  if (!usable && tensor.numel() > 0) return rows_of(keep_copy(tensor), alignment);
   return {static_cast<uint16_t*>(tensor.data_ptr()), stride(params.problem.packed ? row_dim_ : 0),
           stride(head_dim_), stride(row_dim_)};
 }
@@ -202,6 +211,26 @@ ScoreTensor AttentionCall::entries_of(const Tensor& tensor) const {
 char* AttentionCall::allocate(const Workspace& workspace) {
   if (workspace.bytes == 0) return nullptr;
   return static_cast<char*>(kept_.emplace_back(device.empty({workspace.bytes}, ScalarType::Byte)).data_ptr());
+}
+
+std::tuple<Tensor, Tensor> AttentionCall::decode(DecodeParams cache, ScalarType type, int num_splits) {
+  DecodeLauncher launcher = nullptr;
+  throw_if_error(find_launcher(kernel, launcher));
+  const Tensor out = device.empty(out_shape(), type), lse = device.empty(lse_shape(), ScalarType::Float);
+  if (has_no_queries()) return {out, lse};
+
+  const Problem& problem = params.problem;
+  require(1.0 * problem.batch * problem.heads_q * problem.seqlen_q() *
+                  clamped(num_splits, 1, DecodePlan::kMostSplits) <
+              kMaxLength,
+          "batch * heads * queries * num_splits must be below 2^30");
+  const bool all_int4 = cache.k_coding.exists() && cache.v_coding.exists();
+  const DecodePlan plan = plan_decode(problem, device.info(), kernel, all_int4, num_splits);
+  static_cast<ForwardParams&>(cache) = {params, static_cast<float*>(lse.data_ptr())};
+  cache.out = rows_of(out);
+  cache.workspace = allocate(plan.workspace);
+  throw_if_error(run_decode(cache, plan, launcher, device.stream()));
+  return {out, lse};
 }
 
 }  // namespace flash_ext::bindings

@@ -3,9 +3,10 @@
 #pragma once
 
 #include <array>
+#include <tuple>
 #include <vector>
 
-#include "attention/plan/plan.h"
+#include "attention/plan/decode_plan.h"
 #include "bindings/cuda/torch_support.h"
 
 namespace flash_ext::bindings {
@@ -25,10 +26,23 @@ struct Offsets {
   const Tensor* of_keys = nullptr;
 };
 
+void require_attention_tensor(const Tensor& tensor, int gpu, ScalarType type, Sizes shape);
+
+inline int as_size(int64_t value) {
+  require(value >= 0 && value <= attention::kMaxLength, "attention takes sizes up to 2^30");
+  return static_cast<int>(value);
+}
+
+struct KeySizes {
+  int64_t heads, length, value_width;
+};
+
 class AttentionCall {
  public:
   AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, Offsets offsets,
                 const AttentionOptions& options);
+  // Leaves the keys and values to the caller.
+  AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, const AttentionOptions& options);
 
   const DeviceScope device;
   attention::Params params{};  // but for the results and the workspace
@@ -38,17 +52,22 @@ class AttentionCall {
   std::array<int64_t, 4> out_shape() const;
   std::array<int64_t, 3> lse_shape() const;
 
-  void require_tensor(const Tensor& tensor, ScalarType type, Sizes shape) const;
+  void require_tensor(const Tensor& tensor, ScalarType type, Sizes shape) const {
+    require_attention_tensor(tensor, gpu_, type, shape);
+  }
 
   // These two copy a tensor that the kernels cannot read as it is. The copy lives as long as the call.
-  attention::HalfTensor rows_of(const Tensor& tensor);
+  attention::HalfTensor rows_of(const Tensor& tensor, int alignment = 16);
   void* dense_data_of(const Tensor& tensor);
 
   attention::ScoreTensor entries_of(const Tensor& tensor) const;
   char* allocate(const attention::Workspace& workspace);
 
+  // Runs the decoding kernel on this call's problem, and returns (out, lse). `cache` has the rest.
+  std::tuple<Tensor, Tensor> decode(attention::DecodeParams cache, ScalarType type, int num_splits);
+
  private:
-  void read_sizes(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options);
+  void read_sizes(const Tensor& q, KeySizes keys, const AttentionOptions& options);
   void read_offsets(Offsets offsets, const AttentionOptions& options);
   void read_options(const AttentionOptions& options);
   void read_score_options(const AttentionOptions& options);

@@ -2,12 +2,9 @@
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 from flash_ext import attn_kvcache, empty_int4, quantize_int4
-from flash_ext._ops.kvcache import HAS_CUDA_KERNELS
-from flash_ext.flash_attn import flash_attn_with_kvcache
 
 from ..harness import assert_same
 from ..test_errors import Zeros
@@ -122,16 +119,3 @@ def test_forward_mode_is_refused():
     arguments = make_arguments("cpu")
     with forward_ad.dual_level(), pytest.raises(ValueError, match="q needs a gradient"):
         attn_kvcache(**arguments | {"q": forward_ad.make_dual(arguments["q"], arguments["q"].clone())})
-
-
-@pytest.mark.skipif(HAS_CUDA_KERNELS, reason="there is a CUDA kernel")
-def test_a_gpu_is_refused(int4):
-    with FakeTensorMode():
-        arguments = make_arguments("cuda")
-        if int4:
-            arguments["k_cache"] = empty_int4((2, 7, 2, 16), dtype=torch.bfloat16, device="cuda")
-        with pytest.raises(NotImplementedError, match="attn_kvcache has no CUDA kernel in this version"):
-            attn_kvcache(**arguments)
-        *positional, lengths, k, v = arguments.values()
-        with pytest.raises(NotImplementedError, match="no CUDA kernel in this version"):
-            flash_attn_with_kvcache(*positional, k, v, cache_seqlens=lengths)

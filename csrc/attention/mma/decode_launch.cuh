@@ -1,0 +1,55 @@
+// The host side of the decoding kernel.
+#pragma once
+
+#include "attention/mma/decode.cuh"
+#include "attention/registry.h"
+
+namespace flash_ext::attention::mma {
+
+template <Family kKernelFamily, DType kElementType, int kQkWidth, int kVWidth, bool kKeysAreInt4,
+          bool kValuesAreInt4, int kQueries>
+struct DecodeConfig {
+  using Arch = ArchOf<kKernelFamily>;
+  static constexpr Family kFamily = kKernelFamily;
+  static constexpr DType kType = kElementType;
+  static constexpr HeadDims kDims{kQkWidth, kVWidth};
+  static constexpr bool kInt4Keys = kKeysAreInt4, kInt4Values = kValuesAreInt4;
+  static constexpr DecodeTiles kTiles = decode_tiles(kFamily, kDims, kInt4Keys&& kInt4Values, kQueries > 8);
+};
+
+template <class Config>
+Status launch_decoding(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream) {
+  constexpr int kSharedBytes = sizeof(DecodeShared<Config>);
+  static_assert(kSharedBytes * Config::kTiles.ctas_per_sm <= shared_memory_limit(Config::kFamily));
+  const LaunchShape shape{dim3(plan.ctas), DecodeTiles::kThreads, kSharedBytes};
+  return launch<decode_kernel<Config>>(shape, stream, params, plan.splits_in(params.workspace));
+}
+
+template <class Run>
+Status with_flag(bool flag, Run run) {
+  return flag ? run(std::true_type{}) : run(std::false_type{});
+}
+
+template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
+Status launch_decode(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream) {
+  return with_flag(params.k_coding.exists(), [&](auto int4_keys) {
+    return with_flag(params.v_coding.exists(), [&](auto int4_values) {
+      return with_flag(plan.tiles.queries > 8, [&](auto many_rows) {
+        constexpr int kQueries =
+            decode_tiles(kFamily, {kQkWidth, kVWidth}, false, decltype(many_rows)::value).queries;
+        using Config = DecodeConfig<kFamily, kType, kQkWidth, kVWidth, decltype(int4_keys)::value,
+                                    decltype(int4_values)::value, kQueries>;
+        return launch_decoding<Config>(params, plan, stream);
+      });
+    });
+  });
+}
+
+// sm_80 shares the kernels of sm_86.
+template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
+Registration register_decode() {
+  constexpr Family kOwner = kFamily == Family::kSm80 ? Family::kSm86 : kFamily;
+  return {{kFamily, kType, {kQkWidth, kVWidth}}, &launch_decode<kOwner, kType, kQkWidth, kVWidth>};
+}
+
+}  // namespace flash_ext::attention::mma

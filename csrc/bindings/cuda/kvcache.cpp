@@ -1,0 +1,177 @@
+// The KV cache ops on CUDA.
+#include "attention/passes/cache_passes.h"
+#include "bindings/cuda/attention_call.h"
+
+namespace flash_ext::bindings {
+namespace {
+
+using namespace attention;
+
+constexpr int kCodesPerWord = 8;
+
+// The keys or the values of a cache.
+struct Stored {
+  const Tensor& data;
+  const OptionalTensor &scale, &offset;
+  int64_t group_size;
+
+  bool is_int4() const { return scale.has_value(); }
+
+  int group_shift() const {
+    require(group_size == 0 || group_size == 32 || group_size == 64 || group_size == 128,
+            "a group size must be 0, 32, 64 or 128");
+    return group_size == 0 ? kWholeHeadShift : __builtin_ctzll(group_size);
+  }
+};
+
+// The sizes that all tensors of a cache share, and its indices.
+class CacheLayout {
+ public:
+  // `tokens` is q or k_new.
+  CacheLayout(const Tensor& tokens, const Tensor& k_cache, const OptionalTensor& table, bool heads_first)
+      : gpu_(tokens.get_device_index()),
+        type_(tokens.scalar_type()),
+        head_dim_(heads_first ? 1 : 2),
+        row_dim_(heads_first ? 2 : 1) {
+    require(tokens.dim() == 4 && k_cache.dim() == 4 && (!table || table->dim() == 2),
+            "tokens and caches must be 4-D, and block_table 2-D");
+    require(size_of(dtype_of(tokens)) == 2, "on CUDA, attn_kvcache takes fp16 or bf16");
+    batch = as_size(tokens.size(0));
+    heads = as_size(k_cache.size(head_dim_));
+    page_size_ = as_size(k_cache.size(row_dim_));
+    pages = {nullptr, table ? as_size(table->size(1)) : 1, as_size(k_cache.size(0)),
+             Divisor(max_of(page_size_, 1))};
+    require(table ? pages.count > 0 : pages.count == batch,
+            "a cache needs pages, or an entry for each sequence");
+    if (table) pages.table = indices(*table, {batch, pages.columns});
+    capacity = as_size(int64_t{pages.columns} * page_size_);
+  }
+
+  int batch, heads, capacity;
+  Pages pages;
+
+  const int* indices(const Tensor& tensor, Sizes shape) const {
+    require_tensor(tensor, ScalarType::Int, shape);
+    require(tensor.is_contiguous(), "the indices of a cache must be contiguous");
+    return static_cast<const int*>(tensor.data_ptr());
+  }
+
+  void require_cache(const Stored& stored, int width) const {
+    const auto shape = [&](int last) { return shape_of(pages.count, page_size_, last); };
+    require(width > 0 && width <= 1 << kWholeHeadShift, "a head dim must be 1 to 256");
+    require(stored.is_int4() == stored.offset.has_value(), "an INT4 cache has both a scale and an offset");
+    if (!stored.is_int4()) return require_tensor(stored.data, type_, shape(width));
+    require_tensor(stored.data, ScalarType::Int, shape(ceil_div(width, kCodesPerWord)));
+    require_tensor(*stored.scale, type_, shape(ceil_div(width, 1 << stored.group_shift())));
+    require_tensor(*stored.offset, type_, stored.scale->sizes());
+  }
+
+  int tokens_in(const Tensor& tokens) const { return as_size(tokens.size(row_dim_)); }
+
+  Appended appended(const Tensor& tokens, int count, const Stored& stored) const {
+    Appended result{};
+    result.width = as_size(tokens.size(-1));
+    require_tensor(tokens, type_, shape_of(batch, count, result.width));
+    require_cache(stored, result.width);
+    result.tokens = strided<uint16_t>(tokens);
+    if (stored.is_int4()) {
+      result.words = strided<uint32_t>(stored.data);
+      result.scale = strided<uint16_t>(*stored.scale);
+      result.offset = strided<uint16_t>(*stored.offset);
+      result.group_shift = stored.group_shift();
+    } else {
+      result.rows = strided<uint16_t>(stored.data);
+    }
+    return result;
+  }
+
+ private:
+  void require_tensor(const Tensor& tensor, ScalarType type, Sizes shape) const {
+    require_attention_tensor(tensor, gpu_, type, shape);
+  }
+
+  std::array<int64_t, 4> shape_of(int first, int rows, int width) const {
+    std::array<int64_t, 4> sizes{first, 0, 0, width};
+    sizes[head_dim_] = heads;
+    sizes[row_dim_] = rows;
+    return sizes;
+  }
+
+  template <class Element>
+  StridedTensor<Element> strided(const Tensor& tensor) const {
+    const Sizes strides = tensor.strides();
+    return {{static_cast<Element*>(tensor.data_ptr()), strides[0], strides[head_dim_], strides[row_dim_]},
+            strides[3]};
+  }
+
+  int gpu_;
+  ScalarType type_;
+  int head_dim_, row_dim_, page_size_;
+};
+
+void append(const Tensor& k_cache, const OptionalTensor& k_scale, const OptionalTensor& k_offset,
+            const Tensor& v_cache, const OptionalTensor& v_scale, const OptionalTensor& v_offset,
+            const Tensor& k_new, const Tensor& v_new, const Tensor& cache_seqlens,
+            const OptionalTensor& block_table, int64_t k_group_size, int64_t v_group_size, bool heads_first) {
+  const CacheLayout cache(k_new, k_cache, block_table, heads_first);
+  const int tokens = cache.tokens_in(k_new);
+  const AppendParams params{dtype_of(k_new),
+                            cache.batch,
+                            tokens,
+                            cache.heads,
+                            cache.capacity,
+                            cache.indices(cache_seqlens, {cache.batch}),
+                            cache.pages,
+                            {cache.appended(k_new, tokens, {k_cache, k_scale, k_offset, k_group_size}),
+                             cache.appended(v_new, tokens, {v_cache, v_scale, v_offset, v_group_size})}};
+  const double rows = 1.0 * cache.batch * tokens * cache.heads;
+  require(rows < kMaxLength, "batch * new tokens * heads must be below 2^30");
+  if (rows > 0) throw_if_error(append_to_cache(params, DeviceScope(k_new).stream()));
+}
+
+std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const OptionalTensor& k_scale,
+                                  const OptionalTensor& k_offset, const Tensor& v_cache,
+                                  const OptionalTensor& v_scale, const OptionalTensor& v_offset,
+                                  const Tensor& cache_seqlens, const OptionalTensor& block_table,
+                                  const OptionalTensor& cache_starts, const OptionalTensor& alibi_slopes,
+                                  const OptionalTensor& sink_logits, int64_t appended, int64_t k_group_size,
+                                  int64_t v_group_size, int64_t v_padding, double scale, int64_t window_left,
+                                  int64_t window_right, double softcap, int64_t num_splits,
+                                  bool heads_first) {
+  const CacheLayout cache(q, k_cache, block_table, heads_first);
+  const Stored k{k_cache, k_scale, k_offset, k_group_size}, v{v_cache, v_scale, v_offset, v_group_size};
+  const int64_t value_width = v.is_int4() ? v_cache.size(-1) * kCodesPerWord - v_padding : v_cache.size(-1);
+  const OptionalTensor none;
+  AttentionCall call(q, {cache.heads, cache.capacity, value_width}, {},
+                     {none, none, none, alibi_slopes, sink_logits, none, scale, window_left, window_right,
+                      softcap, 0, heads_first});
+
+  const auto read = [&](const Stored& stored, int width, HalfTensor& rows) {
+    cache.require_cache(stored, width);
+    require(!stored.is_int4() || width % kSmallestGroup == 0,
+            "the op takes INT4 head dims that are multiples of 32");
+    rows = call.rows_of(stored.data);
+    if (!stored.is_int4()) return Coding{};
+    return Coding{call.rows_of(*stored.scale, 2), call.rows_of(*stored.offset, 2), stored.group_shift()};
+  };
+  const HeadDims dims = call.params.problem.dims;
+  return call.decode({{},
+                      window_left,
+                      window_right,
+                      cache.pages,
+                      cache.indices(cache_seqlens, {cache.batch}),
+                      cache_starts ? cache.indices(*cache_starts, {cache.batch}) : nullptr,
+                      as_size(appended),
+                      read(k, dims.qk, call.params.k),
+                      read(v, dims.v, call.params.v)},
+                     q.scalar_type(), as_size(num_splits));
+}
+
+}  // namespace
+
+FLASH_EXT_CUDA_OPS(m) {
+  m.impl("kvcache_append", TORCH_BOX(&append));
+  m.impl("attn_kvcache", TORCH_BOX(&attend));
+}
+
+}  // namespace flash_ext::bindings

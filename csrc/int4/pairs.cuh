@@ -1,0 +1,33 @@
+// Affine codes to 16-bit values, two at a time, for tensor cores. Each value is rounded once.
+#pragma once
+
+#include "int4/format.cuh"
+
+namespace flash_ext {
+
+// Each holds two 16-bit numbers.
+struct PairCoding {
+  uint32_t scale, offset;
+};
+
+// From the lowest code of each half of `word`.
+template <DType kType>
+FLASH_EXT_DEVICE uint32_t decode_pair(uint32_t word, PairCoding coding) {
+  using Pair = std::conditional_t<kType == DType::kFloat16, __half2, __nv_bfloat162>;
+  const auto as_pair = [](const uint32_t& bits) { return reinterpret_cast<const Pair&>(bits); };
+  // The numbers whose last bit is worth 1: 1024 and 128.
+  const uint32_t base = kType == DType::kFloat16 ? 0x64006400u : 0x43004300u;
+  uint32_t raised;  // (word & mask) | base, which the compiler would make two instructions
+  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(raised) : "r"(word), "r"(base));
+  const Pair values =
+      __hfma2(__hsub2(as_pair(raised), as_pair(base)), as_pair(coding.scale), as_pair(coding.offset));
+  return reinterpret_cast<const uint32_t&>(values);
+}
+
+// A scale that was rounded up can carry the largest code past the type's range. The one below it cannot.
+template <DType kType>
+FLASH_EXT_DEVICE uint16_t saturating_scale(uint16_t scale, uint16_t offset) {
+  return scale - (fmaf(kLargestCode, widen(scale, kType), widen(offset, kType)) > largest_finite(kType));
+}
+
+}  // namespace flash_ext
