@@ -48,8 +48,9 @@ def prepare(contenders: Contenders) -> tuple[dict[str, Step], dict[str, Result]]
 
 def time_in_turns(steps: dict[str, Step], results: dict[str, Result], rounds: int, on_cuda: bool) -> None:
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(1 + rounds):
+    for _ in range(rounds):
         for name, step in steps.items():
+            step()  # Under a power limit, a step inherits its clocks from whatever ran before it.
             if on_cuda:
                 torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
@@ -61,7 +62,7 @@ def time_in_turns(steps: dict[str, Step], results: dict[str, Result], rounds: in
             if on_cuda:
                 results[name].peak_gigabytes = torch.cuda.max_memory_allocated() / 1e9
     for name, seconds in samples.items():
-        results[name].milliseconds = 1e3 * statistics.median(seconds[1:])  # Round 0 warms up.
+        results[name].milliseconds = 1e3 * statistics.median(seconds)
 
 
 def slowest_kernels(step: Step, on_cuda: bool, count: int = 16) -> list[list[str]]:
