@@ -52,6 +52,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def is_plain_linear(module: Any) -> bool:
+    """Whether calling it does nothing but F.linear."""
+    return type(module) is nn.Linear and not has_hooks(module) and "forward" not in vars(module)
+
+
 def _slot(module: nn.Module) -> str:
     """accelerate's hook moves the weights, and then calls _old_forward."""
     return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"

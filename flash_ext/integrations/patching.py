@@ -21,7 +21,7 @@ def patch(
         attention: switch to our attention backend.
         norms: replace RMSNorms, and LTX-Video's modulation.
         rope: replace the rotary embedding in attention layers.
-        mlp: fuse the activation and the product of gated MLPs.
+        mlp: fuse the activation and the product of gated MLPs, and GELU into diffusers' projections.
 
     Returns:
         A report of what was replaced, and what was left and why. Its `undo()` restores the model.
@@ -29,7 +29,8 @@ def patch(
     for name, value in (("attention", attention), ("norms", norms), ("rope", rope), ("mlp", mlp)):
         check_flag(name, value)
     root = _as_module(model)
-    from .layers import gated_mlp, modulation, rms_norm, rotary  # They import Dynamo, which is slow to load.
+    # They import Dynamo, which is slow to load.
+    from .layers import gated_mlp, gelu_projection, modulation, rms_norm, rotary, rotary_tables
 
     report = PatchReport([], [], [])
     try:
@@ -44,8 +45,10 @@ def patch(
             from .diffusers.switching import switch_rope
 
             switch_rope(root, report)
+            _replace_layers(root, "rope", rotary_tables, report)
         if mlp:
             _replace_layers(root, "mlp", gated_mlp, report)
+            _replace_layers(root, "mlp", gelu_projection, report)
     except BaseException:
         report.undo()
         raise

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 
 import flash_ext
+from flash_ext.integrations.layers import gelu_projection
 
 from .diffusers_models import ALL, TRANSFORMERS, build, diffusers, ltx_pipeline, run
 from .harness import assert_close, assert_matches, place, watch, widened
@@ -133,6 +135,78 @@ def test_ltx_under_autocast(device):
         actual, yardstick = run("ltx", model), run("ltx", stock)
     assert actual.dtype == yardstick.dtype and ops(calls) == OPS["ltx"]
     assert_close("output", actual, run("ltx", stock), yardstick)
+
+
+@pytest.mark.parametrize(
+    ("changes", "shared"),
+    [
+        ({}, True),
+        ({"rope_interpolation_scale": (0.3, 32, 32)}, True),
+        ({"rope_interpolation_scale": (torch.tensor([0.3, 0.6]).view(2, 1, 1, 1, 1), 32, 32)}, False),
+        ({"video_coords": torch.arange(2.0 * 3 * 24).view(2, 3, 24)}, False),
+    ],
+)
+def test_ltx_shares_its_tables_unless_samples_may_differ(changes, shared):
+    model, stock = build("ltx"), build("ltx")
+    flash_ext.patch(model)
+    with mock.patch("flash_ext.integrations.diffusers.rotary.rope", wraps=flash_ext.rope) as rope:
+        torch.testing.assert_close(run("ltx", model, **changes), run("ltx", stock, **changes))
+    assert rope.call_args.args[1].shape[0] == (1 if shared else 2)
+
+
+def test_tables_that_depend_on_the_sample_are_left():
+    class ScaledRotary(type(build("ltx").rope)):
+        def forward(
+            self, hidden_states, num_frames, height, width, rope_interpolation_scale=None, video_coords=None
+        ):
+            tables = super().forward(hidden_states, num_frames, height, width)
+            return tuple(table * hidden_states[..., :1] for table in tables)
+
+    model = build("ltx")
+    model.rope = ScaledRotary(32)
+    assert "ScaledRotary: its tables are not the same" in str(flash_ext.patch(model))
+
+
+@pytest.fixture
+def gelu(device, monkeypatch):
+    """A patched layer and its input. Any device fuses here, and the CPU's other GELU is within 5e-4."""
+    monkeypatch.setattr(gelu_projection, "_fusing_pays", lambda device: True)
+    layer = diffusers.models.activations.GELU(32, 64, "tanh").to(device, torch.float16)
+    assert flash_ext.patch(layer).replaced
+    return layer, torch.randn(5, 3, 32, device=device, dtype=torch.float16).transpose(0, 1)
+
+
+def fuses(layer, x):
+    with mock.patch("torch._addmm_activation", wraps=torch._addmm_activation) as fused:
+        out = layer(x)
+    torch.testing.assert_close(out, type(layer).forward(layer, x), rtol=2e-3, atol=1e-3)
+    return fused.called
+
+
+@torch.no_grad()
+def test_gelu_moves_into_the_matrix_product(gelu):
+    layer, x = gelu
+    assert fuses(layer, x) and fuses(layer, x[:0])
+    targets = []
+
+    def backend(graph, examples):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(layer, backend=backend, fullgraph=True)(x), layer(x))
+    assert torch._addmm_activation in targets
+
+
+def test_gelu_stays_apart_where_fusing_would_change_it(gelu):
+    layer, x = gelu
+    assert not fuses(layer, x)  # Gradients are on.
+    with torch.no_grad():
+        with layer.proj.register_forward_hook(lambda _, args, out: -out):
+            assert not fuses(layer, x)
+        layer.proj.bias = None
+        assert not fuses(layer, x)
+    assert not flash_ext.patch(diffusers.models.activations.GELU(32, 64, "none")).replaced
 
 
 def test_a_changed_ltx_block_keeps_its_forward():

@@ -22,7 +22,10 @@ class TokenRotation:
     def __call__(self, x: Tensor, freqs: tuple[Tensor, Tensor]) -> Tensor:
         if not has_kernel("the rotary embedding", x, *freqs):
             return self.original(x, freqs)
-        return rope(x, *freqs, interleaved=True, full_tables=True)
+        cos, sin = freqs
+        if cos.dim() == 3 and cos.stride(0) == sin.stride(0) == 0:
+            cos, sin = cos[:1], sin[:1]  # Told that the samples share them, the kernel reads them once.
+        return rope(x, cos, sin, interleaved=True, full_tables=True)
 
     def test_arguments(self) -> list[tuple[Any, ...]]:
         x, cos, sin = (rows(_SIZE, _CHANNELS, scales=(1.0, 1e3), seed=seed) for seed in range(3))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...glu import geglu, swiglu
-from ..forwards import has_hooks
+from ..forwards import is_plain_linear
 from .probing import agrees_with_gradient, only_input, rows, stand_in, takes_one_input
 
 _GATES = {"swiglu": swiglu, "geglu": geglu, "geglu (tanh)": partial(geglu, approximate="tanh")}
@@ -53,9 +53,9 @@ class FusedMlp:
 
 def _keeps_its_input(down: Any) -> bool:
     """Whether this is a plain linear layer in training, whose input would be a third of the MLP's memory."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or type(down) is not nn.Linear:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return False
-    return down.weight.requires_grad and not has_hooks(down) and "forward" not in vars(down)
+    return is_plain_linear(down) and down.weight.requires_grad
 
 
 def _projections(module: nn.Module) -> list[str]:

@@ -1,6 +1,5 @@
 """LTX-Video's transformer block, whose norms, modulation and gates are written out in its forward."""
 
-import inspect
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from ...norm import ada_norm
 from ..forwards import PATCHED_ALREADY, has_hooks, why_taken
 from . import rms_norm
-from .probing import agrees_with_gradient, has_kernel, rows, stand_in
+from .probing import agrees_with_gradient, argument_names, has_kernel, rows, stand_in
 
 _CHILDREN = {"norm1", "attn1", "norm2", "attn2", "ff"}
 _WIDTH, _TOKENS = 48, 3
@@ -54,10 +53,6 @@ class ModulatedBlock:
         return "ada_norm in place of its norms and modulation"
 
 
-def _argument_names(function: Any) -> list[str]:
-    return list(inspect.signature(function).parameters)[1:]
-
-
 def is_candidate(module: nn.Module) -> bool:
     return "scale_shift_table" in module._parameters and module._modules.keys() >= _CHILDREN
 
@@ -70,7 +65,7 @@ def match(module: Any) -> tuple[ModulatedBlock | None, list[str]]:
     if first is None or first != second:
         return None, ["its norms are not plain RMSNorms without a weight"]
     fused = ModulatedBlock(first.eps_name)
-    if _argument_names(type(module).forward) != _argument_names(fused):
+    if argument_names(type(module).forward) != argument_names(fused):
         return None, other
     cases = ((1, False), (_TOKENS, True))
     return (fused, []) if all(_same_formula(module, fused, *case) for case in cases) else (None, other)

@@ -79,6 +79,11 @@ def agrees_with_gradient(
     return agrees(gradient, torch.autograd.grad(expected, x, dout)[0])
 
 
+def argument_names(function: Any) -> list[str]:
+    """Those after the first, which is the layer."""
+    return list(inspect.signature(function).parameters)[1:]
+
+
 def takes_one_input(module: nn.Module) -> bool:
     """It may take *args and **kwargs too. A call that uses them must go to the original."""
     kinds = [parameter.kind for parameter in inspect.signature(type(module).forward).parameters.values()]

@@ -1,0 +1,51 @@
+"""LTX-Video's rotary tables. They are twice as large as q and k, and often the same for every sample."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .probing import argument_names, attempt, rows, stand_in
+
+
+@dataclass(frozen=True)
+class SharedTables:
+    def __call__(
+        self,
+        module: nn.Module,
+        hidden_states: Tensor,
+        num_frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        rope_interpolation_scale: Any = None,
+        video_coords: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        forward = type(module).forward
+        others = (num_frames, height, width, rope_interpolation_scale, video_coords)
+        scales = () if rope_interpolation_scale is None else rope_interpolation_scale
+        if any(isinstance(value, Tensor) for value in (video_coords, *scales)):  # It may differ by sample.
+            return forward(module, hidden_states, *others)
+        tables = forward(module, hidden_states[:1], *others)
+        return tuple(table.expand(hidden_states.shape[0], -1, -1) for table in tables)
+
+    def __str__(self) -> str:
+        return "one pair of tables for the whole batch"
+
+
+def is_candidate(module: nn.Module) -> bool:
+    cls = type(module)
+    return "Rotary" in cls.__name__ and argument_names(cls.forward) == argument_names(SharedTables())
+
+
+def match(module: nn.Module) -> tuple[SharedTables | None, list[str]]:
+    shared = SharedTables()
+
+    def same_tables(training: bool, scale: tuple[float, ...] | None) -> bool:
+        twin, arguments = stand_in(module, training), (rows(2, 24, 8)[0], 2, 3, 4, scale)
+        pairs = zip(twin.forward(*arguments), shared(twin, *arguments), strict=True)
+        return all(a.shape == b.shape and torch.allclose(a, b, atol=1e-6) for a, b in pairs)
+
+    if attempt(same_tables, False, None) and attempt(same_tables, True, (0.3, 32.0, 32.0)):
+        return shared, []
+    return None, ["its tables are not the same for every sample"]
