@@ -1,5 +1,6 @@
 // The KV cache ops on CUDA.
 #include "attention/passes/cache_passes.h"
+#include "attention/registry.h"
 #include "bindings/cuda/attention_call.h"
 
 namespace flash_ext::bindings {
@@ -126,7 +127,16 @@ void append(const Tensor& k_cache, const OptionalTensor& k_scale, const Optional
                              cache.appended(v_new, tokens, {v_cache, v_scale, v_offset, v_group_size})}};
   const double rows = 1.0 * cache.batch * tokens * cache.heads;
   require(rows < kMaxLength, "batch * new tokens * heads must be below 2^30");
-  if (rows > 0) throw_if_error(append_to_cache(params, DeviceScope(k_new).stream()));
+
+  // A call that will find no kernel to attend with must leave the cache as it was.
+  const DeviceScope device(k_new);
+  const HeadDims dims{params.k_and_v[0].width, params.k_and_v[1].width};
+  KernelId kernel{};
+  DecodeLauncher launcher = nullptr;
+  throw_if_error(
+      choose_kernel({params.dtype, cache.batch, cache.heads, cache.heads, dims, {}}, device.info(), kernel));
+  throw_if_error(find_launcher(kernel, launcher));
+  if (rows > 0) throw_if_error(append_to_cache(params, device.stream()));
 }
 
 std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const OptionalTensor& k_scale,

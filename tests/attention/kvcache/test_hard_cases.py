@@ -172,3 +172,12 @@ def test_pages_past_two_billion_elements(cuda):
     arguments["block_table"] += skipped
     assert_same(ours(**arguments), case.run())
     assert_same_bytes("v_cache", arguments["v_cache"][skipped:], case.cache("v", case.ends))
+
+
+def test_a_call_without_a_kernel_writes_nothing(cuda, monkeypatch):
+    case = Case(cuda)
+    arguments = case.arguments()
+    monkeypatch.setenv("FLASH_EXT_FORCE_ARCH", "70")
+    with pytest.raises(RuntimeError, match="FLASH_EXT_FORCE_ARCH is '70'"):
+        ours(**arguments)
+    assert_same_bytes("k_cache", arguments["k_cache"], case.cache("k", case.held))
