@@ -48,4 +48,9 @@ class BuildNative(build_ext):
                 print(f"\n{summary(settings)}", file=terminal)
 
 
-setup(distclass=NativeDistribution, cmdclass={"build": BuildAfresh, "build_ext": BuildNative})
+setup(
+    license="BSD-3-Clause",
+    license_files=["LICENSE", "NOTICE"],
+    distclass=NativeDistribution,
+    cmdclass={"build": BuildAfresh, "build_ext": BuildNative},
+)

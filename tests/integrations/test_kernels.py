@@ -74,6 +74,12 @@ def test_the_builders_parser_accepts_the_manifest_and_can_refuse_one(tmp_path):
         validate(tmp_path)
 
 
+def test_every_build_carries_the_licences(project):
+    for name in ("LICENSE", "NOTICE"):
+        texts = {(variant / name).read_text() for variant in (project / "build").iterdir()}
+        assert texts == {(ROOT / name).read_text()}
+
+
 def test_nothing_is_overwritten_and_bad_ids_are_refused(tmp_path):
     (tmp_path / "build.toml").write_text("mine")
     assert "not an empty directory" in export(tmp_path).stderr

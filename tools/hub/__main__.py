@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.hub", description=__doc__)
     parser.add_argument("directory", type=Path, help="a new or empty directory")
     parser.add_argument("--repo-id", default="local/fext", help="where kernel-builder would upload it")
-    parser.add_argument("--license", default="unknown", help="the licence that its metadata names")
+    parser.add_argument("--license", default="BSD-3-Clause", help="the licence that its metadata names")
     parser.add_argument("--no-build", action="store_true", help="write the project alone, with no compiler")
     arguments = parser.parse_args()
     listing = Listing(arguments.repo_id, arguments.license)

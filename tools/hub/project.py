@@ -28,6 +28,8 @@ def write_project(project: Path, listing: Listing) -> None:
     shutil.copytree(ROOT / "csrc", project / "csrc", ignore=shutil.ignore_patterns("host_module.cpp"))
     left_out = shutil.ignore_patterns("_native", "__pycache__", "__main__.py", "py.typed")
     shutil.copytree(ROOT / "flash_ext", project / PYTHON_DIR / _PACKAGE, ignore=left_out)
+    for licence in ("LICENSE", "NOTICE"):  # Here they are copied into every build.
+        shutil.copy(ROOT / licence, project / PYTHON_DIR)
     write_template(project / PYTHON_DIR / "__init__.py")
     write_build_facts(project / PYTHON_DIR, _WHOLE_TABLE)
     write_template(project / BINDING)
