@@ -1,0 +1,1 @@
+"""The public interface, held to what was released."""
