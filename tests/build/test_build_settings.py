@@ -51,6 +51,7 @@ def test_architectures(machine, variables, gpus, archs):
     [
         ({"FLASH_EXT_ARCHS": "none"}, {"gpus": ["9.0"]}, "FLASH_EXT_ARCHS=none"),
         ({}, {"cuda": None, "gpus": ["9.0"]}, "nvcc was not found"),
+        ({}, {"cuda": None}, "lacks it; set that to a CUDA toolkit"),
         ({}, {"gpus": ["7.0"]}, "sm_70, and needs sm_75"),
     ],
 )

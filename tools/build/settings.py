@@ -63,7 +63,10 @@ def _choose_archs(env: Mapping[str, str]) -> tuple[tuple[int, ...], str | None]:
         archs = _subset(env, "FLASH_EXT_ARCHS", {str(arch): arch for arch in ARCHS})
         return archs, None if archs else "it was built with FLASH_EXT_ARCHS=none"
     if find_nvcc(env) is None:
-        return (), "nvcc was not found when it was built (put it on PATH, or set CUDA_HOME)"
+        remedy = "put it on PATH, or set CUDA_HOME"
+        if home := env.get("CUDA_HOME"):  # Then PATH is not searched.
+            remedy = f"CUDA_HOME={home} lacks it; set that to a CUDA toolkit"
+        return (), f"nvcc was not found when it was built ({remedy})"
     capabilities = [_capability(word) for word in _words(env, "TORCH_CUDA_ARCH_LIST")] or gpu_capabilities()
     if not capabilities:
         return ARCHS, None
