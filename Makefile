@@ -14,7 +14,7 @@ export FLASH_EXT_ARCHS := none
 no_gpu := yes
 endif
 
-.PHONY: demo test lint native
+.PHONY: demo test lint sanitize native
 
 demo: native
 	$(pip_install) .
@@ -31,6 +31,11 @@ lint: native
 	$(python) -m mypy
 	find csrc benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu' | \
 	  xargs $(VENV)/bin/clang-format --dry-run --Werror
+
+# Every family is built, because a GPU can run the older ones too.
+sanitize: export FLASH_EXT_ARCHS ?= 75,80,90
+sanitize: native
+	$(python) -m tools.sanitize $(SANITIZE_FLAGS)
 
 # pip would compile this too, but without showing progress.
 native: | $(python)

@@ -1,0 +1,79 @@
+"""The sanitizer's cases run on the CPU path, and the planner says which kernels they would reach."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flash_ext._ops.library import NAMESPACE
+from tests.host import described
+from tests.interface.describe import op_schemas
+from tools.sanitize import attention_cases, workload
+from tools.sanitize.tensors import Maker
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_family(monkeypatch):
+    monkeypatch.setenv("FLASH_EXT_FORCE_ARCH", "")
+
+
+class SeenOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.add(op.name())
+        return op(*args, **kwargs or {})
+
+
+def test_cases_run_and_call_every_op(capsys):
+    with SeenOps() as seen:
+        workload.run("rows", "cpu", "")
+        workload.run("sm86", "cpu", "hdim192_128_fp16")
+    assert {name for name in seen.names if name.startswith(NAMESPACE)} == {each.name for each in op_schemas()}
+    assert os.environ["FLASH_EXT_FORCE_ARCH"] == "86"
+    assert capsys.readouterr().out.count("cases run: ") == 2
+
+
+def test_kernels_that_cannot_run_are_named_and_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(workload, "_why_no_kernel", lambda _, dims: None if dims.qk == 96 else "not built")
+    kernels = {name.split()[0] for name, _ in workload.cases_of("sm90", "cpu")}
+    assert kernels == {"hdim96_fp16", "hdim96_bf16"}
+    assert capsys.readouterr().out == "skipped: not built\n" * 10
+
+
+def test_nan_stops_the_workload(monkeypatch):
+    monkeypatch.setattr(workload, "cases_of", lambda *_: [("bad", lambda: [torch.tensor(torch.nan)])])
+    with pytest.raises(SystemExit, match="NaN"):
+        workload.run("rows", "cpu", "")
+
+
+def plans_of(name):
+    """On an H100, at head dim 128."""
+    case = dict(attention_cases.attention_cases(Maker("cpu", torch.float16), (128, 128)))[name]
+    with mock.patch.object(attention_cases, "attn_fwd", wraps=attention_cases.attn_fwd) as attn_fwd:
+        case()
+    (q, k, _), options = attn_fwd.call_args
+    return described.plans(
+        batch=len(q),
+        lengths=(q.shape[1], k.shape[1]),
+        heads=(q.shape[2], k.shape[2]),
+        window=(-1, 0 if options.get("causal") else -1),
+        general="softcap" in options or "mask" in options,
+        deterministic=options.get("deterministic", False),
+    )
+
+
+@pytest.mark.parametrize("family", ["75", "80", "86", "90"])
+def test_shapes_reach_the_planners_other_paths(monkeypatch, family):
+    monkeypatch.setenv("FLASH_EXT_FORCE_ARCH", family)
+    for name in ("causal", "mask"):
+        assert len(plans_of(name)[1].launches) > 1
+    assert plans_of("split keys' gradients")[1].splits > 1
+    if family == "90":
+        assert plans_of("more blocks than SMs")[0].order.draws_tickets
+        for name in ("summed dq", "summed dq, general"):
+            assert len(plans_of(name)[1].launches) == 1

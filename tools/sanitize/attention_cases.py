@@ -1,0 +1,112 @@
+"""Cases for one type and pair of head dims. Lengths end inside a tile, where accesses go wrong."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_ext import Int4Tensor, attn_fwd, attn_kvcache, attn_varlen, merge_attn, quantize_int4
+
+from .tensors import Case, Maker, both_passes
+
+Dims = tuple[int, int]
+
+
+def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
+    dense = partial(_dense, make, dims)
+    yield "causal", partial(dense, causal=True, deterministic=True)
+    narrow = (dims[0] - 8, dims[1] - 8)
+    yield "narrow window", partial(_dense, make, narrow, (330, 200), window=(70, 9), precise_grad=True)
+    # The next four have shapes for which the planner takes another path.
+    yield "summed dq", partial(dense, (70, 1100))
+    yield "summed dq, general", partial(dense, (70, 300), softcap=5.0)
+    yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
+    yield "more blocks than SMs", partial(dense, (20, 20), heads=(70, 70), batch=2, causal=True)
+    yield "huge logits", partial(dense, (70, 70), scale=1e3)
+    yield "key range", partial(_key_range, make, dims)
+    yield "mask", partial(_mask, make, dims)
+    yield "every score option", partial(_score_options, make, dims)
+    yield "packed", partial(_packed, make, dims)
+    yield "packed, general", partial(_packed, make, dims, softcap=5.0)
+    yield "merged parts", partial(_merged, make, dims)
+    yield "few queries", partial(dense, (1, 300))
+    for int4, queries in product(product((False, True), repeat=2), (1, 5)):
+        name = "cache of {} keys and {} values".format(*("INT4" if each else "16-bit" for each in int4))
+        yield f"{name}, {queries} new", partial(_cache, make, dims, int4, queries)
+
+
+def _qkv(make: Maker, dims: Dims, lengths: Dims, heads: Dims = (2, 1), batch: int = 1) -> list[Tensor]:
+    keys = (batch, lengths[1], heads[1])
+    q = make.leaf(batch, lengths[0], heads[0], dims[0])
+    return [q, make.leaf(*keys, dims[0]), make.leaf(*keys, dims[1])]
+
+
+def _dense(
+    make: Maker, dims: Dims, lengths: Dims = (200, 330), heads: Dims = (2, 1), batch: int = 1, **options: Any
+) -> list[Tensor]:
+    return both_passes(partial(attn_fwd, **options), *_qkv(make, dims, lengths, heads, batch))
+
+
+def _key_range(make: Maker, dims: Dims) -> list[Tensor]:
+    ranges = torch.randint(-20, 350, (1, 200, 2))  # Some are empty, and some reach outside.
+    return _dense(make, dims, key_range=make.indices(ranges))
+
+
+def _mask(make: Maker, dims: Dims) -> list[Tensor]:
+    mask = torch.rand(1, 2, 200, 530) < 0.5
+    mask[..., :128], mask[..., 128:384] = True, False  # Full tiles and empty ones.
+    return _dense(make, dims, (200, 530), mask=mask.to(make.device), deterministic=True)
+
+
+def _score_options(make: Maker, dims: Dims) -> list[Tensor]:
+    options: dict[str, Any] = {"softcap": 5.0, "dropout_p": 0.25, "causal": True, "return_lse": True}
+    slopes = make.randn(2, dtype=torch.float32)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, sinks: Tensor) -> Any:
+        return attn_fwd(q, k, v, bias=bias, sink_logits=sinks, alibi_slopes=slopes, **options)
+
+    return both_passes(attend, *_qkv(make, dims, (70, 139)), make.leaf(2, 70, 139), make.leaf(2))
+
+
+def _packed(make: Maker, dims: Dims, **options: Any) -> list[Tensor]:
+    """One sequence is empty, one has no keys, and the last rows are in none."""
+    offsets = make.indices([0, 1, 1, 140, 190]), make.indices([0, 70, 70, 300, 300])
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return attn_varlen(q[0], k[0], v[0], *offsets, causal=True, **options)
+
+    return both_passes(attend, *_qkv(make, dims, (200, 330)))
+
+
+def _merged(make: Maker, dims: Dims) -> list[Tensor]:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        parts = [attn_fwd(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(30), slice(30, 70))]
+        return merge_attn([out for out, _ in parts], [lse for _, lse in parts])
+
+    return both_passes(attend, *_qkv(make, dims, (70, 70)))
+
+
+def _cache(make: Maker, dims: Dims, int4: tuple[bool, ...], queries: int) -> list[Tensor]:
+    """One query meets a contiguous cache and the kernel's own splits. More meet pages and fixed splits."""
+    capacity, paged = 330, queries > 1
+    slots = (66, 15) if paged else (3, capacity)
+    caches: list[Tensor | Int4Tensor] = []
+    for dim, quantized in zip(dims, int4, strict=True):
+        cache = make.randn(*slots, 2, dim)
+        caches.append(quantize_int4(cache, 32 if paged else None, symmetric=False) if quantized else cache)
+    results = attn_kvcache(
+        make.randn(3, queries, 4, dims[0]),
+        caches[0],
+        caches[1],
+        make.indices([0, 77, capacity - queries]),
+        k_new=make.randn(3, queries, 2, dims[0]),
+        v_new=make.randn(3, queries, 2, dims[1]),
+        block_table=make.indices(torch.randperm(66).view(3, 22)) if paged else None,
+        cache_starts=make.indices([0, 9, 0]),
+        num_splits=3 if paged else None,
+        return_lse=True,
+    )
+    return list(results)

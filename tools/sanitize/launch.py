@@ -1,0 +1,50 @@
+"""Finds compute-sanitizer, and runs the workload under it."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..build import ROOT
+from ..build.toolchain import find_nvcc
+
+
+def find_sanitizer(env: Mapping[str, str]) -> str | None:
+    """The one beside the build's nvcc comes first."""
+    nvcc = find_nvcc(env)
+    beside_nvcc = nvcc and shutil.which("compute-sanitizer", path=Path(nvcc).parent)
+    return beside_nvcc or shutil.which("compute-sanitizer", path=env.get("PATH"))
+
+
+def command_for(sanitizer: str, tool: str, group: str, cases: str) -> list[str]:
+    # Importing torch can outlast the default wait for the first CUDA call.
+    flags = ["--tool", tool, "--launch-timeout", "0", "--print-limit", "20", "--show-backtrace", "device"]
+    # initcheck has to see torch's kernels write what ours then read.
+    if tool != "initcheck":
+        flags += ["--kernel-name", "kns=flash_ext"]
+    if tool == "memcheck":
+        flags += ["--padding", "1024"]  # Or an overrun could land in the next tensor.
+    return [sanitizer, *flags, sys.executable, "-m", "tools.sanitize.workload", group, f"--cases={cases}"]
+
+
+def run_logged(command: list[str], log: Path, timeout: float) -> int | None:
+    """The exit status, or None after a timeout."""
+    # torch's cache would make many tensors one allocation, and reuse memory that counts as written.
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=env, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    try:
+        return process.wait(timeout)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        # The workload is the sanitizer's child, and would go on holding the GPU.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

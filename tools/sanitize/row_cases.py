@@ -1,0 +1,65 @@
+"""Cases of the row operations and INT4, for one type."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+import flash_ext
+
+from .tensors import Case, Maker, both_passes
+
+# Unaligned; two vectors a thread; four; and so wide that a pass measures the rows first.
+_NORM_WIDTHS = (37, 264, 8200, 16392)
+
+
+def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
+    for width in _NORM_WIDTHS:
+        yield f"norms, width {width}", partial(_norms, make, 3, width)
+    yield "norms, rows for several blocks", partial(_norms, make, 300, 264)
+    for width in (37, 264):
+        yield f"gates, width {width}", partial(_gates, make, width)
+    for pairs, table_dtype in product((5, 16), dict.fromkeys((make.dtype, torch.float32))):
+        yield f"rope, {pairs} pairs in {table_dtype}", partial(_rope, make, pairs, table_dtype)
+    for width, group_size in ((37, 32), (256, 64), (264, 128), (40000, None)):
+        yield f"INT4, width {width}", partial(_int4, make, width, group_size)
+
+
+def _norms(make: Maker, rows: int, width: int) -> list[Tensor]:
+    x, weight = make.leaf(2, rows, width), make.leaf(width)
+    results = both_passes(flash_ext.rms_norm, x, weight)
+    for dtype in dict.fromkeys((make.dtype, torch.float32)):
+        results += both_passes(flash_ext.add_rms_norm, x, make.leaf(*x.shape, dtype=dtype), weight)
+    for kind, modulated_rows in (("rms", 1), ("layer", rows)):
+        scale, shift = (make.leaf(2, modulated_rows, width) for _ in range(2))
+        results += both_passes(partial(flash_ext.ada_norm, kind=kind), x, scale, shift)
+    return results
+
+
+def _gates(make: Maker, width: int) -> list[Tensor]:
+    gate, up = make.leaf(9, width), make.leaf(9, width)
+    return [
+        *both_passes(flash_ext.swiglu, gate, up),
+        *both_passes(flash_ext.geglu, gate, up),
+        *both_passes(partial(flash_ext.geglu, approximate="tanh"), gate, up),
+    ]
+
+
+def _rope(make: Maker, pairs: int, table_dtype: torch.dtype) -> list[Tensor]:
+    results = []
+    for interleaved, full in product((False, True), repeat=2):
+        cos, sin = (make.randn(9, 1, pairs * (2 if full else 1), dtype=table_dtype) for _ in range(2))
+        rotate = partial(flash_ext.rope, cos=cos, sin=sin, interleaved=interleaved, full_tables=full)
+        results += both_passes(rotate, make.leaf(9, 3, 40))
+    return results
+
+
+def _int4(make: Maker, width: int, group_size: int | None) -> list[Tensor]:
+    results = []
+    for symmetric in (True, False):
+        quantized = flash_ext.quantize_int4(make.randn(3, width), group_size, symmetric=symmetric)
+        results += [flash_ext.dequantize_int4(quantized, dtype) for dtype in (torch.float16, torch.bfloat16)]
+        results.append(flash_ext.dequantize_int4(quantized, torch.float32))
+    return results
