@@ -81,6 +81,21 @@ def test_tensors_and_workspaces_past_31_bits(cuda):
         torch.cuda.empty_cache()
 
 
+@pytest.mark.slow
+def test_a_million_tokens(cuda, length=1 << 20):
+    skip_without_gpu_memory(10)
+    q, k, v, dout = make_tensors(cuda, True, batch=1, lengths=(length, length), heads=(1, 1))
+    q *= 4  # Or every output would be near 0.
+    results, peak = peak_gpu_bytes(lambda: run(q, k, v, dout, causal=True))
+    assert peak <= 8 * q.nbytes
+
+    last = {"out": results["out"][:, -8:], "lse": results["lse"][..., -8:], "dq": results["dq"][:, -8:]}
+    assert_meet_rule(last, *expectations(q[:, -8:], k, v, dout[:, -8:], causal=True))
+    # Each query's weights sum to 1, so dv sums to what dout does, but for a random walk of roundings.
+    allowed = 2 * math.sqrt(length) * torch.finfo(q.dtype).eps
+    torch.testing.assert_close(results["dv"].double().sum(1), dout.double().sum(1), rtol=0, atol=allowed)
+
+
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 @pytest.mark.parametrize("dim", [64, 72])
 def test_forward_allocates_only_its_results(cuda, layout, dim, causal):
