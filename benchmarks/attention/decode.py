@@ -70,7 +70,7 @@ def measure_row(lengths: Sequence[int], device: str) -> Row:
         """Only this cache can be small enough to stay in L2."""
         copies = timing.rotation_count(row.cache_bytes // 4)
         more = [[flash_ext.quantize_int4(x, None, symmetric=False) for x in (k, v)] for _ in range(1, copies)]
-        return [partial(flash_ext.attn_kvcache, q, *pair, held) for pair in ([k4, v4], *more)]
+        return [partial(flash_ext.attn_kvcache, q, keys, values, held) for keys, values in ([k4, v4], *more)]
 
     contenders: dict[str, Sequence[Callable[[], Tensor]]] = {
         OURS: [partial(flash_ext.attn_kvcache, q, k, v, held)],
