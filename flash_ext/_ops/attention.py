@@ -39,6 +39,8 @@ def attend(
         return _attn_fwd(q, k, v, *options)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
+    if options.bias is not None and options.bias.requires_grad:
+        precise_grad = True  # The rounding of out would add up over the queries that share a bias.
     inputs = (q, k, v, *options, deterministic, precise_grad)
     if torch.compiler.is_compiling():
         return _attn_fwd_train(*inputs)[:2]

@@ -53,7 +53,8 @@ def attn_fwd(
         dropout_p: the share of weights to drop, rounded to a multiple of 1/256.
         dropout_seed: an int64 tensor of one element, by default drawn from torch's generator.
         deterministic: bitwise repeatable gradients. None follows torch.use_deterministic_algorithms.
-        precise_grad: keeps dq accurate when keys and values have large common offsets.
+        precise_grad: keeps dq accurate when keys and values have large common offsets. Always on when
+            bias requires a gradient.
         layout: "bshd" as above, or "bhsd" for (batch, heads, seq, dim).
         return_lse: also return each row's log-sum-exp, fp32 (batch, heads, Sq).
 
