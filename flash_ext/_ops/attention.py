@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import unwrap_if_dead
 from torch.autograd import forward_ad
 
 from ..reference import attention as reference
@@ -22,7 +23,7 @@ _attn_varlen_fwd_train = ops.attn_varlen_fwd_train.default
 
 # Places are counted from the end, so that they hold for the packed ops, whose offsets precede the options.
 _FIRST_OPTION = -len(Options._fields)
-_FIRST_SCALAR = _FIRST_OPTION + Options._fields.index("scale")
+_SCALE_INPUT = _FIRST_OPTION + Options._fields.index("scale") - 2  # The tensors end here.
 _BIAS_INPUT = _FIRST_OPTION + Options._fields.index("bias") - 2
 _SINK_INPUT = _FIRST_OPTION + Options._fields.index("sink_logits") - 2
 
@@ -44,7 +45,7 @@ def attend(
     inputs = (q, k, v, *options, deterministic, precise_grad)
     if torch.compiler.is_compiling():
         return _attn_fwd_train(*inputs)[:2]
-    return _Attention.apply(q, k, v, options.bias, options.sink_logits, inputs)
+    return _record((q, k, v, options.bias, options.sink_logits), inputs)
 
 
 def attend_packed(
@@ -85,13 +86,13 @@ def _may_need_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bo
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, *options, deterministic, precise_grad = inputs
     out, _, row_stats, out_residual = output
+    precise_grad = inputs[-1]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
-        q, k, v, out, row_stats, out_residual if precise_grad else None, *options[:_FIRST_SCALAR]
+        *inputs[:3], out, row_stats, out_residual if precise_grad else None, *inputs[3:_SCALE_INPUT]
     )
-    ctx.scalars = (*options[_FIRST_SCALAR:], deterministic)
+    ctx.scalars = inputs[_SCALE_INPUT:-1]
 
 
 def _gradients(
@@ -151,6 +152,16 @@ class _Attention(torch.autograd.Function):
         dout, dlse = incoming
         bias_grad, sink_grad = ctx.needs_input_grad[3:5]
         return *_gradients(_attn_bwd, ctx, dout, dlse, bias_grad, sink_grad), None
+
+
+_apply_in_cpp = super(torch.autograd.Function, _Attention).apply
+
+
+def _record(tensors: tuple[Tensor | None, ...], inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """_Attention.apply, without the host time of its general Python wrapper."""
+    if torch._C._are_functorch_transforms_active():
+        return _Attention.apply(*tensors, inputs)  # It explains its refusal.
+    return _apply_in_cpp(*[x if x is None else unwrap_if_dead(x) for x in tensors], inputs)
 
 
 # Fakes

@@ -29,3 +29,22 @@ def test_a_learned_bias_gets_the_gradients_of_precise_grad(device):
     tensors = make_tensors(device, True, lengths=(200, 30))
     options = {"bias": randn(30, device=device), "deterministic": True}
     assert_same(run(*tensors, **options), run(*tensors, precise_grad=True, **options))
+
+
+def test_torch_func_grad_is_refused_with_the_reason(device):
+    q, k, v = make_qkv(device, lengths=(9, 9))
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda q: attn_fwd(q, k, v).sum())(q)
+
+
+def test_gradients_pass_through_a_tensor_that_outlived_torch_func(device):
+    q, k, v, dout = make_tensors(device, True, lengths=(9, 9))
+    escaped = []
+
+    def keep(x):
+        escaped.append(x)
+        return x.sum()
+
+    torch.func.grad(keep)(q.requires_grad_())
+    attn_fwd(escaped[0], k, v).backward(dout)
+    assert torch.equal(q.grad, run(q, k, v, dout)["dq"])
