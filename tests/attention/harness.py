@@ -92,6 +92,18 @@ def ours(q, k, v, **options):
     return flash_ext.attn_fwd(q, k, v, return_lse=True, **options)
 
 
+def as_packed(q, k, v, **options):
+    """The same as `ours`, through attn_varlen: each batch entry is one sequence."""
+    offsets = (torch.arange(len(x) + 1, device=x.device) * x.shape[1] for x in (q, k))
+    out, lse = flash_ext.attn_varlen(
+        *(x.flatten(0, 1) for x in (q, k, v)), *offsets, return_lse=True, **options
+    )
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+
+
+dense_and_packed = pytest.mark.parametrize("function", [ours, as_packed], ids=["dense", "packed"])
+
+
 def run(q, k, v, dout=None, dlse=None, *, function=ours, poison=False, **options):
     """{"out", "lse"}, and with an incoming gradient also {"dq", "dk", "dv", "dbias", "dsink_logits"}."""
     tensors = {"q": q, "k": k, "v": v}

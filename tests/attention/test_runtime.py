@@ -1,35 +1,20 @@
-"""Repeatability, streams, threads, graphs and several GPUs."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Repeatability and CUDA graphs. tests/test_runtime.py has streams, threads and several GPUs."""
 
 import pytest
 import torch
+from support.accuracy import assert_repeats
 
-from flash_ext import attn_fwd
-
-from .harness import assert_same, each_kernel, make_qkv, make_tensors, run
+from .harness import assert_same, dense_and_packed, each_kernel, make_qkv, make_tensors, run
 from .option_sets import packed
 
 OPTIONS = {"causal": True, "deterministic": True}
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-
-
-def assert_repeats(times, tensors, **options):
-    first = run(*tensors, **options)
-    changes = dict.fromkeys(first, 0)
-    for _ in range(times):
-        for name, x in run(*tensors, **options).items():
-            changes[name] += (x != first[name]).any()
-    changes = {name: int(count) for name, count in changes.items() if count}
-    assert not changes, f"of {times} passes, so many differed from the first: {changes}"
 
 
 @each_kernel
 def test_forward_repeats_bitwise(device, dims, causal):
-    """An error that moves is a race."""
     batch, times = (60, 250) if device == "cuda" else (2, 3)
     tensors = make_tensors(device, False, batch=batch, lengths=(300, 400), heads=(4, 4), dims=dims)
-    assert_repeats(times, tensors, causal=causal)
+    assert_repeats(times, lambda: run(*tensors, causal=causal))
 
 
 @pytest.mark.parametrize(
@@ -47,54 +32,13 @@ def test_forward_repeats_bitwise(device, dims, causal):
 def test_deterministic_backward_repeats_bitwise(device, dims, heads, window):
     batch, length, times = (3, 1100, 200) if device == "cuda" else (1, 300, 3)
     tensors = make_tensors(device, True, batch=batch, lengths=(length, length), heads=heads, dims=dims)
-    assert_repeats(times, tensors, window=window, deterministic=True)
+    assert_repeats(times, lambda: run(*tensors, window=window, deterministic=True))
 
 
 def test_training_and_inference_give_the_same_output(device, causal):
     tensors = make_tensors(device, True)
     training = run(*tensors, causal=causal)
     assert_same(run(*tensors[:3], causal=causal), {name: training[name] for name in ("out", "lse")})
-
-
-def test_a_first_call_on_a_new_thread(device, backward):
-    tensors = make_tensors(device, backward)
-    with ThreadPoolExecutor(1) as thread:
-        results = thread.submit(run, *tensors, **OPTIONS).result()
-    assert_same(results, run(*tensors, **OPTIONS))
-
-
-def test_a_side_stream_behind_a_long_delay(cuda, backward):
-    tensors = make_tensors(cuda, backward)
-    expected = run(*tensors, **OPTIONS)
-    late = [torch.full_like(x, torch.nan) for x in tensors]
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(100_000_000)
-        for target, source in zip(late, tensors, strict=True):
-            target.copy_(source)
-        results = run(*late, **OPTIONS)
-    torch.cuda.synchronize()
-    assert_same(results, expected)
-
-
-def test_eight_threads_on_eight_streams(cuda, backward):
-    problems = [
-        make_tensors(cuda, backward, batch=4, lengths=(500 + 90 * i,) * 2, heads=(8, 4)) for i in range(8)
-    ]
-    expected = [run(*tensors, **OPTIONS) for tensors in problems]
-    torch.cuda.synchronize()
-
-    def work(tensors):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(20_000_000)  # Lets every stream queue up, so that their kernels overlap.
-            return [run(*tensors, **OPTIONS) for _ in range(4)]
-
-    with ThreadPoolExecutor(8) as threads:
-        outcomes = list(threads.map(work, problems))
-    torch.cuda.synchronize()
-    for repeats, wanted in zip(outcomes, expected, strict=True):
-        for results in repeats:
-            assert_same(results, wanted)
 
 
 def test_a_graph_replays_on_new_inputs(cuda, backward):
@@ -112,13 +56,14 @@ def test_a_graph_replays_on_new_inputs(cuda, backward):
         assert_same(results, run(*fresh, **OPTIONS))
 
 
-def test_a_graph_drops_other_weights_on_each_replay_and_the_same_in_backward(cuda):
+@dense_and_packed
+def test_a_graph_drops_other_weights_on_each_replay_and_the_same_in_backward(cuda, function):
     q, k, _ = make_qkv(cuda, batch=1, lengths=(64, 64), heads=(1, 1))
     identity = torch.eye(64).view(1, 64, 1, 64).to(q)
-    run(q, k, identity, identity, dropout_p=0.5)
+    run(q, k, identity, identity, function=function, dropout_p=0.5)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = run(q, k, identity, identity, dropout_p=0.5)
+        results = run(q, k, identity, identity, function=function, dropout_p=0.5)
     patterns = []
     for _ in range(2):
         graph.replay()
@@ -166,18 +111,3 @@ def test_no_call_waits_for_the_gpu(cuda, backward):
         assert not delay.query(), "the call returned only after earlier work had finished"
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@needs_two_gpus
-def test_a_gpu_that_is_not_the_current_one(cuda, backward):
-    tensors = make_tensors(cuda, backward)
-    results = run(*(x.to("cuda:1") for x in tensors), **OPTIONS)
-    assert torch.cuda.current_device() == 0
-    assert_same({name: x.to("cuda:0") for name, x in results.items()}, run(*tensors, **OPTIONS))
-
-
-@needs_two_gpus
-def test_inputs_on_two_gpus(cuda):
-    q, k, v = make_qkv(cuda)
-    with pytest.raises(ValueError, match="k must be on cuda:0"):
-        attn_fwd(q, k.to("cuda:1"), v)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.memory import peak_gpu_bytes, skip_without_gpu_memory
+from support.memory import far_apart, peak_gpu_bytes, skip_without_gpu_memory
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_ext import attn_fwd
@@ -47,23 +47,15 @@ def test_a_size_of_zero(device, batch, lengths, heads, causal, precise_grad, bac
     ids=["batches", "heads", "grouped-heads"],
 )
 def test_more_than_a_grid_dimension_holds(device, batch, heads, backward):
-    if device == "cuda":
-        skip_without_gpu_memory(6)
+    skip_without_gpu_memory(6, device)
     check(*make_qkv(device, batch=batch, lengths=(2, 3), heads=heads, dims=(8, 8)), backward, causal=True)
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2], ids=["batch", "row", "head"])
 def test_an_index_times_a_stride_past_31_bits(device, dim, backward):
-    """Tiny views, spread over a buffer of 4 GiB that is otherwise never touched."""
-    if device == "cuda":
-        skip_without_gpu_memory(6)
+    skip_without_gpu_memory(6, device)
     tensors = make_tensors(device, backward, batch=3, lengths=(3, 3), heads=(3, 3))
-    q = tensors[0]
-    strides = list(q.stride())
-    strides[dim] = 2**30 + 8
-    buffer = q.new_empty(2 * strides[dim] + 4 * q.numel())
-    views = [buffer.as_strided(x.shape, strides, i * x.numel()).copy_(x) for i, x in enumerate(tensors)]
-    assert_same(run(*views, deterministic=True), run(*tensors, deterministic=True))
+    assert_same(run(*far_apart(tensors, dim), deterministic=True), run(*tensors, deterministic=True))
 
 
 @pytest.mark.slow

@@ -1,6 +1,4 @@
-"""Every operation under PyTorch's machinery: autograd, compilation, export, streams and CUDA graphs."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Every operation under PyTorch's machinery: autograd, compilation, export and CUDA graphs."""
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import flash_ext
 from flash_ext._ops.library import ops
 
-from .harness import BF16, FP32, as_tuple, assert_same_results, each_operation, make_inputs, randn, run
+from .harness import BF16, FP32, as_tuple, assert_same_results, each_operation, make_inputs, run
 
 SHAPE = (2, 5, 3, 32)
 
@@ -131,23 +129,6 @@ def test_graph_replay_sees_new_inputs(cuda):
             assert_same_results(captured, run(block, inputs, incoming))
 
 
-def test_threads_on_delayed_streams(cuda):
-    block, inputs = Block(cuda), block_inputs(cuda)
-    expected = run(block, inputs)
-    torch.cuda.synchronize()
-
-    def on_own_stream(_):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            late = [torch.full_like(tensor, torch.nan) for tensor in inputs]
-            torch.cuda._sleep(20_000_000)
-            for tensor, source in zip(late, inputs, strict=True):
-                tensor.copy_(source)
-            assert_same_results(run(block, late, expected[2]), expected)
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(on_own_stream, range(8)))
-
-
 def test_kernels_that_start_early_wait_for_their_input(cuda):
     """Queued behind a delay, each kernel is launched while the one that writes its input still runs."""
     x, weight = make_inputs("rms_norm", (600, 2048), BF16, cuda)
@@ -164,10 +145,3 @@ def test_kernels_that_start_early_wait_for_their_input(cuda):
     expected = chain(torch.cuda.synchronize)
     torch.cuda._sleep(20_000_000)
     assert_identical("out", chain(lambda: None), expected)
-
-
-def test_a_gpu_that_is_not_the_current_one(cuda):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    x = randn(SHAPE, BF16, "cuda:0")
-    assert_identical("out", flash_ext.rms_norm(x.to("cuda:1")).to("cuda:0"), flash_ext.rms_norm(x))

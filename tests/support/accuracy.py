@@ -61,6 +61,17 @@ def assert_all(*checks):
         raise AssertionError("\n".join(failures))
 
 
+def assert_repeats(times, call):
+    """`call` returns tensors by name, bitwise the same each time. An error that moves is a race."""
+    first = call()
+    changes = dict.fromkeys(first, 0)
+    for _ in range(times):
+        for name, x in call().items():
+            changes[name] += (x != first[name]).any()
+    changes = {name: int(count) for name, count in changes.items() if count}
+    assert not changes, f"of {times} passes, so many differed from the first: {changes}"
+
+
 def relative_error(actual, exact):
     """In the L2 norm."""
     return ((actual.double() - exact).norm() / exact.norm()).item()

@@ -55,6 +55,20 @@ class Guarded:
         assert torch.equal(self._bytes, self._original), f"{name}, or the memory around it, was overwritten"
 
 
+def far_apart(tensors, dim):
+    """Copies whose last index along `dim`, times its stride, is past 2^31. They share one idle buffer."""
+    steps = [x.shape[dim] - 1 for x in tensors]
+    room = 8 * -(-max(x.numel() for x in tensors) // 8)
+    stride = 2**31 // min(steps) // 8 * 8 + room * len(tensors)
+    buffer = tensors[0].new_empty(max(steps) * stride + room * len(tensors))
+    views = []
+    for i, x in enumerate(tensors):
+        strides = list(torch.empty(x.shape, device="meta").stride())
+        strides[dim] = stride
+        views.append(buffer.as_strided(x.shape, strides, i * room).copy_(x))
+    return views
+
+
 def peak_gpu_bytes(function):
     """Calls `function`. Returns its result and the most memory that it asked for at one time."""
     torch.cuda.reset_peak_memory_stats()
@@ -63,7 +77,9 @@ def peak_gpu_bytes(function):
     return result, torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-def skip_without_gpu_memory(gigabytes):
+def skip_without_gpu_memory(gigabytes, device="cuda"):
+    if device != "cuda":
+        return
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gigabytes << 30:
         pytest.skip(f"needs {gigabytes} GiB of free GPU memory")

@@ -1,4 +1,4 @@
-"""attn_kvcache inside PyTorch's machinery: autocast, compile, export, streams and CUDA graphs."""
+"""attn_kvcache inside PyTorch's machinery: autocast, compile, export and CUDA graphs."""
 
 import pytest
 import torch
@@ -107,13 +107,6 @@ def test_autograd_notices_the_append(device):
         product.sum().backward()
 
 
-def test_results_repeat_bitwise(device, int4):
-    arguments = Case(device, (900, 5, 300, 64), page_size=16, int4=int4).arguments()
-    first = ours(**arguments)
-    for _ in range(100 if device == "cuda" else 2):
-        assert_same(ours(**arguments), first)
-
-
 def test_one_cuda_graph_serves_every_step(cuda, page_size, int4):
     case = Case(cuda, (0, 0, 0), capacity=2048, page_size=page_size, int4=int4)
     static = case.arguments()
@@ -127,20 +120,6 @@ def test_one_cuda_graph_serves_every_step(cuda, page_size, int4):
                 target.copy_(source)
         graph.replay()
         assert_same(results, case.run())
-
-
-def test_a_side_stream_behind_a_delay(cuda):
-    case = Case(cuda, (2000, 9), page_size=16)
-    arguments, stream = case.arguments(), torch.cuda.Stream()
-    k_new = arguments["k_new"]
-    arguments["k_new"] = torch.zeros_like(k_new)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(50_000_000)
-        arguments["k_new"].copy_(k_new)
-        results = ours(**arguments)
-    stream.synchronize()
-    assert_same(results, case.run())
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
