@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support.memory import Guarded
 
 from flash_ext import merge_attn
 
@@ -79,8 +80,37 @@ def test_layouts_agree(device):
         torch.testing.assert_close(packed, (out[1], lse[1]))
 
 
-def test_compiles_to_one_graph():
-    outs, lses = make_parts("cpu")
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: Guarded(x, 1).tensor, lambda x: x.mT.contiguous().mT, lambda x: x[:1].expand(x.shape)],
+    ids=["misaligned", "transposed", "expanded"],
+)
+def test_views(device, view):
+    views = [list(map(view, parts)) for parts in make_parts(device)]
+    copies = [[x.clone(memory_format=torch.contiguous_format) for x in parts] for parts in views]
+    results = merge_attn(*views)
+    assert all(x.is_contiguous() for x in results)
+    torch.testing.assert_close((results, views), (merge_attn(*copies), copies), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 3, 8), (2, 0, 3, 8), (0, 3, 8)], ids=str)
+def test_a_size_of_zero(device, shape):
+    out = torch.zeros(shape, device=device)
+    lse = out.sum(-1).mT
+    assert [x.shape for x in merge_attn([out, out], [lse, lse])] == [out.shape, lse.shape]
+
+
+def test_export(device):
+    class Merge(torch.nn.Module):
+        def forward(self, outs, lses):
+            return merge_attn(outs, lses)
+
+    exported, parts = torch.export.export(Merge(), make_parts(device)).module(), make_parts(device)
+    torch.testing.assert_close(exported(*parts), merge_attn(*parts))
+
+
+def test_compiles_to_one_graph(device):
+    outs, lses = make_parts(device)
     compiled = torch.compile(merge_attn, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(compiled(outs, lses), merge_attn(outs, lses))
 

@@ -1,10 +1,12 @@
 """Masks, score changes and sinks."""
 
+import functools
 import math
 
 import pytest
 import torch
 from support.accuracy import assert_identical, assert_within
+from support.memory import Guarded, far_apart, skip_without_gpu_memory
 
 from flash_ext import attn_fwd
 from flash_ext.reference import attention as reference
@@ -167,3 +169,24 @@ def test_options_keep_their_axes_in_the_other_layout(device):
     results = run(*(x.transpose(1, 2) for x in tensors), layout="bhsd", **options)
     results |= {name: results[name].transpose(1, 2) for name in ("out", "dq", "dk", "dv")}
     assert_same(results, run(*tensors, **options))
+
+
+@pytest.mark.parametrize("offset", [1, 2, 3])
+def test_misaligned_options(device, offset):
+    """With an even number of keys, only the address keeps a kernel from reading entries in pairs."""
+    q, k, v = make_inputs(device)
+    tensors, options = (q, k[:, 1:], v[:, 1:], make_dout(q, v)), every_option(device, q.dtype)
+    options |= {name: options[name][..., 1:].contiguous() for name in ("mask", "bias")}
+    moved = {name: Guarded(x, offset).tensor if torch.is_tensor(x) else x for name, x in options.items()}
+    assert_same(run(*tensors, deterministic=True, **moved), run(*tensors, deterministic=True, **options))
+
+
+@pytest.mark.parametrize("kind", ["mask", "bias"])
+@pytest.mark.parametrize("dim", range(4), ids=["batch", "head", "query", "key"])
+def test_an_index_times_a_stride_past_31_bits(device, kind, dim):
+    skip_without_gpu_memory(6, device)
+    q, k, v = make_inputs(device)
+    noise = randn(*FULL, device=device, dtype=q.dtype)
+    near = noise > -1 if kind == "mask" else noise
+    attend = functools.partial(run, q, k, v, make_dout(q, v), deterministic=True)
+    assert_same(attend(**{kind: far_apart([near], dim)[0]}), attend(**{kind: near}))

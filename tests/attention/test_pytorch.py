@@ -20,6 +20,7 @@ from flash_ext.reference.attention import Options
 from . import formula
 from .harness import (
     assert_same,
+    dense_and_packed,
     make_dlse,
     make_dout,
     make_qkv,
@@ -128,26 +129,21 @@ def test_autocast_casts_mixed_types(device, half_dtype):
     assert_same(results, expected | {"dq": expected["dq"].float(), "dk": expected["dk"].to(other)})
 
 
-def assert_checkpoint_changes_nothing(device, reentrant, **options):
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+@dense_and_packed
+def test_checkpoint(device, function, dropout_p, reentrant):
+    options = {"causal": True, "deterministic": True, "dropout_p": dropout_p}
+
     def gradients(wrap):
         torch.manual_seed(0)
         *qkv, dout = make_tensors(device, True)
-        out = wrap(lambda *x: causal_attention(*x, **options)[0], *(x.requires_grad_() for x in qkv))
+        out = wrap(lambda *x: function(*x, **options)[0], *(x.requires_grad_() for x in qkv))
         out.backward(dout)
         return {"out": out, "dq": qkv[0].grad, "dk": qkv[1].grad, "dv": qkv[2].grad}
 
     checkpointed = gradients(functools.partial(checkpoint, use_reentrant=reentrant))
-    assert_same(checkpointed, gradients(lambda function, *x: function(*x)))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoint(device, reentrant):
-    assert_checkpoint_changes_nothing(device, reentrant)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoint_with_dropout(device, reentrant):
-    assert_checkpoint_changes_nothing(device, reentrant, dropout_p=0.3)
+    assert_same(checkpointed, gradients(lambda attend, *x: attend(*x)))
 
 
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -198,10 +194,11 @@ def test_compile_with_every_option(device, dynamic):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_compiled_dropout_draws_a_mask_for_each_call_and_keeps_it_for_backward(device, backend):
+@dense_and_packed
+def test_compiled_dropout_draws_a_mask_for_each_call_and_keeps_it_for_backward(device, function, backend):
     q, k, _ = make_qkv(device, batch=1, lengths=(32, 32), heads=(1, 1))
     identity = torch.eye(32).view(1, 32, 1, 32).to(q)
-    compiled = torch.compile(functools.partial(ours, dropout_p=0.5), fullgraph=True, backend=backend)
+    compiled = torch.compile(functools.partial(function, dropout_p=0.5), fullgraph=True, backend=backend)
     first, second = (run(q, k, identity, identity, function=compiled) for _ in range(2))
     assert not torch.equal(first["out"], second["out"])
     # With these values and gradients, out is the dropped weights and dv is their transpose.

@@ -7,6 +7,7 @@ from support.memory import Guarded
 from flash_ext import attn_fwd
 
 from .harness import assert_same, check, each_kernel, make_dlse, make_dout, make_qkv, make_tensors, randn, run
+from .option_sets import packed
 
 OPTIONS = {"causal": True, "deterministic": True}
 
@@ -15,10 +16,10 @@ def aligned_copy(x):
     return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
 
 
-def assert_as_copies(*views):
+def assert_as_copies(*views, **options):
     copies = [aligned_copy(x) for x in views]
-    results = run(*views, poison=True, **OPTIONS)
-    assert_same(results, run(*copies, **OPTIONS))
+    results = run(*views, poison=True, **OPTIONS, **options)
+    assert_same(results, run(*copies, **OPTIONS, **options))
     assert all(x.is_contiguous() for x in results.values())
     assert all(torch.equal(view, copy) for view, copy in zip(views, copies, strict=True)), "an input changed"
 
@@ -58,6 +59,13 @@ def test_views(device, view, dim, backward):
     assert_as_copies(*map(VIEWS[view], tensors))
 
 
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_of_packed_sequences(device, view, backward):
+    tensors = make_tensors(device, backward, batch=1, lengths=(150, 150), heads=(4, 2))
+    offsets = Guarded(torch.tensor([0, 37, 37, 148], dtype=torch.int32, device=device), offset=1).tensor
+    assert_as_copies(*map(VIEWS[view], tensors), function=packed, cu_seqlens_q=offsets)
+
+
 def test_each_input_has_its_own_strides(device, backward):
     q, k, v = make_qkv(device, lengths=(150, 210), heads=(4, 2))
     dout = [VIEWS["every-other-head"](make_dout(q, v))] if backward else []
@@ -65,8 +73,8 @@ def test_each_input_has_its_own_strides(device, backward):
 
 
 def test_slices_of_one_packed_tensor(device, backward):
-    packed, _, _ = make_qkv(device, heads=(8, 8))
-    q, k, v = packed.split([4, 2, 2], dim=2)
+    projected, _, _ = make_qkv(device, heads=(8, 8))
+    q, k, v = projected.split([4, 2, 2], dim=2)
     assert_as_copies(q, k, v, *([make_dout(q, v)] if backward else []))
 
 

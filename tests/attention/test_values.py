@@ -6,13 +6,12 @@ import pytest
 import torch
 from support.accuracy import assert_identical, assert_within, relative_error
 
-from flash_ext import attn_fwd
-
 from .harness import (
     AXES,
     assert_meet_rule,
     assert_same,
     check,
+    dense_and_packed,
     each_kernel,
     expectations,
     make_dlse,
@@ -23,26 +22,31 @@ from .harness import (
 )
 
 
-def mean_of_visible(device, lengths, first, **options):
+def mean_of_visible(function, device, lengths, first, **options):
     """The output, by query, when every score is 0 and v[j] is first + j."""
     q, k, v = make_qkv(device, batch=1, lengths=lengths, heads=(1, 1))
     v[:] = (first + torch.arange(lengths[1], device=device))[:, None, None]
-    return attn_fwd(q * 0, k * 0, v, **options)[0, :, 0, 0].tolist()
+    return function(q * 0, k * 0, v, **options)[0][0, :, 0, 0].tolist()
 
 
-def test_causal_is_aligned_bottom_right(device):
-    assert mean_of_visible(device, (2, 5), 1, causal=True) == [2.5, 3]
-    assert mean_of_visible(device, (5, 2), 1, causal=True) == [0, 0, 0, 1, 1.5]
+@dense_and_packed
+def test_causal_is_aligned_bottom_right(device, function):
+    assert mean_of_visible(function, device, (2, 5), 1, causal=True) == [2.5, 3]
+    assert mean_of_visible(function, device, (5, 2), 1, causal=True) == [0, 0, 0, 1, 1.5]
 
 
-def test_window_is_inclusive(device):
-    assert mean_of_visible(device, (8, 8), 0, window=(3, 0))[7] == 5.5
+@dense_and_packed
+def test_window_is_inclusive(device, function):
+    assert mean_of_visible(function, device, (8, 8), 0, window=(3, 0))[7] == 5.5
 
 
 @pytest.mark.parametrize("side", [2**30 - 1, 2**31 - 1, 2**70])
-def test_a_huge_window_is_no_window(device, side, backward):
-    check(*make_qkv(device, lengths=(150, 300)), backward, window=(min(side, 2**31 - 1),) * 2)
-    assert mean_of_visible(device, (5, 8), 0, window=(side, side)) == [3.5] * 5
+@dense_and_packed
+def test_a_huge_window_is_no_window(device, function, side, backward):
+    check(
+        *make_qkv(device, lengths=(150, 300)), backward, function=function, window=(min(side, 2**31 - 1),) * 2
+    )
+    assert mean_of_visible(function, device, (5, 8), 0, window=(side, side)) == [3.5] * 5
 
 
 @each_kernel
@@ -55,16 +59,19 @@ def test_rows_that_see_nothing_are_exactly_zero(device, dims, backward):
 
 @each_kernel
 @pytest.mark.parametrize("sign", [1, -1], ids=["positive", "negative"])
-def test_huge_logits_that_differ(device, half_dtype, dims, sign, backward):
+@dense_and_packed
+def test_huge_logits_that_differ(device, function, half_dtype, dims, sign, backward):
     """Scores are small integers times a huge scale, so each row's weight is shared among exact ties."""
     q, k, v = make_qkv(device, half_dtype, lengths=(150, 300), dims=dims)
     q, k = (q > 0.5).to(half_dtype), (k > 0.5).to(half_dtype) * sign
-    check(q, k, v, backward, causal=True, scale=256.0 if half_dtype == torch.float16 else 2.0**40)
+    scale = 256.0 if half_dtype == torch.float16 else 2.0**40
+    check(q, k, v, backward, function=function, causal=True, scale=scale)
 
 
 @each_kernel
 @pytest.mark.parametrize("sign", [1, -1], ids=["positive", "negative"])
-def test_huge_logits_that_are_equal(device, half_dtype, dims, sign, backward):
+@dense_and_packed
+def test_huge_logits_that_are_equal(device, function, half_dtype, dims, sign, backward):
     """Rows are uniform. One fp32 log-sum-exp would lose log(n) here, and backward its weights."""
     q, k, v = make_qkv(device, half_dtype, lengths=(70, 300), dims=dims)
     size = 3000.0 if half_dtype == torch.float16 else 3e12
@@ -75,7 +82,7 @@ def test_huge_logits_that_are_equal(device, half_dtype, dims, sign, backward):
     k[..., 0] = sign * size
     exact["lse"] += (q[0, 0, 0, 0].double() * k[0, 0, 0, 0].double()) * dims[0] ** -0.5
 
-    results = run(q, k, v, dout, causal=True, poison=True)
+    results = run(q, k, v, dout, function=function, causal=True, poison=True)
     if backward:
         assert results["dq"].isfinite().all()
         results["dq"][..., 0] = 0  # Rounding error times the offset, which only precise_grad bounds.
@@ -112,26 +119,28 @@ def test_a_maximum_that_keeps_moving(device, half_dtype, dims, direction, total)
     check(q, k, v, backward=False)
 
 
-@pytest.mark.parametrize("length", [1, 63, 65, 704])
-def test_very_negative_logits_beside_the_tail_of_a_tile(device, length):
+@pytest.mark.parametrize("length", [1, 63, 65, 704, 1089])  # At the last, backward takes one launch.
+@dense_and_packed
+def test_very_negative_logits_beside_the_tail_of_a_tile(device, function, length):
     """The zeros that pad the last key tile score 120 above every real key, so backward must mask them."""
     q, k, v = make_qkv(device, batch=1, lengths=(length, length), heads=(1, 1))
     q, k = q * 0.1, k * 0.1
     q[..., 0], k[..., 0] = 1, -960
     dout = make_dout(q, v)
-    results = run(q, k, v, dout, poison=True)
+    results = run(q, k, v, dout, function=function, poison=True)
     assert results.pop("dq").isfinite().all()
     assert_meet_rule(results, *expectations(q, k, v, dout))
 
 
 @each_kernel
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_masked_key_has_no_effect_on_the_output(device, dims, poison):
+@dense_and_packed
+def test_a_masked_key_has_no_effect_on_the_output(device, function, dims, poison):
     q, k, v = make_qkv(device, lengths=(400, 400), dims=dims)
     k[:, 205] = 0
-    clean = attn_fwd(q, k, v, window=(50, 0))
+    clean, _ = function(q, k, v, window=(50, 0))
     k[:, 205] = poison
-    out = attn_fwd(q, k, v, window=(50, 0))
+    out, _ = function(q, k, v, window=(50, 0))
     assert out[:, 205:256].isnan().all(), "the queries that see the key must show it"
     out[:, 205:256] = clean[:, 205:256]
     assert_identical("out", out, clean, axes=AXES["out"])

@@ -5,7 +5,8 @@ import math
 
 import pytest
 import torch
-from support.memory import Guarded
+from support.accuracy import assert_repeats
+from support.memory import Guarded, far_apart, skip_without_gpu_memory
 from torch.autograd import forward_ad
 
 from flash_ext import attn_varlen
@@ -119,9 +120,7 @@ def test_gradients_repeat_bitwise(device):
     again = functools.partial(
         run, *tensors, function=packed, window=(20, 0), deterministic=True, **offsets(device)
     )
-    first = again()
-    for _ in range(200 if device == "cuda" else 2):
-        assert_same(again(), first)
+    assert_repeats(200 if device == "cuda" else 2, again)
 
 
 # Sizes
@@ -177,6 +176,38 @@ def test_70000_sequences(device):
         name: x.view(count, 1, 2) if name == "lse" else x.view(count, 2, 1, 8) for name, x in results.items()
     }
     assert_meet_rule(as_batch, *expectations(*(x.view(count, 2, 1, 8) for x in tensors), causal=True))
+
+
+@pytest.mark.parametrize("kv_heads", [65536, 16384])
+def test_65536_heads(device, kv_heads):
+    skip_without_gpu_memory(6, device)
+    qkv = make_tensors(device, lengths=(3, 5), heads=(65536, kv_heads), dims=(8, 8))
+    check(*qkv, True, causal=True, **offsets(device, [0, 1, 3], [0, 2, 5]))
+
+
+@pytest.mark.parametrize("dim", [1, 2], ids=["token", "head"])
+def test_an_index_times_a_stride_past_31_bits(device, dim):
+    skip_without_gpu_memory(6, device)
+    tensors = make_tensors(device, True, lengths=(40, 40), heads=(3, 3))
+    attend = functools.partial(run, function=packed, deterministic=True, **offsets(device, [0, 9, 40], None))
+    assert_same(attend(*far_apart(tensors, dim)), attend(*tensors))
+
+
+@pytest.mark.slow
+def test_tensors_past_31_bits(cuda):
+    skip_without_gpu_memory(28)
+    harness.skip_unless_built(cuda, torch.bfloat16, (128, 128))
+    x = torch.randn(8300, 128, 16, 128, device=cuda, dtype=torch.bfloat16)
+    options, ends = {"causal": True, "scale": 0.02}, [0, 4150, 8298, 8299]
+    results = {name: y[ends] for name, y in run(x, x, x, x, function=harness.as_packed, **options).items()}
+    assert_meet_rule(results, *expectations(*[x[ends]] * 4, **options))
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(2**30 - 8, 1), (2**20, 2**14)], ids=["tokens", "heads"])
+def test_sizes_that_the_kernels_cannot_count_are_refused(cuda, tokens, heads):
+    x = torch.zeros(8, dtype=torch.float16, device=cuda).expand(tokens, heads, 8)
+    with pytest.raises(ValueError, match=r"tokens \+ 16 \* sequences must be below 2\^30"):
+        attn_varlen(x, x, x, torch.tensor([0, tokens]))
 
 
 # Arguments as people pass them
@@ -295,16 +326,16 @@ def test_autocast(device):
     assert_same(results, run(*tensors, function=packed, **offsets(device)))
 
 
-def test_compile_makes_one_graph_for_all_lengths_and_counts():
+def test_compile_makes_one_graph_for_all_lengths_and_counts(device):
     compiled = torch.compile(packed, fullgraph=True, dynamic=True, backend="aot_eager")
     for lengths, of_q, of_k, stance in [
         (LENGTHS, Q_OFFSETS, K_OFFSETS, "default"),
         ((90, 70), [0, 10, 15, 90], [0, 30, 31, 70], "fail_on_recompile"),
     ]:
-        tensors = make_tensors("cpu", True, lengths)
+        tensors = make_tensors(device, True, lengths)
         tensors += [make_dlse(tensors[0])]
-        options = offsets("cpu", of_q, of_k) | every_option("cpu", lengths[0], len(of_q) - 1)
-        options |= {"dropout_p": 0.2, "dropout_seed": torch.tensor([5])}
+        options = offsets(device, of_q, of_k) | every_option(device, lengths[0], len(of_q) - 1)
+        options |= {"dropout_p": 0.2, "dropout_seed": torch.tensor([5], device=device)}
         with torch.compiler.set_stance(stance):
             results = run(*tensors, function=compiled, **options)
         assert_same(results, run(*tensors, function=packed, **options))
@@ -315,20 +346,21 @@ class Attention(torch.nn.Module):
         return packed(q, k, v, cu_seqlens_q=cu_seqlens_q, causal=True)
 
 
-def test_an_exported_graph_takes_other_sequences_and_trains():
+def test_an_exported_graph_takes_other_sequences_and_trains(device):
     tokens, count = torch.export.Dim("tokens"), torch.export.Dim("count", min=2)
-    example = (*make_tensors("cpu", lengths=(30, 30)), torch.tensor([0, 9, 30]))
+    example = (*make_tensors(device, lengths=(30, 30)), torch.tensor([0, 9, 30], device=device))
     exported = torch.export.export(
         Attention(), example, dynamic_shapes=[{1: tokens}] * 3 + [{0: count}]
     ).module()
-    tensors, given = make_tensors("cpu", True, (155, 155)), torch.tensor(Q_OFFSETS)
+    tensors, given = make_tensors(device, True, (155, 155)), torch.tensor(Q_OFFSETS, device=device)
     results = run(*tensors, function=lambda q, k, v: exported(q, k, v, given))
     assert_same(results, run(*tensors, function=Attention(), cu_seqlens_q=given))
 
 
-def test_opcheck():
-    qkv, given = make_tensors("cpu", dims=(16, 8)), offsets("cpu").values()
-    options = Options(None, None, None, None, torch.randn(4), torch.tensor([5]), 0.1, 20, 0, 5.0, 0.2, False)
+def test_opcheck(device):
+    qkv, given = make_tensors(device, dims=(16, 8)), offsets(device, [0, 37, 155], [0, 50, 264]).values()
+    sinks, seed = randn(4, device=device), torch.tensor([5], device=device)
+    options = Options(None, None, None, None, sinks, seed, 0.1, 20, 0, 5.0, 0.2, False)
     torch.library.opcheck(ops.attn_varlen_fwd.default, (*qkv, *given, *options))
     out, lse, *saved = ops.attn_varlen_fwd_train(*qkv, *given, *options, True, True)
     torch.library.opcheck(
