@@ -88,6 +88,7 @@ def attn_kvcache(
         0 if num_splits is None else kvcache_checks.num_splits(num_splits),
         heads_first,
     )
+    kvcache_checks.countable(size, options)
     for name, x in (("q", q), ("k_new", k_new), ("v_new", v_new), ("sink_logits", sink_logits)):
         kvcache_checks.no_gradient(name, x)
     kvcache_checks.no_gradient("k_cache", *k)

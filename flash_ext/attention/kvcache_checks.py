@@ -15,6 +15,7 @@ from .checks import Sizes, refuse
 Cache = Tensor | Int4Tensor
 
 _INT32 = torch.iinfo(torch.int32)
+_MOST_SPLITS = 256  # as in csrc/attention/plan/decode_plan.h
 
 
 def query(q: Tensor) -> Tensor:
@@ -127,7 +128,19 @@ def num_splits(value: Any) -> int:
         refuse(TypeError, "num_splits", wanted, value)
     if value < 1:
         refuse(ValueError, "num_splits", wanted, value)
-    return min(int(value), checks.MAX_SEQ_LEN)
+    return min(int(value), _MOST_SPLITS)
+
+
+def countable(size: Sizes, options: Options) -> None:
+    """The CUDA op would refuse too, but only after the append has changed the caches."""
+    if torch.compiler.is_compiling():  # This would bound every dynamic size.
+        return
+    parts = size.batch * size.heads * size.q_len * (options.num_splits or 1)
+    if parts >= checks.MAX_SEQ_LEN:
+        raise ValueError(f"q is too large: batch * heads * Sq * num_splits must be below 2^30, got {parts}")
+    rows = size.batch * options.appended * size.kv_heads
+    if rows >= checks.MAX_SEQ_LEN:
+        raise ValueError(f"k_new is too large: batch * new tokens * kv_heads must be below 2^30, got {rows}")
 
 
 def no_gradient(name: str, *tensors: Tensor | None) -> None:

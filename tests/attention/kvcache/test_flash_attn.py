@@ -88,6 +88,17 @@ def test_rotary(device, interleaved, pairs, mask, page_size):
         assert_same_bytes(name, arguments[f"{name}_cache"], case.cache(name, case.ends))
 
 
+def test_far_positions_keep_fp32_angles_under_autocast(device):
+    case = Case(device, (256, 257, 65537), heads=(1, 1), dims=(16, 16))
+    arguments = case.arguments()
+    angles = torch.arange(case.capacity).double()[:, None] * 10000 ** -(torch.arange(4) / 4)
+    cos, sin = angles.cos().float().to(device), angles.sin().float().to(device)
+    with torch.autocast(device, case.q.dtype):
+        call(**arguments, rotary_cos=cos, rotary_sin=sin)
+    expected = rope(arguments["k_new"][:, 0], cos[case.held, None], sin[case.held, None], interleaved=True)
+    assert torch.equal(arguments["k_cache"][[0, 1, 2], case.held], expected)
+
+
 def test_a_query_without_keys_has_flash_attentions_lse(device):
     arguments = Case(device, (0, 5), appended=0).arguments()
     results = call(**arguments)

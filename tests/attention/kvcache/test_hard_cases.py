@@ -1,10 +1,10 @@
-"""Memory that no sequence uses, wrong indices, and empty sizes."""
+"""Memory that no sequence uses, extreme values, wrong indices, and empty and huge sizes."""
 
 import math
 
 import pytest
 import torch
-from support.memory import Guarded, skip_without_gpu_memory
+from support.memory import Guarded, far_apart, skip_without_gpu_memory
 
 from ..harness import assert_same
 from .cases import Case, assert_same_bytes, mapped, ours
@@ -50,6 +50,35 @@ def test_a_nan_stays_in_its_sequence_and_head(device, page_size, int4):
     out = ours(**case.arguments())["out"]
     assert out[0, :, :2].isnan().all()
     assert torch.equal(out[0, :, 2:], expected[0, :, 2:]) and torch.equal(out[1:], expected[1:])
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_later_key_has_no_effect_on_earlier_queries(device, poison, page_size, int4):
+    case = Case(device, (150,), q_len=4, page_size=page_size, int4=int4)
+    expected = case.run()["out"]
+    case.tokens["k"][0, 153] = poison
+    out = case.run()["out"]
+    assert torch.equal(out[:, :3], expected[:, :3]) and out[:, 3].isnan().all()
+
+
+def test_hard_int4_groups_are_appended_as_quantize_int4_stores_them(device, half_dtype):
+    case = Case(device, (3,), appended=2, dims=(128, 128), dtype=half_dtype, int4="kv", group_size=32)
+    case.q.zero_()
+    for x in case.tokens.values():
+        groups = x[0, 4, 0].view(4, 32)
+        groups[0] *= 1e-3
+        groups[1], groups[2], groups[3, 0], groups[3, 1] = 0, 3.25, -65504, 65504
+    assert case.run()["out"].isfinite().all()
+
+
+def test_a_nan_in_an_int4_value_stays_visible_and_in_its_group(device):
+    case = Case(device, (20,), dims=(128, 128), int4="v", group_size=32)
+    expected = case.run()["out"]
+    case.tokens["v"][0, 20, 0, 40] = math.nan
+    out = case.run()["out"]
+    assert out[:, :, :2, 32:64].isnan().all()
+    out[:, :, :2, 32:64] = expected[:, :, :2, 32:64]
+    assert torch.equal(out, expected)
 
 
 def test_tokens_that_do_not_fit_are_dropped(device, page_size, int4):
@@ -158,6 +187,43 @@ def test_more_sequences_than_a_grid_has_rows(cuda):
     case = Case(cuda, (2,) * 65_537, capacity=4, heads=(1, 1))
     last = {name: x[-2:].clone() for name, x in case.arguments().items()}
     assert_same({name: x[-2:] for name, x in case.run(num_splits=1).items()}, ours(**last, num_splits=1))
+
+
+@pytest.mark.parametrize("kv_heads", [65536, 1])
+def test_65536_heads(device, kv_heads):
+    Case(device, (2,), capacity=3, heads=(65536, kv_heads), dims=(8, 8)).check()
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2], ids=["batch", "token", "head"])
+@pytest.mark.parametrize("names", [("k_cache", "v_cache"), ("q", "k_new", "v_new")], ids=["caches", "tokens"])
+def test_an_index_times_a_stride_past_31_bits(device, names, dim):
+    skip_without_gpu_memory(6, device)
+    case = Case(device, (30, 0, 30), q_len=2, capacity=32, heads=(2, 2))
+    arguments = case.arguments()
+    arguments |= zip(names, far_apart([arguments[name] for name in names], dim), strict=True)
+    assert_same(ours(**arguments), case.run())
+    for name in "kv":
+        assert_same_bytes(name, arguments[f"{name}_cache"], case.cache(name, case.ends))
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "options", "message"),
+    [
+        ("q", 2**30 + 1, {}, r"q's length and k_cache's capacity must be at most 2\^30"),
+        ("k_cache v_cache", 2**30 + 1, {}, r"q's length and k_cache's capacity must be at most 2\^30"),
+        ("q", 2**28, {}, r"batch \* heads \* Sq \* num_splits must be below 2\^30"),
+        ("q", 2**20, {"num_splits": 256}, r"batch \* heads \* Sq \* num_splits must be below 2\^30"),
+        ("k_new v_new", 2**29, {}, r"batch \* new tokens \* kv_heads must be below 2\^30"),
+    ],
+    ids=["length", "capacity", "queries", "splits", "new-tokens"],
+)
+def test_sizes_past_the_limits_are_refused_before_the_append(device, name, length, options, message):
+    case = Case(device, (5,))
+    usual = case.arguments()
+    huge = {each: usual[each][:, :1].expand(-1, length, -1, -1) for each in name.split()}
+    with pytest.raises(ValueError, match=message):
+        ours(**usual | huge, **options)
+    assert_same_bytes("k_cache", usual["k_cache"], case.cache("k", case.held))
 
 
 @pytest.mark.slow

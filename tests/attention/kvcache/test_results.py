@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support.memory import Guarded
 
 from flash_ext import attn_kvcache, empty_int4
 
@@ -127,6 +128,20 @@ def test_huge_logits(device, sign):
     case.check(num_splits=3)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_logits_that_differ(device, half_dtype, sign):
+    """Scores are small integers times a huge scale, so each row's weight is shared among exact ties."""
+    case = Case(device, (600, 3), q_len=2, dtype=half_dtype)
+    case.q, case.tokens["k"] = (case.q > 0.5).to(half_dtype), (case.tokens["k"] > 0.5).to(half_dtype) * sign
+    case.check(scale=256.0 if half_dtype == torch.float16 else 2.0**40, num_splits=3)
+
+
+def test_softcap_of_large_scores(device, half_dtype):
+    case = Case(device, q_len=4, dtype=half_dtype)
+    case.q *= 30
+    case.check(softcap=15.0)
+
+
 def test_generation_equals_one_causal_pass(device, page_size, int4):
     case = Case(device, (0, 0), q_len=40, page_size=page_size, int4=int4)
     arguments, steps = case.arguments(), []
@@ -156,6 +171,28 @@ def test_causal_is_the_default_and_aligns_with_each_sequences_end(device):
     q, k = (torch.zeros_like(arguments[name]) for name in ("q", "k_cache"))
     v = k + torch.arange(1, k.shape[1] + 1, device=device).view(-1, 1, 1)
     assert attn_kvcache(q, k, v, arguments["cache_seqlens"])[:, :, 0, 0].tolist() == [[2.5, 3], [0, 1]]
+
+
+def test_a_window_is_inclusive(device):
+    arguments = Case(device, (8,), appended=0, heads=(1, 1)).arguments()
+    q, k = (torch.zeros_like(arguments[name]) for name in ("q", "k_cache"))
+    v = k + torch.arange(k.shape[1], device=device).view(-1, 1, 1)
+    assert attn_kvcache(q, k, v, arguments["cache_seqlens"], window=(3, 0))[0, 0, 0, 0] == 5.5
+
+
+VIEWS = {
+    **{f"offset-{n}": lambda x, n=n: Guarded(x, n).tensor for n in (1, 2, 3)},
+    "every-other-channel": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_that_need_a_copy_are_appended_to_in_place(device, view, page_size, int4):
+    case = Case(device, starts=(9, 0, 2), q_len=3, page_size=page_size, int4=int4, group_size=32)
+    arguments = {name: mapped(VIEWS[view], x) for name, x in case.arguments().items()}
+    assert_same(ours(**arguments), case.run())
+    for name in "kv":
+        assert_same_bytes(name, arguments[f"{name}_cache"], case.cache(name, case.ends))
 
 
 @pytest.mark.parametrize("form", ["bhsd", "bhsd-view", "padded"])
