@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from support.accuracy import assert_all, assert_identical, assert_within
-from support.memory import Guarded, poison_free_memory, skip_without_gpu_memory
+from support.memory import Guarded, far_apart, poison_free_memory, skip_without_gpu_memory
 
 from flash_ext import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from flash_ext._ops.library import ops
@@ -150,8 +150,20 @@ def test_dequantize_to_another_type_saturates(device, dtype, out_dtype, width):
 def test_strided_inputs(device, symmetric):
     x = torch.randn(3, 4, 6, 192, device=device).half()
     views = [x.transpose(1, 2), x[:, 1:, ::2, 64:], x[..., 3:99], x.transpose(2, 3), x[:1].expand(x.shape)]
-    for view in (*views, Guarded(x, 1).tensor):
+    for view in (*views, *(Guarded(x, offset).tensor for offset in (1, 2, 3))):
         quantize_like_the_cpu(view, 64, symmetric)
+
+
+def test_rows_further_apart_than_32_bits_count(device):
+    skip_without_gpu_memory(6, device)
+    quantize_like_the_cpu(far_apart([torch.randn(3, 2, 64, device=device).half()], 0)[0], 32, symmetric=False)
+
+
+@pytest.mark.parametrize("offset", [1, 2, 3])
+def test_misaligned_parts(device, offset):
+    t = quantize_int4(torch.randn(5, 128, device=device).half(), 32, symmetric=False)
+    parts = (Guarded(part, offset).tensor for part in (t.packed, t.scale, t.offset))
+    assert_identical("values", dequantize_int4(Int4Tensor(*parts, t.shape, 32)), dequantize_int4(t))
 
 
 def test_a_slice_of_a_cache(device):
@@ -203,6 +215,17 @@ def test_compiles_to_one_graph(device, backend):
                 assert_identical("values", ours, expected)
 
 
+def test_an_exported_graph_takes_other_rows(device):
+    class RoundTrip(torch.nn.Module):
+        def forward(self, x):
+            return round_trip(x)
+
+    example, x = (torch.randn(rows, 100, device=device).half() for rows in (5, 9))
+    exported = torch.export.export(RoundTrip(), (example,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    for ours, expected in zip(exported.module()(x), round_trip(x), strict=True):
+        assert_identical("values", ours, expected)
+
+
 @each_mode
 def test_opcheck(device, symmetric):
     x = torch.randn(3, 70, device=device).half()
@@ -230,3 +253,11 @@ def test_more_than_2_to_the_31_elements(cuda):
     x = torch.randn(2**23 + 16, 256, dtype=torch.bfloat16, device=cuda)
     last_rows = dequantize_int4(quantize_int4(x))[-40:]
     assert_identical("last rows", last_rows, dequantize_int4(quantize_int4(x[-40:])))
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"), [((1, 2**31), "last dimension is limited"), ((2**31, 8), "split the tensor")]
+)
+def test_sizes_past_the_limit_are_refused(cuda, shape, message):
+    with pytest.raises(ValueError, match=message):
+        quantize_int4(torch.ones(1, dtype=torch.float16, device=cuda).expand(shape))

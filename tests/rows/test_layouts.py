@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 from support.accuracy import assert_all, assert_identical, assert_within
-from support.memory import Guarded, peak_gpu_bytes, skip_without_gpu_memory
+from support.memory import Guarded, far_apart, peak_gpu_bytes, skip_without_gpu_memory
 
 import flash_ext
 
-from .harness import BF16, FP32, as_tuple, case_id, check, each_operation, make_inputs, randn, run
+from .harness import BF16, FP32, OPERANDS, as_tuple, case_id, check, each_operation, make_inputs, randn, run
 
 SHAPE = (2, 5, 3, 64)
 
@@ -121,31 +121,32 @@ def test_strided_rows_are_not_copied(cuda, name, arrangement):
 def test_rows_further_apart_than_32_bits_count(cuda, name):
     skip_without_gpu_memory(6)
     x, *others = make_inputs(name, (3, 2, 64), BF16, cuda)
-    stride = 2**30 + 64
-    far_apart = torch.empty(2 * stride + 128, dtype=BF16, device=cuda).as_strided(x.shape, (stride, 64, 1))
-    assert_as_contiguous(name, [far_apart.copy_(x), *others])
+    assert_as_contiguous(name, [*far_apart([x], 0), *others])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["rms_norm", "rope", "swiglu"])
+@each_operation
 def test_more_than_2_to_the_31_elements(cuda, name):
     skip_without_gpu_memory(24)
     function = getattr(flash_ext, name)
     x = torch.randn(2**23 + 16, 256, dtype=BF16, device=cuda)
-    others = [x] if name == "swiglu" else [t.view(-1) for t in make_inputs(name, (1, 256), BF16, cuda)[1:]]
+    small = make_inputs(name, (1, 2, 256), BF16, cuda)
+    others = [x if t.shape == small[0].shape else t.view(-1) for t in small[1:]]
 
     def out_and_dx(rows):
         leaf = rows.detach().requires_grad_()
-        out = function(leaf, *(rows if other is x else other for other in others))
+        out = as_tuple(function(leaf, *(rows if other is x else other for other in others)))[0]
         return out[-40:].detach().clone(), torch.autograd.grad(out, leaf, rows)[0][-40:].clone()
 
     for label, ours, expected in zip(("out", "dx"), out_and_dx(x), out_and_dx(x[-40:]), strict=True):
         assert_identical(f"last rows of {label}", ours, expected)
 
 
-def test_sizes_past_the_limit_are_refused(cuda):
+@each_operation
+@pytest.mark.parametrize(
+    ("shape", "message"), [((1, 2**31), "last dimension is limited"), ((2**31, 8), "split the tensor")]
+)
+def test_sizes_past_the_limit_are_refused(cuda, name, shape, message):
     one = torch.ones(1, dtype=BF16, device=cuda)
-    with pytest.raises(ValueError, match="last dimension is limited"):
-        flash_ext.rms_norm(one.expand(2**31))
-    with pytest.raises(ValueError, match="split the tensor"):
-        flash_ext.rms_norm(one.expand(2**31, 8))
+    with pytest.raises(ValueError, match=message):
+        getattr(flash_ext, name)(one.expand(shape), *(one.expand(of(shape)) for of in OPERANDS[name]))

@@ -45,6 +45,12 @@ def test_other_forms(device, dtype, width, form):
         check("ada_norm", x + 1, scale, shift, kind=form.removeprefix("ada_"))
 
 
+@pytest.mark.parametrize("width", [1, 4097, 16384, 65537])
+@pytest.mark.parametrize("name", ["add_rms_norm", "ada_norm"])
+def test_other_forms_at_extreme_widths(device, name, width):
+    check(name, *make_inputs(name, (2, _rows_for(width) // 2, width), BF16, device), eps=0.1)
+
+
 def _rows_for(width):
     return 131 if width <= 512 else 11 if width <= 8192 else 4
 
@@ -131,10 +137,23 @@ def test_llama_form_rounds_before_the_weight(device, half_dtype, width):
     assert not torch.equal(out, flash_ext.rms_norm(x, weight))
 
 
-def test_fp16_rows_whose_squares_leave_its_range(device):
-    x = torch.tensor([300, 60000, 1e-4, 0], dtype=FP16, device=device)[:, None].repeat(1, 4096)
-    expected = torch.tensor([1, 1, 0.0995, 0], device=device)[:, None].expand(4, 4096)
-    assert_within("out", flash_ext.rms_norm(x), expected, 1e-4)
+BARE_NORMS = {
+    "rms": lambda x, zeros: flash_ext.rms_norm(x),
+    "residual": lambda x, zeros: flash_ext.add_rms_norm(zeros, x)[0],
+    "ada_rms": lambda x, zeros: flash_ext.ada_norm(x, zeros, zeros),
+    "ada_layer": lambda x, zeros: flash_ext.ada_norm(x, zeros, zeros, kind="layer"),
+}
+
+
+@pytest.mark.parametrize("form", BARE_NORMS)
+@pytest.mark.parametrize("width", [4096, 20000])
+def test_fp16_rows_whose_squares_leave_its_range(device, form, width):
+    signs = torch.ones(width, dtype=FP16, device=device)
+    if form == "ada_layer":
+        signs[::2] = -1  # for a mean of 0
+    x = torch.tensor([300, 60000, 1e-4, 0], dtype=FP16, device=device)[:, None] * signs
+    expected = torch.tensor([1, 1, 0.0995, 0], device=device)[:, None] * signs
+    assert_within("out", BARE_NORMS[form](x, torch.zeros_like(x)), expected, 1e-4)
 
 
 def test_eps_of_zero(device):
