@@ -10,9 +10,8 @@ from torch.nn import functional
 from .. import _context_parallel
 from ..attention import attn_fwd
 from ..attention.checks import HALF_TYPES, MAX_HEAD_DIM
+from ..attention.dense import Window
 from .handing_back import warn_once
-
-Window = tuple[int | None, int | None]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -103,26 +102,31 @@ def _in_pytorch(
     q_len, k_len, groups = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     if groups > 1:
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    plain_scores = softcap is None and sink_logits is None
+    # PyTorch's kernels lose a row whose bias is all the lowest number, which eager attention makes uniform.
+    plain_scores = bias is None and softcap is None and sink_logits is None
     causal = window == (None, 0) and bool(q_len == k_len)
-    if plain_scores and key_range is None and mask is None and bias is None and (window is None or causal):
+    if plain_scores and key_range is None and mask is None and (window is None or causal):
         return functional.scaled_dot_product_attention(q, k, v, None, dropout_p, causal, scale=scale)
 
     visible = visible_keys(q_len, k_len, q.device, window, key_range, mask)
-    bias = q.new_zeros(()) if bias is None else bias.to(q.dtype)
-    visible = visible & (bias > torch.finfo(q.dtype).min)
+    if bias is not None:
+        visible = visible & (bias != -math.inf)
     # A softmax over no key is NaN in some of PyTorch's kernels. Such a row sees all keys, and is then zeroed.
     blind = ~visible.any(-1, keepdim=True)
-    bias = torch.where(visible, bias, -math.inf).masked_fill(blind, 0.0)
     if plain_scores:
-        out = functional.scaled_dot_product_attention(q, k, v, bias.contiguous(), dropout_p, scale=scale)
+        additive = torch.where(visible | blind, q.new_zeros(()), -math.inf).contiguous()
+        out = functional.scaled_dot_product_attention(q, k, v, additive, dropout_p, scale=scale)
         return out.masked_fill(blind, 0.0)
 
-    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = (q.to(wide) @ k.to(wide).mT).to(wide)  # Autocast narrows the product all the same.
     scores = scores * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    scores = scores + bias
+    if bias is not None:
+        # As in attn_fwd, the lowest number swallows a score but not its gradient. fp16's would not in fp32.
+        scores = scores - scores.detach().where(bias == torch.finfo(bias.dtype).min, 0.0) + bias
+    scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0.0)
     if sink_logits is not None:
         scores = torch.cat((scores, sink_logits[:, None, None].expand(*scores.shape[:3], 1)), -1)
     weights = scores.softmax(-1)[..., :k_len].to(v.dtype)

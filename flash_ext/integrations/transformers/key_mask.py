@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..attention import Window, visible_keys
+from ...attention.dense import Window
+from ..attention import visible_keys
 
 
 class KeyMask:

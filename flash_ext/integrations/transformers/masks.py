@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from ..attention import Window, intersect, window_ranges
+from ...attention.dense import Window
+from ..attention import intersect, window_ranges
 from .key_mask import KeyMask
 
 _ELEMENTS_PER_BLOCK = 1 << 26
