@@ -11,6 +11,7 @@ import transformers
 import flash_ext
 from flash_ext.integrations.transformers.forward import attention_forward
 from flash_ext.integrations.transformers.masks import make_mask
+from tests.attention import harness
 
 from .harness import assert_matches, place, watch
 from .models import ALL, batch, build
@@ -146,3 +147,32 @@ def test_names_in_a_fresh_process():
         [sys.executable, "-c", FRESH_PROCESS], cwd=beside_package, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def packed_by(boundaries, device="cpu", **more):
+    torch.manual_seed(0)
+    q = harness.make_qkv(device, batch=1, lengths=(12, 12))[0].transpose(1, 2)
+    return attention_forward(torch.nn.Identity(), q, q, q, None, cu_seq_lens_q=boundaries, **more)[0]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [torch.Tensor.long, torch.Tensor.cpu, lambda x: x.long().repeat_interleave(2)[::2]],
+    ids=["int64", "host", "strided"],
+)
+def test_boundaries_are_converted(device, convert):
+    boundaries = torch.tensor([0, 5, 12], dtype=torch.int32, device=device)
+    assert torch.equal(packed_by(convert(boundaries), device), packed_by(boundaries, device))
+
+
+@pytest.mark.parametrize("bad", [[0, 5, 2**32 + 5], [0, 9, 4, 12], [-3, 5, 12]], ids=str)
+def test_bad_boundaries_touch_nothing_out_of_bounds(device, bad):
+    assert packed_by(torch.tensor(bad, device=device), device, is_causal=True).isfinite().all()
+
+
+def test_boundaries_of_floats_or_of_unequal_counts_are_refused():
+    boundaries = torch.tensor([0, 5, 9, 12])
+    with pytest.raises(TypeError, match=r"cu_seq_lens_q must be a tensor of torch\.int32"):
+        packed_by(boundaries.float())
+    with pytest.raises(ValueError, match="cu_seq_lens_k must be as long as cu_seq_lens_q, 4"):
+        packed_by(boundaries, cu_seq_lens_k=boundaries[:1])

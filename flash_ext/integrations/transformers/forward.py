@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...attention import checks
 from ..attention import attend, intersect
 from .key_mask import KeyMask
 
@@ -98,8 +99,10 @@ def _document_ranges(
             "Packed sequences cannot use a cache or cross-attention."
         )
     total = batch * length
-    q_ends = q_ends.to(query.device, torch.int64).flatten()
-    k_ends = q_ends if k_ends is None else k_ends.to(query.device, torch.int64).flatten()
+    q_ends = _boundaries("cu_seq_lens_q", q_ends, query.device)
+    k_ends = q_ends if k_ends is None else _boundaries("cu_seq_lens_k", k_ends, query.device)
+    if k_ends.shape != q_ends.shape:
+        checks.refuse(ValueError, "cu_seq_lens_k", f"as long as cu_seq_lens_q, {len(q_ends)}", k_ends)
     tokens = torch.arange(total, device=query.device).view(batch, length)
     after = torch.searchsorted(q_ends, tokens, right=True)
     # Tokens beyond the last boundary are one more document.
@@ -109,3 +112,8 @@ def _document_ranges(
         return ranges
     # A vision tower is passed the text's boundaries too. They do not add up to its own tokens.
     return torch.where(q_ends[-1] == total, ranges, torch.arange(2, device=query.device) * length)
+
+
+def _boundaries(name: str, value: Tensor, device: torch.device) -> Tensor:
+    checks.tensor(name, value, checks.INDEX_TYPES)
+    return value.to(device, torch.int64).flatten().contiguous()
