@@ -74,4 +74,7 @@ def _for_device(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: 
 def _missing_from_build(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int) -> str | None:
     plain = Options(None, None, None, None, None, None, 1.0, -1, -1, 0.0, 0.0, True)
     size = checks.Sizes(1, 1, 1, 1, 1, head_dim, v_dim)
-    return explain_on_device(device, dtype, size, plain).reason
+    try:
+        return explain_on_device(device, dtype, size, plain).reason
+    except ModuleNotFoundError:  # A copy that tools/hub exported has no planner. Its op names what it lacks.
+        return None

@@ -283,6 +283,17 @@ def test_a_build_without_kernels_gives_the_install_command(monkeypatch):
         assert handed_back("pip install", lambda: call_on_gpu(twin, torch.float16)) == "PyTorch's result"
 
 
+def test_a_copy_without_the_planner_hands_nothing_back(monkeypatch):
+    """As when a kernel exported for the Hub patches a diffusers model."""
+    monkeypatch.setattr("flash_ext.attention.explanation.cuda_library_loaded", True)
+    monkeypatch.setattr(
+        "flash_ext.attention.explanation.describe_gpu", lambda _: __import__("flash_ext._absent")
+    )
+    monkeypatch.setattr(handback, "_missing_from_build", handback._missing_from_build.__wrapped__)
+    with FakeTensorMode():
+        assert call_on_gpu(twin, torch.float16).shape == (2, 2, 16, 64)
+
+
 # Errors
 
 zeros = functools.partial(torch.zeros, dtype=torch.float16)
