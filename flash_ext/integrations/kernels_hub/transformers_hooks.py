@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
 from ..transformers.forward import attention_forward
 from ..transformers.masks import make_mask
-from ..transformers.support import OWN_ATTENTION, layers_bypass_interface, source_bypasses_interface
+from ..transformers.support import bypasses_interface, refuse
 
 
 @functools.cache
@@ -25,13 +25,8 @@ def attention_function() -> Callable[..., Any]:
 
     @functools.wraps(post_init)
     def refusing_post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-        if _is_ours(model.config._attn_implementation) and (
-            source_bypasses_interface(model) or layers_bypass_interface(model)
-        ):
-            raise ValueError(
-                f"flash_ext cannot serve {type(model).__name__}: {OWN_ATTENTION}. "
-                "Leave attn_implementation out."
-            )
+        if _is_ours(model.config._attn_implementation) and bypasses_interface(model):
+            refuse(model)
         post_init(model, *args, **kwargs)
 
     ALL_MASK_ATTENTION_FUNCTIONS.register = register_our_mask  # type: ignore[method-assign, assignment]

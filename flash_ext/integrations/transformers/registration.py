@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from .forward import attention_forward
 from .masks import make_mask
-from .support import OWN_ATTENTION, layers_bypass_interface, source_bypasses_interface
+from .support import OWN_ATTENTION, layers_bypass_interface, refuse, source_bypasses_interface
 
 # transformers sends every name that contains "flash" to flash-attn, so the alias must never reach it.
 NAME = "fext"
@@ -36,10 +36,7 @@ def _knowing_our_names(check: Callable[..., str]) -> Callable[..., str]:
         if name in (NAME, ALIAS):
             name = NAME
             if source_bypasses_interface(model):
-                raise ValueError(
-                    f"flash_ext cannot serve {type(model).__name__}: {OWN_ATTENTION}. "
-                    "Leave attn_implementation out."
-                )
+                refuse(model)
             if layers_bypass_interface(model):
                 name = _default_backend(model)
         return check(model, name, *args[1:], **kwargs)

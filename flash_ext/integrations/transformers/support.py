@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from typing import NoReturn
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,6 +11,16 @@ from ..function_copies import names_in
 
 OWN_ATTENTION = "it computes attention itself, not through transformers' AttentionInterface"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+
+
+def refuse(model: PreTrainedModel) -> NoReturn:
+    raise ValueError(
+        f"flash_ext cannot serve {type(model).__name__}: {OWN_ATTENTION}. Leave attn_implementation out."
+    )
+
+
+def bypasses_interface(model: PreTrainedModel) -> bool:
+    return source_bypasses_interface(model) or layers_bypass_interface(model)
 
 
 def source_bypasses_interface(model: PreTrainedModel) -> bool:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..forwards import PATCHED_ALREADY
 from ..report import Entry, PatchReport
 from .registration import NAME, register
-from .support import OWN_ATTENTION, layers_bypass_interface, source_bypasses_interface, uses_interface
+from .support import OWN_ATTENTION, bypasses_interface, uses_interface
 
 _SETTING = "_attn_implementation_internal"  # The public setter would also change every sub-config.
 
@@ -43,7 +43,7 @@ def switch_attention(root: nn.Module, report: PatchReport) -> None:
 
 
 def _reason_to_leave(model: PreTrainedModel) -> str | None:
-    if source_bypasses_interface(model) or layers_bypass_interface(model):
+    if bypasses_interface(model):
         return OWN_ATTENTION
     if not uses_interface(model):
         return "it has no layer that uses transformers' AttentionInterface"
