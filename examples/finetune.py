@@ -11,12 +11,13 @@ from trl import SFTConfig, SFTTrainer
 
 import flash_ext
 
+from .pretrained import DEFAULT_MODEL
 from .text import TEXT_HELP, load_text
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.finetune", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name or a folder")
     parser.add_argument("--text", type=Path, help=TEXT_HELP)
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--length", type=int, default=1024, help="tokens in a packed row")

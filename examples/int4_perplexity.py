@@ -17,8 +17,8 @@ from torch import Tensor
 import flash_ext
 from benchmarks.reporting import describe_machine, machine_facts, markdown_table
 
-from .real_activations import DEFAULT_MODEL
-from .text import TEXT_HELP, load_text
+from .pretrained import DEFAULT_MODEL, load_model
+from .text import TEXT_HELP, describe_text, load_text
 
 
 class Format(NamedTuple):
@@ -119,16 +119,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--tokens must be at least 2 and --windows at least 1")
     text = load_text(args.text)
 
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     token_ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     windows = spread_windows(torch.tensor(token_ids), args.tokens, args.windows)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    if args.tokens > (context := getattr(model.config, "max_position_embeddings", math.inf)):
-        raise SystemExit(f"--tokens {args.tokens} is more than {args.model} can read, which is {context}")
+    model = load_model(args.model, args.tokens)
 
-    source = args.text.name if args.text else "the Python language reference"
+    source = describe_text(args.text)
     machine = describe_machine(machine_facts("cpu"))
     print(f"{args.model} on {args.windows} windows of {args.tokens} tokens of {source}; {machine}.")
     own = window_losses(model, windows).mean().exp()

@@ -20,9 +20,9 @@ from benchmarks.attention.contenders import OURS
 from benchmarks.attention.report import failure_notes
 from benchmarks.reporting import describe_machine, machine_facts
 
-from .text import TEXT_HELP, load_text
+from .pretrained import DEFAULT_MODEL, load_model
+from .text import TEXT_HELP, describe_text, load_text
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPARISONS = [("out", OURS, SDPA), ("dq", OURS, SDPA), ("dq", OURS_PRECISE, EAGER)]
 
 
@@ -63,18 +63,16 @@ def capture(model: Any, token_ids: torch.Tensor, layer_count: int) -> tuple[dict
 
 
 def capture_pretrained(args: argparse.Namespace) -> tuple[dict[int, Inputs], str]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     text = load_text(args.text)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     token_ids = tokenizer(text, return_tensors="pt", truncation=True, max_length=args.tokens).input_ids
     if token_ids.size(1) < 2:
         raise SystemExit(f"--text {args.text} is too short: a loss needs at least two tokens")
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    if token_ids.size(1) > (context := getattr(model.config, "max_position_embeddings", math.inf)):
-        raise SystemExit(f"--tokens {args.tokens} is more than {args.model} can read, which is {context}")
+    model = load_model(args.model, token_ids.size(1))
     layers, loss = capture(model, token_ids, args.layers)
-    source = args.text.name if args.text else "the Python language reference"
+    source = describe_text(args.text)
     return layers, f"{args.model} on {token_ids.size(1)} tokens of {source} (loss {loss:.2f})"
 
 

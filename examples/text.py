@@ -15,3 +15,7 @@ def load_text(path: Path | None) -> str:
         return path.read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
         raise SystemExit(f"cannot read --text {path}: {error}") from error
+
+
+def describe_text(path: Path | None) -> str:
+    return path.name if path else "the Python language reference"
