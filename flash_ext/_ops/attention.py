@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import unwrap_if_dead
-from torch.autograd import forward_ad
 
 from ..reference import attention as reference
 from ..reference import packed as packed_reference
 from ..reference.attention import Options
-from . import attention_flops  # noqa: F401  (registers the formulas)
+from . import attention_flops, transforms  # noqa: F401  (the first registers its formulas)
 from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
 
 _attn_fwd = ops.attn_fwd.default
@@ -32,18 +31,17 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, deterministic: bool | None, precise_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns (out, lse) for arguments that have been validated."""
-    # Forward-mode AD would take the plain op's derivative for 0. The path below refuses it instead.
-    if (
-        not (torch.is_grad_enabled() and _may_need_gradients(q, k, v, options))
-        and forward_ad._current_level < 0
-    ):
+    transformed = transforms.are_active()
+    if transformed:
+        transforms.refuse_forward_mode("attn_fwd", q, k, v, *options)
+    if not (torch.is_grad_enabled() and (transformed or _may_need_gradients(q, k, v, options))):
         return _attn_fwd(q, k, v, *options)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    if options.bias is not None and options.bias.requires_grad:
+    if options.bias is not None and transforms.may_require_grad(options.bias):
         precise_grad = True  # The rounding of out would add up over the queries that share a bias.
     inputs = (q, k, v, *options, deterministic, precise_grad)
-    if torch.compiler.is_compiling():
+    if transformed or torch.compiler.is_compiling():
         return _attn_fwd_train(*inputs)[:2]
     return _record((q, k, v, options.bias, options.sink_logits), inputs)
 
@@ -58,12 +56,10 @@ def attend_packed(
     precise_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     """As attend, for sequences packed into a batch of one."""
-    if any(
-        x is not None and forward_ad.unpack_dual(x).tangent is not None
-        for x in (q, k, v, options.sink_logits)
-    ):
-        raise NotImplementedError("attn_varlen does not support forward mode differentiation")
-    if not (torch.is_grad_enabled() and _may_need_gradients(q, k, v, options)):
+    transformed = transforms.are_active()
+    if transformed:
+        transforms.refuse_forward_mode("attn_varlen", q, k, v, *options)
+    if not (torch.is_grad_enabled() and (transformed or _may_need_gradients(q, k, v, options))):
         return _attn_varlen_fwd(q, k, v, *offsets, *options)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
@@ -99,6 +95,8 @@ def _gradients(
     op: Any, ctx: Any, dout: Tensor | None, dlse: Tensor | None, bias_grad: bool, sink_grad: bool
 ) -> tuple[Tensor | None, ...]:
     """Of q, k, v, bias and sink_logits."""
+    if transforms.are_active():
+        transforms.refuse_forward_mode("attention backward", dout, dlse)
     saved = ctx.saved_tensors
     if dout is None:
         out = saved[3]
@@ -159,8 +157,6 @@ _apply_in_cpp = super(torch.autograd.Function, _Attention).apply
 
 def _record(tensors: tuple[Tensor | None, ...], inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     """_Attention.apply, without the host time of its general Python wrapper."""
-    if torch._C._are_functorch_transforms_active():
-        return _Attention.apply(*tensors, inputs)  # It explains its refusal.
     return _apply_in_cpp(*[x if x is None else unwrap_if_dead(x) for x in tensors], inputs)
 
 

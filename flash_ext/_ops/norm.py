@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..reference import norm as reference
+from . import transforms
 from .rows import define, fake_like, implement
 
 Gradients = tuple[Tensor | None, ...]
@@ -84,7 +85,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
     """Generation calls this most, on tensors so small that the host's time is the whole cost."""
     trained = x.requires_grad or (weight is not None and weight.requires_grad)
     # An exported graph may be trained later, whatever its example inputs were.
-    if (trained and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    if (trained and torch.is_grad_enabled()) or torch.compiler.is_compiling() or transforms.are_active():
         return _rms_norm(x, weight, *options)
     return _rms_norm_no_grad(x, weight, *options)
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from . import transforms
 from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
 
 Function = Callable[..., Any]
@@ -59,8 +60,11 @@ def define(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward or refuse)}
     recorded: Any = type(name, (torch.autograd.Function,), methods)
 
-    # The op's own autograd wrapper doubles the host time of a call, so only traced graphs go through it.
+    # The op's own autograd wrapper doubles the host time of a call, so plain eager calls avoid it.
     def call(*inputs: Any) -> Any:
+        if transforms.are_active():
+            transforms.refuse_forward_mode(name, *inputs)
+            return op(*inputs)
         if torch.compiler.is_compiling():
             return op(*inputs)
         if torch.is_grad_enabled() and _any_requires_grad(*inputs):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
+from .._ops import transforms
 from .._ops.attention import Options
 from . import checks
 from .explanation import explain_on_device
@@ -45,7 +45,7 @@ def for_tensors(*tensors: Tensor) -> str | None:
             return f"the tensor subclass {type(x).__name__} is not supported"
         if not (x.is_cuda or x.is_cpu or x.is_meta):
             return f"tensors on {x.device.type} are not supported"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if transforms.are_active():
         return "torch.func and forward-mode differentiation are not supported"
     return None
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from .._ops import transforms
 from ..int4 import Int4Tensor
 from ..reference.kvcache import Options, Stored, first_seen
 from . import checks
@@ -146,8 +146,7 @@ def countable(size: Sizes, options: Options) -> None:
 def no_gradient(name: str, *tensors: Tensor | None) -> None:
     for x in tensors:
         if x is not None and (
-            (x.requires_grad and torch.is_grad_enabled())
-            or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None)
+            (torch.is_grad_enabled() and transforms.may_require_grad(x)) or transforms.may_have_tangent(x)
         ):
             raise ValueError(
                 f"{name} needs a gradient, but attention over a KV cache is for inference only. "

@@ -103,7 +103,7 @@ def test_forward_mode_is_refused_rather_than_zero(device):
     q, k, v = make_qkv(device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         attn_fwd(forward_ad.make_dual(q, q), k, v)
-    with pytest.raises(RuntimeError, match="functorch"):
+    with pytest.raises(NotImplementedError, match="forward mode"):
         torch.func.jvp(lambda q: attn_fwd(q, k, v), (q,), (q,))
 
 
