@@ -1,16 +1,14 @@
-"""Which calls of scaled_dot_product_attention go back to PyTorch, and the warning that says so."""
+"""Which calls of scaled_dot_product_attention go back to PyTorch."""
 
 import functools
 import operator
-import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from .._handing_back import run_while_tracing
 from .._ops import transforms
 from .._ops.attention import Options
 from . import checks
@@ -18,22 +16,6 @@ from .explanation import explain_on_device
 
 # Other subclasses, such as DTensor and CausalBias, have their own rules for PyTorch's function.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_warned: set[str] = set()
-
-
-def _run_while_tracing(function: _Function) -> _Function:
-    """torch.compiler.assume_constant_result, without the import of Dynamo that it would add to ours."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_run_while_tracing
-def warn_once(reason: str) -> None:
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"flash_ext hands scaled_dot_product_attention back to PyTorch: {reason}", stacklevel=3)
 
 
 def for_tensors(*tensors: Tensor) -> str | None:
@@ -61,7 +43,7 @@ def for_problem(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     return _for_device(query.device, query.dtype, head_dim, v_dim)
 
 
-@_run_while_tracing
+@run_while_tracing
 def _for_device(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int) -> str | None:
     if device.type != "cuda":
         return None

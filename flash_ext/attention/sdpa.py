@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as _pytorch_attention
 
 from .. import _context_parallel
+from .._handing_back import warn_once
 from . import checks, handback
 from .dense import attn_fwd
 
@@ -61,7 +62,7 @@ def scaled_dot_product_attention(
         if reason is None:
             out = _attend(q, k, v, mask, dropout_p, is_causal, _as_number(scale), follow_q=len(leading) == 2)
             return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
-    handback.warn_once(reason)
+    warn_once("scaled_dot_product_attention", reason, stacklevel=3)
     return _pytorch_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

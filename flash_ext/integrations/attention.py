@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import _context_parallel
+from .._handing_back import warn_once
 from ..attention import attn_fwd
 from ..attention.checks import HALF_TYPES, MAX_HEAD_DIM
 from ..attention.dense import Window
-from .handing_back import warn_once
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings(f"error:{HANDED_BACK}")
 
 @pytest.fixture(autouse=True)
 def _no_warnings_yet(monkeypatch):
-    monkeypatch.setattr(handback, "_warned", set())
+    monkeypatch.setattr("flash_ext._handing_back._warned", set())
 
 
 def doubles(*shapes):

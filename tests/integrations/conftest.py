@@ -1,15 +1,14 @@
 import pytest
 
 import flash_ext
-from flash_ext.attention import handback
-from flash_ext.integrations import attention, handing_back
+from flash_ext import _handing_back
+from flash_ext.integrations import attention
 
 
 @pytest.fixture(autouse=True)
 def _registered_and_not_yet_warned():
     flash_ext.register()
-    handing_back._warned.clear()
-    handback._warned.clear()
+    _handing_back._warned.clear()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.overrides import _get_current_function_mode_stack
 
 from ... import attention as ours
-from ..handing_back import warn_once
+from ..._handing_back import warn_once
 
 NO_CONTEXT_PARALLELISM = "flash_ext does not support diffusers' context parallelism"
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._handing_back import warn_once
 from ..._row_checks import FLOAT_TYPES
-from ..handing_back import warn_once
 
 # Relative to a row's largest value. The two GELUs, the closest formulas to tell apart, differ by over 1e-4.
 _TOLERANCE = 1e-5
