@@ -63,6 +63,12 @@ def tensor(
         raise ValueError(f"{name} must be on {device} with the other inputs, got {value.device}")
 
 
+def index_tensor(name: str, value: Tensor, device: torch.device) -> None:
+    tensor(name, value, INDEX_TYPES)
+    if not value.is_cpu and value.device != device:
+        raise ValueError(f"{name} must be on the CPU or with q on {device}, got {value.device}")
+
+
 def qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Checks types and devices, and returns the three as autocast would have them."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):

@@ -66,7 +66,7 @@ def sizes(q: Tensor, k_cache: Cache, v_cache: Cache, block_table: Tensor | None,
         if not 1 <= dim <= checks.MAX_HEAD_DIM:
             raise ValueError(f"{name}'s head dim must be 1 to {checks.MAX_HEAD_DIM}, got {dim}")
     if block_table is not None:
-        _index_tensor("block_table", block_table, q.device)
+        checks.index_tensor("block_table", block_table, q.device)
         if block_table.dim() != 2 or block_table.shape[0] != batch:
             refuse(ValueError, "block_table", f"(batch, pages of a sequence) with batch {batch}", block_table)
         if pages == 0 or capacity == 0:
@@ -110,7 +110,7 @@ def writable(name: str, stored: Stored) -> None:
 
 
 def per_sequence(name: str, value: Tensor, batch: int, device: torch.device) -> None:
-    _index_tensor(name, value, device)
+    checks.index_tensor(name, value, device)
     if value.shape != (batch,):
         refuse(ValueError, name, f"(batch,) = ({batch},)", value)
 
@@ -187,12 +187,6 @@ def index_values(options: Options, size: Sizes, k_cache: Cache) -> None:
                     f"and {sequence} both append to slot {place[1]} of page {place[0]}"
                 )
             written[place] = sequence
-
-
-def _index_tensor(name: str, value: Tensor, device: torch.device) -> None:
-    checks.tensor(name, value, checks.INDEX_TYPES)
-    if not value.is_cpu and value.device != device:
-        raise ValueError(f"{name} must be on the CPU or with q on {device}, got {value.device}")
 
 
 def _in_order(shape: Any, heads_first: bool) -> tuple[Any, Any, Any, Any]:

@@ -101,9 +101,7 @@ def _both_offsets(
 
 
 def _offsets(name: str, value: Tensor, tokens: int, device: torch.device) -> Tensor:
-    checks.tensor(name, value, checks.INDEX_TYPES)
-    if not value.is_cpu and value.device != device:
-        raise ValueError(f"{name} must be on the CPU or with q on {device}, got {value.device}")
+    checks.index_tensor(name, value, device)
     if value.dim() != 1 or value.shape[0] == 0:
         checks.refuse(ValueError, name, "(sequences + 1,)", value)
     if checks.values_are_checked():
