@@ -12,7 +12,7 @@ from ..reference import attention as reference
 from ..reference import packed as packed_reference
 from ..reference.attention import Options
 from . import attention_flops, transforms  # noqa: F401  (the first registers its formulas)
-from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
+from .library import ops, register
 
 _attn_fwd = ops.attn_fwd.default
 _attn_fwd_train = ops.attn_fwd_train.default
@@ -214,24 +214,14 @@ def _cpu_backward(*inputs: Any) -> tuple[Tensor, ...]:
 
 # Registration
 
-_library = torch.library.Library(NAMESPACE, "IMPL")
-
 
 def _register(function: str, forward: Any, forward_train: Any, backward: Any) -> None:
     """The three ops behind one public function."""
     torch.library.register_autograd(forward_train, partial(_op_backward, backward), setup_context=_op_setup)
     torch.library.register_autograd(backward, partial(_refuse_double_backward, function))
-    implementations: list[tuple[Any, Callable[..., Any], Callable[..., Any]]] = [
-        (forward, _fake_forward, _cpu_forward),
-        (forward_train, partial(_forward_train, _fake_forward), partial(_forward_train, _cpu_forward)),
-        (backward, _fake_backward, _cpu_backward),
-    ]
-    for op, fake, on_cpu in implementations:
-        torch.library.register_fake(op, fake)
-        # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
-        _library.impl(op, torch._disable_dynamo(on_cpu), "CPU")
-        if not cuda_library_loaded:
-            _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
+    register(forward, _cpu_forward, _fake_forward)
+    register(forward_train, partial(_forward_train, _cpu_forward), partial(_forward_train, _fake_forward))
+    register(backward, _cpu_backward, _fake_backward)
 
 
 _register("attn_fwd", _attn_fwd, _attn_fwd_train, _attn_bwd)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..reference import kvcache as reference
 from ..reference.kvcache import Options, Stored
-from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
+from .library import ops, register
 
 _append = ops.kvcache_append.default
 _attend = ops.attn_kvcache.default
@@ -53,16 +53,5 @@ def _fake_attend(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
     return out, q.new_empty(lse_shape, dtype=torch.float32)
 
 
-_library = torch.library.Library(NAMESPACE, "IMPL")
-
-
-def _register(op: Any, on_cpu: Any, fake: Any) -> None:
-    torch.library.register_fake(op, fake)
-    # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
-    _library.impl(op, torch._disable_dynamo(on_cpu), "CPU")
-    if not cuda_library_loaded:
-        _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
-
-
-_register(_append, _cpu_append, lambda *_: None)
-_register(_attend, _cpu_attend, _fake_attend)
+register(_append, _cpu_append, lambda *_: None)
+register(_attend, _cpu_attend, _fake_attend)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -79,3 +80,13 @@ if not _exported:
         torch.ops.load_library(str(_NATIVE_DIR / "libflash_ext_cuda.so"))
 
 ops = getattr(torch.ops, NAMESPACE)
+_library = torch.library.Library(NAMESPACE, "IMPL")
+
+
+def register(op: Any, on_cpu: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Gives an op its CPU implementation and its fake, and without CUDA kernels, the error that says why."""
+    torch.library.register_fake(op, fake)
+    # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
+    _library.impl(op, torch._disable_dynamo(on_cpu), "CPU")
+    if not cuda_library_loaded:
+        _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")

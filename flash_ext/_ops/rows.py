@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from . import transforms
-from .library import NAMESPACE, cuda_library_loaded, ops, raise_no_cuda_kernels
+from .library import ops, register
 
 Function = Callable[..., Any]
 
-_library = torch.library.Library(NAMESPACE, "IMPL")
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
@@ -24,11 +23,7 @@ def implement(name: str, on_cpu: Function, fake: Function) -> Function:
         output = on_cpu(*inputs)
         return tuple(map(_dense, output)) if isinstance(output, tuple) else _dense(output)
 
-    # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
-    _library.impl(op, torch._disable_dynamo(with_dense_outputs), "CPU")
-    if not cuda_library_loaded:
-        _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
-    torch.library.register_fake(op, fake)
+    register(op, with_dense_outputs, fake)
     return op
 
 
