@@ -1,19 +1,12 @@
 // Each thread takes one vector of every operand.
-#include "common/integer.h"
 #include "common/launch.cuh"
+#include "common/pieces.cuh"
 #include "common/vector.cuh"
 #include "glu/activations.cuh"
 #include "glu/glu.h"
 
 namespace flash_ext {
 namespace {
-
-constexpr uint32_t kThreads = 256;
-
-template <class Problem>
-struct GluParams : Problem {
-  RowPieces pieces;
-};
 
 struct Place {
   RowIndex index;
@@ -22,14 +15,14 @@ struct Place {
 
 template <class Params>
 FLASH_EXT_DEVICE Place place_of_thread(const Params& p) {
-  const uint32_t id = blockIdx.x * kThreads + threadIdx.x;
+  const uint32_t id = blockIdx.x * kPieceThreads + threadIdx.x;
   const auto [row, piece] = p.pieces.per_row.divide(id);
   return {p.space.locate(row), static_cast<int>(piece) * kVectorSize,
           id < p.pieces.count ? p.space.width : 0};
 }
 
 template <class T, class Function>
-__global__ void __launch_bounds__(kThreads) glu_forward(const __grid_constant__ GluParams<GluForward> p) {
+__global__ void __launch_bounds__(kPieceThreads) glu_forward(const __grid_constant__ InPieces<GluForward> p) {
   const auto [index, column, width] = place_of_thread(p);
   const Row<T> gate(p.gate, index, width), up(p.up, index, width), out(p.out, index, width);
   wait_for_earlier_kernels();
@@ -41,7 +34,8 @@ __global__ void __launch_bounds__(kThreads) glu_forward(const __grid_constant__ 
 }
 
 template <class T, class Function>
-__global__ void __launch_bounds__(kThreads) glu_backward(const __grid_constant__ GluParams<GluBackward> p) {
+__global__ void __launch_bounds__(kPieceThreads)
+    glu_backward(const __grid_constant__ InPieces<GluBackward> p) {
   const auto [index, column, width] = place_of_thread(p);
   const Row<T> gate(p.gate, index, width), up(p.up, index, width), dout(p.dout, index, width);
   const Row<T> dgate(p.dgate, index, width), dup(p.dup, index, width);
@@ -61,13 +55,6 @@ __global__ void __launch_bounds__(kThreads) glu_backward(const __grid_constant__
   dup.store(column, dups);
 }
 
-template <auto kKernel, class Problem>
-Status launch_pieces(const Problem& problem, cudaStream_t stream) {
-  const RowPieces pieces(problem.space.count, ceil_div(problem.space.width, kVectorSize));
-  return launch<kKernel>({ceil_div(pieces.count, kThreads), kThreads}, stream,
-                         GluParams<Problem>{problem, pieces});
-}
-
 // Calls `run` with the row type and the activation function.
 template <class Run, class... Operands>
 Status with_instance(Run run, const GluProblem& problem, const Operands&... others) {
@@ -82,14 +69,14 @@ Status with_instance(Run run, const GluProblem& problem, const Operands&... othe
 
 Status run_glu(const GluForward& problem, cudaStream_t stream) {
   const auto run = [&](auto type, auto function) {
-    return launch_pieces<glu_forward<decltype(type), decltype(function)>>(problem, stream);
+    return launch_pieces<glu_forward<decltype(type), decltype(function)>>(problem, kVectorSize, stream);
   };
   return with_instance(run, problem, problem.out);
 }
 
 Status run_glu(const GluBackward& problem, cudaStream_t stream) {
   const auto run = [&](auto type, auto function) {
-    return launch_pieces<glu_backward<decltype(type), decltype(function)>>(problem, stream);
+    return launch_pieces<glu_backward<decltype(type), decltype(function)>>(problem, kVectorSize, stream);
   };
   return with_instance(run, problem, problem.dout, problem.dgate, problem.dup);
 }

@@ -1,17 +1,14 @@
-#include "common/integer.h"
 #include "common/launch.cuh"
+#include "common/pieces.cuh"
 #include "common/vector.cuh"
 #include "rope/rope.h"
 
 namespace flash_ext {
 namespace {
 
-constexpr uint32_t kThreads = 256;
 constexpr int kMinBlocks = 4;  // Aiming for more, ptxas saves registers by delaying the tables' loads.
 
-struct RopeParams : Rope {
-  RowPieces pieces;
-};
+using RopeParams = InPieces<Rope>;
 
 // Each argument holds the values of a pair's two channels.
 FLASH_EXT_DEVICE float2 rotate(float2 x, float2 cos, float2 sin, bool transposed) {
@@ -21,8 +18,9 @@ FLASH_EXT_DEVICE float2 rotate(float2 x, float2 cos, float2 sin, bool transposed
 
 // A thread takes two vectors, `pairs` channels apart. They hold eight whole pairs under either pairing.
 template <class T, class Table, bool kInterleaved, bool kFullTables>
-__global__ void __launch_bounds__(kThreads, kMinBlocks) rope_vectors(const __grid_constant__ RopeParams p) {
-  const uint32_t id = blockIdx.x * kThreads + threadIdx.x;
+__global__ void __launch_bounds__(kPieceThreads, kMinBlocks)
+    rope_vectors(const __grid_constant__ RopeParams p) {
+  const uint32_t id = blockIdx.x * kPieceThreads + threadIdx.x;
   const auto [row, piece] = p.pieces.per_row.divide(id);
   const int width = id < p.pieces.count ? p.space.width : 0;
   const RowIndex index = p.space.locate(row);
@@ -76,8 +74,9 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks) rope_vectors(const __gri
 }
 
 // For every other alignment, type and number of pairs. A row's threads stride over its pairs.
-__global__ void __launch_bounds__(kThreads, kMinBlocks) rope_elements(const __grid_constant__ RopeParams p) {
-  const uint32_t id = blockIdx.x * kThreads + threadIdx.x;
+__global__ void __launch_bounds__(kPieceThreads, kMinBlocks)
+    rope_elements(const __grid_constant__ RopeParams p) {
+  const uint32_t id = blockIdx.x * kPieceThreads + threadIdx.x;
   const auto [row, piece] = p.pieces.per_row.divide(id);
   const int stride = ceil_div(p.space.width, kVectorSize);
   const RowIndex index = p.space.locate(row);
@@ -106,12 +105,6 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks) rope_elements(const __gr
       reinterpret_cast<uint16_t*>(out)[channel] = reinterpret_cast<const uint16_t*>(x)[channel];
     }
   }
-}
-
-template <auto kKernel>
-Status launch_pieces(const Rope& problem, int channels_per_thread, cudaStream_t stream) {
-  const RowPieces pieces(problem.space.count, ceil_div(problem.space.width, channels_per_thread));
-  return launch<kKernel>({ceil_div(pieces.count, kThreads), kThreads}, stream, RopeParams{problem, pieces});
 }
 
 template <class T, class Table>

@@ -1,0 +1,24 @@
+// Launches a row kernel with one thread for each piece of a row.
+#pragma once
+
+#include "common/integer.h"
+#include "common/launch.cuh"
+#include "common/rows.h"
+
+namespace flash_ext {
+
+constexpr uint32_t kPieceThreads = 256;
+
+template <class Problem>
+struct InPieces : Problem {
+  RowPieces pieces;
+};
+
+template <auto kKernel, class Problem>
+Status launch_pieces(const Problem& problem, int piece_width, cudaStream_t stream) {
+  const RowPieces pieces(problem.space.count, ceil_div(problem.space.width, piece_width));
+  return launch<kKernel>({ceil_div(pieces.count, kPieceThreads), kPieceThreads}, stream,
+                         InPieces<Problem>{problem, pieces});
+}
+
+}  // namespace flash_ext
