@@ -261,3 +261,11 @@ def test_more_than_2_to_the_31_elements(cuda):
 def test_sizes_past_the_limit_are_refused(cuda, shape, message):
     with pytest.raises(ValueError, match=message):
         quantize_int4(torch.ones(1, dtype=torch.float16, device=cuda).expand(shape))
+
+
+def test_an_oversized_tensor_is_refused_before_it_is_allocated(cuda):
+    rows = 2**36
+    packed = torch.zeros(1, 4, dtype=torch.int32, device=cuda).expand(rows, 4)
+    scale = torch.ones(1, 1, device=cuda).expand(rows, 1)
+    with pytest.raises(ValueError, match="split the tensor"):
+        dequantize_int4(Int4Tensor(packed, scale, None, (rows, 32), 32))

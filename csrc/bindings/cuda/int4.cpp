@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "bindings/cuda/group_size.h"
 #include "bindings/cuda/row_layout.h"
 #include "common/integer.h"
 
@@ -14,9 +15,7 @@ struct Int4Sizes {
   std::vector<int64_t> packed, groups;
 
   Int4Sizes(Sizes sizes, int64_t requested_group_size) {
-    require(requested_group_size == 0 || requested_group_size == 32 || requested_group_size == 64 ||
-                requested_group_size == 128,
-            "group_size must be 32, 64, 128 or 0");
+    require_group_size(requested_group_size);
     const int64_t width = sizes.back();
     group_size =
         static_cast<int>(requested_group_size > 0 ? requested_group_size : max_of<int64_t>(width, 1));
@@ -52,12 +51,10 @@ Tensor dequantize(const Tensor& packed, const Tensor& scale, const OptionalTenso
   require(packed.dim() > 0, "packed must have a dimension");
   const int64_t width = packed.sizes().back() * kVectorSize - padding;
   require(width >= 0, "padding exceeds the row");
+  const std::vector<int64_t> out_sizes = with_last_size(packed.sizes(), width);
+  checked_row_count(out_sizes);  // The layout would refuse too, but only after the allocations.
+  const Int4Sizes sizes(out_sizes, group_size);
   const DeviceScope scope(packed);
-  Tensor out = scope.empty(with_last_size(packed.sizes(), width), dtype);
-  RowLayout layout(scope, out);
-  Rows rows;
-  layout.add(rows, out);
-  const Int4Sizes sizes(out.sizes(), group_size);
   const auto dense = [&](const Tensor& part, Sizes expected, ScalarType type) {
     require_on_device(part, packed.get_device_index());
     require(part.sizes().equals(expected) && part.scalar_type() == type,
@@ -68,6 +65,10 @@ Tensor dequantize(const Tensor& packed, const Tensor& scale, const OptionalTenso
   const Tensor scales = dense(scale, sizes.groups, scale.scalar_type());
   const OptionalTensor offsets =
       offset ? dense(*offset, sizes.groups, scale.scalar_type()) : OptionalTensor();
+  Tensor out = scope.empty(out_sizes, dtype);
+  RowLayout layout(scope, out);
+  Rows rows;
+  layout.add(rows, out);
   if (layout.empty()) return out;
   const RowSpace space = layout.finish();
   throw_if_error(

@@ -2,6 +2,7 @@
 #include "attention/passes/cache_passes.h"
 #include "attention/registry.h"
 #include "bindings/cuda/attention_call.h"
+#include "bindings/cuda/group_size.h"
 
 namespace flash_ext::bindings {
 namespace {
@@ -19,8 +20,7 @@ struct Stored {
   bool is_int4() const { return scale.has_value(); }
 
   int group_shift() const {
-    require(group_size == 0 || group_size == 32 || group_size == 64 || group_size == 128,
-            "a group size must be 0, 32, 64 or 128");
+    require_group_size(group_size);
     return group_size == 0 ? kWholeHeadShift : __builtin_ctzll(group_size);
   }
 };

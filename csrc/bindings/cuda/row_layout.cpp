@@ -14,15 +14,22 @@ constexpr int64_t kMaxWidth = 1'000'000'000, kMaxVectors = INT32_MAX;
 
 }  // namespace
 
-RowLayout::RowLayout(const DeviceScope& scope, const Tensor& x)
-    : scope_(scope), sizes_(x.sizes()), device_(x.get_device_index()) {
-  require(!sizes_.empty() && sizes_.size() <= DimSet().size(),
-          "a row op takes tensors of 1 to 64 dimensions");
-  require(sizes_.back() <= kMaxWidth, "on a GPU, the last dimension is limited to 10^9 elements");
-  width_ = static_cast<int>(sizes_.back());
-  for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) rows_ *= sizes_[dim];
-  require(rows_ * ceil_div(width_, kVectorSize) <= kMaxVectors,
+int64_t checked_row_count(Sizes sizes) {
+  require(!sizes.empty() && sizes.size() <= DimSet().size(), "a row op takes tensors of 1 to 64 dimensions");
+  require(sizes.back() <= kMaxWidth, "on a GPU, the last dimension is limited to 10^9 elements");
+  int64_t rows = 1;
+  for (size_t dim = 0; dim + 1 < sizes.size(); ++dim) rows *= sizes[dim];
+  require(rows * ceil_div<int64_t>(sizes.back(), kVectorSize) <= kMaxVectors,
           "on a GPU, rows * ceil(width / 8) must be under 2^31; split the tensor");
+  return rows;
+}
+
+RowLayout::RowLayout(const DeviceScope& scope, const Tensor& x)
+    : scope_(scope),
+      sizes_(x.sizes()),
+      device_(x.get_device_index()),
+      rows_(checked_row_count(sizes_)),
+      width_(static_cast<int>(sizes_.back())) {
   operands_.reserve(8);
 }
 

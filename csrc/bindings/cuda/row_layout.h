@@ -47,10 +47,13 @@ class RowLayout {
   const DeviceScope& scope_;
   Sizes sizes_;
   int32_t device_;
-  int64_t rows_ = 1;
+  int64_t rows_;
   int width_;
   std::vector<Operand> operands_;
 };
+
+// Refuses sizes that the kernels cannot count, and returns the number of rows.
+int64_t checked_row_count(Sizes sizes);
 
 std::vector<int64_t> with_last_size(Sizes sizes, int64_t last);
 
