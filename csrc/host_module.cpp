@@ -42,7 +42,7 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
   problem.has_key_range = has_key_range;
   problem.has_mask = mask_axes.has_value();
   if (const auto& axes = mask_axes) problem.mask_axes = {(*axes)[0], (*axes)[1], (*axes)[2], (*axes)[3]};
-  problem.tier = general || mask_axes ? Tier::kGeneral : Tier::kPlain;
+  problem.tier = general ? Tier::kGeneral : Tier::kPlain;
   problem.deterministic = deterministic;
   return problem;
 }
@@ -126,7 +126,8 @@ void bind_planner(py::module_& module) {
                         {"places", plan.places},
                         {"ranges", plan.ranges},
                         {"hulls", plan.hulls},
-                        {"mask", plan.mask}});
+                        {"mask", plan.mask},
+                        {"mask_bits", plan.mask_bits}});
       });
 
   py::class_<ForwardPlan>(module, "ForwardPlan")

@@ -19,8 +19,8 @@ void print(Family family, HeadDims dims, const char* launch, const AnyTiles& til
 template <class... FamilyArgument>
 void print_launches(Family family, HeadDims dims, FamilyArgument... family_argument) {
   using flash_ext::attention::backward_tiles, flash_ext::attention::forward_tiles,
-      flash_ext::attention::makes_dk_and_dv_together;
-  using mma::backward_tiles, mma::forward_tiles, mma::makes_dk_and_dv_together;
+      flash_ext::attention::makes_dk_and_dv_together, flash_ext::attention::can_sum_dq;
+  using mma::backward_tiles, mma::forward_tiles, mma::makes_dk_and_dv_together, mma::can_sum_dq;
   const auto print_backward = [&](const char* launch, Gradients gradients) {
     print(family, dims, launch, backward_tiles(family_argument..., dims, Tier::kPlain, gradients));
   };
@@ -32,7 +32,12 @@ void print_launches(Family family, HeadDims dims, FamilyArgument... family_argum
     print_backward("dk", Gradients::kKey);
     print_backward("dv", Gradients::kValue);
   }
-  if (family != Family::kSm75 && can_sum_dq(dims)) print_backward("all", Gradients::kAll);
+  if (!can_sum_dq(family_argument..., dims, Tier::kPlain)) return;
+  if (makes_dk_and_dv_together(family_argument..., dims)) {
+    print_backward("all", Gradients::kAll);
+  } else {
+    print_backward("dqk", Gradients::kQueryAndKey);
+  }
 }
 
 int main() {

@@ -27,6 +27,7 @@ LAUNCHES = {
     "dq": Launch(("dq",), "kQuery"),
     "dkv": Launch(("dk", "dv"), "kKeyAndValue"),
     "all": Launch(("dq", "dk", "dv"), "kAll"),
+    "dqk": Launch(("dq", "dk"), "kQueryAndKey"),
     "dk": Launch(("dk",), "kKey"),
     "dv": Launch(("dv",), "kValue"),
 }

@@ -27,7 +27,8 @@ Status with_tier(Tier tier, Run run) {
 template <bool kDkAndDvTogether, bool kCanSumDq, class Run>
 Status with_gradients(Gradients gradients, Run run) {
   if constexpr (kCanSumDq) {
-    if (gradients == Gradients::kAll) return run(std::integral_constant<Gradients, Gradients::kAll>{});
+    constexpr Gradients kSummed = kDkAndDvTogether ? Gradients::kAll : Gradients::kQueryAndKey;
+    if (gradients == kSummed) return run(std::integral_constant<Gradients, kSummed>{});
   }
   if (gradients == Gradients::kQuery) return run(std::integral_constant<Gradients, Gradients::kQuery>{});
   if constexpr (kDkAndDvTogether) {

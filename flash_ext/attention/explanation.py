@@ -37,7 +37,7 @@ class Explanation:
 
     kernel: str | None = None
     reason: str | None = None
-    tier: str | None = None  # "general" with a mask, a bias, ALiBi, softcap or dropout, else "plain"
+    tier: str | None = None  # "general" with a bias, ALiBi, softcap, dropout or, except on sm90, a mask
     forward: Launch | None = None
     backward: tuple[Launch, ...] = ()
     backward_workspace_bytes: int = 0
@@ -87,7 +87,7 @@ def explain_on(
     if 0 in size:
         return Explanation(reason="a size is 0, so there is nothing to compute")
 
-    tensors = (options.mask, options.bias, options.alibi_slopes)
+    tensors = (options.bias, options.alibi_slopes)
     general = any(x is not None for x in tensors) or options.softcap > 0 or options.dropout_p > 0
     host = host_module()
     problem = host.Problem(
@@ -126,7 +126,7 @@ def explain_on(
         decode = Launch("out", plan.tile_rows, plan.tile_cols, plan.ctas, plan.ctas)
     return Explanation(
         kernel=kernel.name,
-        tier="general" if general else "plain",
+        tier="general" if general or (options.mask is not None and kernel.arch != 90) else "plain",
         forward=_launch("out", host.plan_forward(problem, gpu, kernel).launch),
         backward=tuple(_launch(plan.gradients, plan) for plan in backward.launches),
         backward_workspace_bytes=backward.workspace_bytes,

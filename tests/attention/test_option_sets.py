@@ -27,10 +27,12 @@ def test_each_option_on_every_kernel(cuda, name, dims):
     check_options(cuda, [name], Shape(3, (530, 790), (4, 2), dims), deterministic=True)
 
 
-@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (40, 24), (104, 112), (32, 128)], ids=str)
+@pytest.mark.parametrize(
+    "dims", [(64, 64), (128, 128), (40, 24), (104, 112), (32, 128), (72, 96), (184, 192), (248, 256)], ids=str
+)
 @pytest.mark.parametrize("name", OPTIONS)
-def test_each_option_with_keys_enough_for_a_single_launch(cuda, name, dims):
-    """On Hopper, backward then makes all three gradients in one launch."""
+def test_each_option_with_keys_enough_to_sum_dq(cuda, name, dims):
+    """The launch that makes dk then makes dq too, where the family has such a kernel."""
     lengths = (700, 7001) if name == "packed" else (333, 5003)
     check_options(cuda, [name], Shape(3, lengths, (4, 2), dims), deterministic=False)
 

@@ -60,6 +60,12 @@ def test_mask(device, shape, backward):
     check(*make_inputs(device), backward, mask=randn(*shape, device=device) > -0.5, window=(200, 10))
 
 
+def test_a_mask_of_one_tile_under_a_window(device, backward):
+    """The window alone would start that tile past the first key."""
+    qkv = make_qkv(device, lengths=(20, 60))
+    check(*qkv, backward, mask=randn(2, 2, 20, 60, device=device) > -0.5, window=(15, 0))
+
+
 @each_broadcast
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_bias(device, shape, dtype, backward):

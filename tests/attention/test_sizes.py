@@ -73,18 +73,8 @@ def test_tensors_and_workspaces_past_31_bits(cuda):
         torch.cuda.empty_cache()
 
 
-DROPS_TINY_WEIGHTS = pytest.mark.xfail(
-    reason="the kernels add each weight straight to a running fp32 sum, which leaves lse 5e-4 too low",
-    raises=AssertionError,
-    strict=True,
-)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "names", [("out", "dq"), pytest.param(("lse",), marks=DROPS_TINY_WEIGHTS)], ids="+".join
-)
-def test_a_million_tokens(cuda, names):
+def test_a_million_tokens(cuda):
     skip_without_gpu_memory(10)
     q, k, v, dout = make_tensors(cuda, True, batch=1, lengths=(1 << 20, 1 << 20), heads=(1, 1))
     q *= 4  # Or every output would be near 0.
@@ -93,7 +83,7 @@ def test_a_million_tokens(cuda, names):
 
     last = {"out": results["out"][:, -8:], "lse": results["lse"][..., -8:], "dq": results["dq"][:, -8:]}
     expected = expectations(q[:, -8:], k, v, dout[:, -8:], causal=True)
-    assert_meet_rule({name: last[name] for name in names}, *expected)
+    assert_meet_rule(last, *expected)
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])

@@ -119,6 +119,24 @@ def test_a_maximum_that_keeps_moving(device, half_dtype, dims, direction, total)
     check(q, k, v, backward=False)
 
 
+@pytest.mark.parametrize("level", [-40, -2, 0, 40])
+def test_rare_keys_that_outgrow_the_maximum(device, half_dtype, level):
+    """The kernels let a maximum lag a little, and find a negative one in another way."""
+    q, k, v, dout = make_tensors(device, True, dtype=half_dtype, batch=1, lengths=(130, 1000))
+    q[..., 0], k[..., 0] = 8, level
+    k[:, ::67, :, 0] += torch.linspace(14, 0, 15, device=device)[:, None]
+    assert_meet_rule(run(q, k, v, dout), *expectations(q, k, v, dout))
+
+
+def test_a_query_does_not_depend_on_neighbours_whose_maxima_move(device):
+    q, k, v = make_qkv(device, lengths=(128, 1000))
+    changed = q.clone()
+    changed[:, 1::4] *= 6
+    changed[:, 3::4] *= 1000
+    results = [run(queries, k, v) for queries in (q, changed)]
+    assert_same(*({"out": x["out"][:, ::2], "lse": x["lse"][..., ::2]} for x in results))
+
+
 @pytest.mark.parametrize("length", [1, 63, 65, 704, 1089])  # At the last, backward takes one launch.
 @dense_and_packed
 def test_very_negative_logits_beside_the_tail_of_a_tile(device, function, length):

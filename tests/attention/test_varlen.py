@@ -206,7 +206,7 @@ def test_tensors_past_31_bits(cuda):
 @pytest.mark.parametrize(("tokens", "heads"), [(2**30 - 8, 1), (2**20, 2**14)], ids=["tokens", "heads"])
 def test_sizes_that_the_kernels_cannot_count_are_refused(cuda, tokens, heads):
     x = torch.zeros(8, dtype=torch.float16, device=cuda).expand(tokens, heads, 8)
-    with pytest.raises(ValueError, match=r"tokens \+ 16 \* sequences must be below 2\^30"):
+    with pytest.raises(ValueError, match=r"tokens \+ 16 \* \(sequences \+ 33\) must be at most 2\^30"):
         attn_varlen(x, x, x, torch.tensor([0, tokens]))
 
 

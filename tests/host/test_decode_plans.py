@@ -54,7 +54,12 @@ def test_fixed_splits_ignore_the_rest_of_the_batch():
     assert together[:4] == alone
 
 
-@pytest.mark.parametrize("batch", [1, 16, 4096])
+def test_about_a_sequence_for_each_sm_is_not_split():
+    plan, workers = divide([8192] * 16)
+    assert plan.ctas == 128 and all(later == 0 for segments in workers for *_, later in segments)
+
+
+@pytest.mark.parametrize("batch", [1, 24, 4096])
 def test_one_wave_of_ctas_and_a_workspace_that_does_not_grow(batch):
     plan, _ = divide([32768] * batch)
     assert 0.95 * 3 * 132 <= plan.ctas <= 3 * 132

@@ -173,7 +173,8 @@ def test_explain_reports_the_plan():
 def test_explain_names_the_tier():
     for options, tier in [
         (CAUSAL, "plain"),
-        (CAUSAL._replace(mask=torch.ones(4, 1, 1, 2048) > 0), "general"),
+        (CAUSAL._replace(mask=torch.ones(4, 1, 1, 2048) > 0), "plain"),
+        (CAUSAL._replace(softcap=30.0), "general"),
     ]:
         assert f"{tier} tier" in str(explain_on(H100, FULL_BUILD, torch.float16, SIZE, options))
 

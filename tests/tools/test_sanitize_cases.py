@@ -62,7 +62,8 @@ def plans_of(name):
         lengths=(q.shape[1], k.shape[1]),
         heads=(q.shape[2], k.shape[2]),
         window=(-1, 0 if options.get("causal") else -1),
-        general="softcap" in options or "mask" in options,
+        general="softcap" in options,
+        mask_axes=(False, True, True, True) if "mask" in options else None,
         deterministic=options.get("deterministic", False),
     )
 

@@ -12,7 +12,10 @@ SPILL = re.compile(
 )
 SPILL_FREE_DIR = Path("csrc/attention")
 # Tier::kGeneral in a mangled name. Its rare branches, such as a bias that is read entry by entry, may spill.
-GENERAL_TIER = re.compile(r"4TierE1E")
+GENERAL_TIER = "4TierE1E"
+# The mma.sync launch for dQ and dK spills a few addresses, and is still faster than a launch for each.
+MMA_QUERY_AND_KEY = "3mma.*9GradientsE4E"
+MAY_SPILL = re.compile(f"{GENERAL_TIER}|{MMA_QUERY_AND_KEY}")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def findings_in(source: Path, report: str) -> list[Finding]:
     spills = [
         f"{spill['stores']} bytes of spill stores and {spill['loads']} of loads in {spill['function']}"
         for spill in SPILL.finditer(report)
-        if (int(spill["stores"]) or int(spill["loads"])) and not GENERAL_TIER.search(spill["function"])
+        if (int(spill["stores"]) or int(spill["loads"])) and not MAY_SPILL.search(spill["function"])
     ]
     return [
         *(Finding(source, fault, fails_strict_build=True) for fault in faults),

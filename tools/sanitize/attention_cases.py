@@ -21,7 +21,7 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     narrow = (dims[0] - 8, dims[1] - 8)
     yield "narrow window", partial(_dense, make, narrow, (330, 200), window=(70, 9), precise_grad=True)
     # The next four have shapes for which the planner takes another path.
-    yield "summed dq", partial(dense, (70, 1100))
+    yield "summed dq", partial(dense, (70, 1600))
     yield "summed dq, general", partial(dense, (70, 300), softcap=5.0)
     yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
     yield "more blocks than SMs", partial(dense, (20, 20), heads=(70, 70), batch=2, causal=True)
@@ -33,6 +33,8 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "packed, general", partial(_packed, make, dims, softcap=5.0)
     yield "merged parts", partial(_merged, make, dims)
     yield "few queries", partial(dense, (1, 300))
+    yield "few queries, wide CTAs", partial(_few_queries, make, dims, 2)
+    yield "few queries, more sequences than workers", partial(_few_queries, make, dims, 9)
     for int4, queries in product(product((False, True), repeat=2), (1, 5)):
         name = "cache of {} keys and {} values".format(*("INT4" if each else "16-bit" for each in int4))
         yield f"{name}, {queries} new", partial(_cache, make, dims, int4, queries)
@@ -48,6 +50,11 @@ def _dense(
     make: Maker, dims: Dims, lengths: Dims = (200, 330), heads: Dims = (2, 1), batch: int = 1, **options: Any
 ) -> list[Tensor]:
     return both_passes(partial(attn_fwd, **options), *_qkv(make, dims, lengths, heads, batch))
+
+
+def _few_queries(make: Maker, dims: Dims, batch: int) -> list[Tensor]:
+    q, k, v = (x.detach() for x in _qkv(make, dims, (1, 260), (64, 64), batch))
+    return [attn_fwd(q, k, v)]
 
 
 def _key_range(make: Maker, dims: Dims) -> list[Tensor]:

@@ -36,8 +36,8 @@ template <class Config>
 struct BackwardShared {
   static constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
   static constexpr bool kMakesDqk = Config::kGradients != Gradients::kValue;
-  static constexpr bool kMakesDv = !kHoldsQueries && Config::kGradients != Gradients::kKey;
-  static constexpr bool kSumsDq = Config::kGradients == Gradients::kAll;
+  static constexpr bool kMakesDv = makes_dv(Config::kGradients);
+  static constexpr bool kSumsDq = sums_dq(Config::kGradients);
 
   // Summing dQ needs every warp's keys, so then V is the first to go to registers.
   static constexpr int kInRegisters = Config::kTiles.held_in_registers;
@@ -83,7 +83,7 @@ class Steps {
   }
 
   FLASH_EXT_DEVICE bool done() const { return left_ <= 0; }
-  FLASH_EXT_DEVICE Tile tile() const { return block_.tile_at<Config::kTier, kCols>(position_); }
+  FLASH_EXT_DEVICE Tile tile() const { return tile_at<Config>(block_, position_); }
   FLASH_EXT_DEVICE TileSource source() const {
     return done() ? TileSource{} : TileSource{member_, tile().col, block_.band.cols};
   }
@@ -192,7 +192,7 @@ struct BackwardWarp {
       const auto terms = terms_of(stream.stage());
       multiply<Config>(scores, held_qk, streamed_qk, dims.qk);
       if constexpr (kPlain) {
-        mask_by_ranges(scores, own(tile, member));
+        apply_masks(scores, own(tile, member));
         scores_to_probabilities(scores, terms, params.scale.base2);
         softmax_gradient(gradient, scores, terms);
       } else {
@@ -252,7 +252,8 @@ struct BackwardWarp {
   FLASH_EXT_DEVICE int held_head() const { return Shared::kHoldsQueries ? query_head(0) : block.kv_head; }
 
   FLASH_EXT_DEVICE auto own(Tile tile, int member) const {
-    return rows.template part_of<Shared::kHoldsQueries>(tile, params.options, block, query_head(member));
+    return rows.template part_of<Shared::kHoldsQueries>(tile, params.options, args.schedule.mask, block,
+                                                        query_head(member));
   }
 
   FLASH_EXT_DEVICE int queries_origin() const {

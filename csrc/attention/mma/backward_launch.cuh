@@ -37,7 +37,7 @@ template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
 Status launch_backward(const BackwardParams& params, const BackwardLaunchPlan& plan,
                        const BackwardTensors& tensors, cudaStream_t stream) {
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
-  return with_tier(params.problem.tier, [&](auto tier) {
+  return with_tier(tier_of(params.problem), [&](auto tier) {
     static constexpr Tier kTier = decltype(tier)::value;
     return with_gradients<makes_dk_and_dv_together(kFamily, kDims), can_sum_dq(kFamily, kDims, kTier)>(
         plan.gradients, [&](auto made) {

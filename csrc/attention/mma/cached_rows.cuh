@@ -29,6 +29,13 @@ FLASH_EXT_DEVICE void load_once(uint32_t (&words)[kWords], const void* from, boo
   }
 }
 
+// No index is negative, and unsigned products take half the instructions.
+FLASH_EXT_DEVICE const uint16_t* row_at(const HalfTensor& tensor, Place place, unsigned head) {
+  const auto times = [](unsigned index, int64_t stride) { return index * static_cast<uint64_t>(stride); };
+  return tensor.data + (times(head, tensor.head_stride) + times(place.page, tensor.batch_stride) +
+                        times(place.row, tensor.row_stride));
+}
+
 enum class Cached { kKeys, kValues };
 
 // The scales and offsets of a step. Lane i loads those of key i, and all read them through shared memory.
@@ -44,8 +51,8 @@ class StepCodings {
       : storage_(storage), coding_(coding), last_group_((width - 1) >> coding.group_shift) {}
 
   FLASH_EXT_DEVICE void load(Place place, int head) {
-    const uint16_t* const scale = coding_.scale.at(place.page, head, place.row);
-    const uint16_t* const offset = coding_.offset.at(place.page, head, place.row);
+    const uint16_t* const scale = row_at(coding_.scale, place, head);
+    const uint16_t* const offset = row_at(coding_.offset, place, head);
     for_each_group([&](int group) { scale_[group] = scale[group], offset_[group] = offset[group]; });
   }
 
@@ -133,25 +140,22 @@ class CachedRows {
   // Lane i gives the place of key i. A load that is not `wanted` reads no row.
   FLASH_EXT_DEVICE void load(Place place, int head, bool wanted) {
     __syncwarp();  // No lane still reads the last load's rows.
-    if (threadIdx.x % 32 < kKeys) storage_.rows[threadIdx.x % 32] = tensor_.at(place.page, head, place.row);
+    if (threadIdx.x % 32 < kKeys) storage_.rows[threadIdx.x % 32] = row_at(tensor_, place, head);
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const auto* const words = reinterpret_cast<const uint32_t*>(storage_.rows[key(row)]);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        const int first = channel(piece * kPiece);
-        load_once(loading_.words[row][piece],
-                  words + channel(0) / kPerWord + piece * kLanes * kPiece / kPerWord,
-                  wanted && first < width_);
+        load_once(words_[row][piece], words + channel(0) / kPerWord + piece * kLanes * kPiece / kPerWord,
+                  wanted && channel(piece * kPiece) < width_);
       }
     }
     if constexpr (kInt4) codings_.load(place, head);
   }
 
-  // Makes the last load the step that is read below. It takes more registers only if a load comes between.
+  // Between a load and the first read of it.
   FLASH_EXT_DEVICE void arrive() {
-    current_ = loading_;
     if constexpr (kInt4) codings_.share();
   }
 
@@ -188,16 +192,14 @@ class CachedRows {
   static FLASH_EXT_DEVICE int piece_of(int i) { return channel(i / kPiece * kPiece); }
 
   FLASH_EXT_DEVICE uint32_t word_with(int row, int i) const {
-    return current_.words[row][i / kPiece][i % kPiece / kPerWord];
+    return words_[row][i / kPiece][i % kPiece / kPerWord];
   }
 
   Storage& storage_;
   const HalfTensor& tensor_;
   int width_;
   Codings codings_;
-  struct {
-    uint32_t words[kRows][kPieces][kPiece / kPerWord];  // Those past the width stay 0.
-  } loading_ = {}, current_;
+  uint32_t words_[kRows][kPieces][kPiece / kPerWord] = {};  // Those past the width stay 0.
 };
 
 }  // namespace flash_ext::attention::mma

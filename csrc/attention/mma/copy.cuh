@@ -23,13 +23,6 @@ struct TileSource {
   }
 };
 
-// Hides where a pointer came from. The compiler would else keep each of its parts in registers.
-template <class T>
-FLASH_EXT_DEVICE const T* opaque(const T* pointer) {
-  asm("" : "+l"(pointer));
-  return pointer;
-}
-
 // Adjacent threads take the pieces of one row of a panel. A pass covers as many rows as that leaves threads
 // for.
 template <class Config, class Tile>

@@ -14,13 +14,19 @@ FLASH_EXT_DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(mma_shared_bytes);
 }
 
+template <class Config>
+FLASH_EXT_DEVICE Tile tile_at(const Block& block, int position) {
+  if constexpr (Config::kTier == Tier::kPlain) return {position, false};
+  return block.gaps.tile_at<Config::kTiles.cols>(position);
+}
+
 // The block stays in shared memory, since the registers are all taken. So does whatever `prepare` writes,
 // which one thread calls once the block is known. Returns whether there is a block.
 template <class Config, class Prepare>
 FLASH_EXT_DEVICE bool find_block(const Schedule& schedule, Block& block, Prepare prepare) {
   wait_for_earlier_kernels();
   if (threadIdx.x == 0) {
-    schedule.find<Config::kTier, Config::kTiles.rows(), Config::kTiles.cols>(blockIdx.x, block);
+    schedule.find<Config::kTiles.rows(), Config::kTiles.cols>(blockIdx.x, block);
     prepare();
   }
   __syncthreads();  // Everyone waits for that thread.

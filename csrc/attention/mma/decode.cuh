@@ -10,7 +10,7 @@
 #pragma once
 
 #include "attention/mma/cta.cuh"
-#include "attention/mma/decode_queries.cuh"
+#include "attention/mma/decode_start.cuh"
 #include "attention/tile/partial_row.cuh"
 
 namespace flash_ext::attention::mma {
@@ -20,41 +20,24 @@ template <class Config>
 struct DecodeShared {
   using Keys = CachedRows<Config, Cached::kKeys>;
   using Values = CachedRows<Config, Cached::kValues>;
-  static constexpr int kWarps = DecodeTiles::kWarps;
+
+  struct OfWarp {
+    typename Keys::Storage keys;
+    typename Values::Storage values;
+    // Its results for eight queries. The padding spreads the queries over the banks.
+    PartStats stats[8];
+    float4 out[8][Values::kWidth / 4 + 1];
+  };
 
   Segments segments;
-  Segment segment;
-  bool has_segment;
+  Segment ahead[2];  // the present segment and the next; past the last, the sequence is negative
   DecodeQueries<Config> queries;
-  typename Keys::Storage keys[kWarps];
-  typename Values::Storage values[kWarps];
-  // Each warp's results for eight queries. The padding spreads the queries over the banks.
-  PartStats stats[kWarps][8];
-  float4 out[kWarps][8][Values::kWidth / 4 + 1];
-};
+  OfWarp warps[Config::kTiles.most_warps()];
 
-// By a whole warp. Each lane sums the costs of a run of sequences, so the walk can start in the right run.
-FLASH_EXT_DEVICE Segments find_segments(const DecodeParams& params, const Splits& splits, int worker) {
-  if (splits.per_sequence > 0) return Segments::of_split(params, splits, worker);
-  const int lane = threadIdx.x, batch = params.problem.batch, run = ceil_div(batch, 32);
-  int64_t own = 0;
-#pragma unroll 1
-  for (int sequence = lane * run; sequence < min(lane * run + run, batch); ++sequence) {
-    own += cost_of(params.held_by(sequence).seen);
+  static constexpr int bytes(int warps) {
+    return sizeof(DecodeShared) - (Config::kTiles.most_warps() - warps) * sizeof(OfWarp);
   }
-  int64_t through_own = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kWholeWarp, through_own, distance);
-    if (lane >= distance) through_own += earlier;
-  }
-  Segments segments =
-      Segments::of({0, batch}, __shfl_sync(kWholeWarp, through_own, 31), worker, splits.workers);
-  const int runs_before = min(__popc(__ballot_sync(kWholeWarp, through_own <= segments.begin)), 31);
-  segments.sequence = runs_before * run;
-  segments.origin = __shfl_sync(kWholeWarp, through_own - own, runs_before);
-  return segments;
-}
+};
 
 template <class Config>
 struct DecodeWarp {
@@ -62,59 +45,114 @@ struct DecodeWarp {
   using Arch = typename Config::Arch;
   static constexpr int kQueries = Config::kTiles.queries;
   static constexpr int kKeys = Config::kTiles.keys;
-  static constexpr int kRound = kKeys * Shared::kWarps;
   static constexpr int kWidth = Shared::Values::kWidth;
+  static constexpr bool kPrefetches =
+      Config::kFamily == Family::kSm90;  // Only there does a kernel start early.
   using Scores = DecodeScores<kQueries, kKeys>;
 
   const DecodeParams& params;
   const Splits& splits;
   Shared& shared;
-  int worker;
-  const Segment& segment = shared.segment;
+  int worker, member;
   const int warp = uniform(threadIdx.x / 32);
+  const int round = kKeys * warps_of_cta();  // from one of a warp's steps to its next
+  typename Shared::OfWarp& own = shared.warps[warp];
 
-  typename Shared::Keys keys{params, shared.keys[warp]};
-  typename Shared::Values values{params, shared.values[warp]};
+  typename Shared::Keys keys{params, own.keys};
+  typename Shared::Values values{params, own.values};
+  Place next_place;
   OnlineSoftmax<kQueries / 8> softmax;
   Fragment<kWidth, kQueries> out;  // Row r of a thread is its r-th channel.
 
+  // A segment's first loads start before the one before it is finished, so that memory never rests.
   FLASH_EXT_DEVICE void run() {
+    find_first();
+    start_loads(shared.ahead[0]);
+    for (int slot = 0; shared.ahead[slot].sequence >= 0; slot ^= 1) {
+      const Segment &segment = shared.ahead[slot], &next = shared.ahead[slot ^ 1];
+      shared.queries.load(params, segment);
+      if (threadIdx.x == 0) {
+        Segment& found = shared.ahead[slot ^ 1];
+        if (!shared.segments.next(params, found)) found.sequence = -1;
+        record(found);
+      }
+      __syncthreads();  // Every warp waits for the queries and the next segment.
+      if (next.sequence >= 0) shared.queries.prefetch(params, next.sequence);
+      attend(segment);
+      start_loads(next);
+      finish(segment);
+    }
+  }
+
+  // The first warp waits for the kernel before this one, and then finds the segment. The others do not wait,
+  // and bring their guess into L2, for memory would else rest. If that kernel changes the indices after all,
+  // the wrong rows were fetched and nothing else.
+  FLASH_EXT_DEVICE void find_first() {
+    if (warp == 0) wait_for_earlier_kernels();
+    Segment segment;
+    if (warp == 0 || kPrefetches) {
+      Segments segments = find_segments(params, splits, worker);
+      if (!segments.next(params, segment)) segment.sequence = -1;
+      if (threadIdx.x == 0) {
+        shared.segments = segments;
+        shared.ahead[0] = segment;
+        if (splits.by_worker && keeps_records()) splits.parts[worker] = {0, 0, 0};
+        record(segment);
+      } else if (warp > 0 && segment.sequence >= 0) {
+        shared.queries.prefetch(params, segment.sequence);
+        // INT4 is bound by its arithmetic, and gains nothing.
+        if constexpr (!Config::kInt4Keys && !Config::kInt4Values)
+          prefetch_first_keys(params, segment, shared.queries.kv_head, worker);
+      }
+    }
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    __syncthreads();  // Everyone waits for the segment.
+  }
+
+  // Tells the merge about a sequence that starts here.
+  FLASH_EXT_DEVICE void record(const Segment& segment) const {
+    if (segment.sequence < 0 || !segment.starts_sequence || !keeps_records()) return;
+    splits.parts[splits.by_worker ? worker : segment.sequence] = {segment.sequence, worker,
+                                                                  1 + segment.later_parts};
+  }
+
+  FLASH_EXT_DEVICE bool keeps_records() const { return splits.parts != nullptr && member == 0; }
+
+  FLASH_EXT_DEVICE void start_loads(const Segment& segment) {
+    if (segment.sequence < 0) return;
+    const Range range = shared.queries.keys_in(segment);
+    const int key = range.begin + warp * kKeys;
+    if (key >= range.end) return;
+    const Place place = params.pages.nearest(locate(segment, key, range));
+    next_place = locate(segment, key + round, range);
+    keys.load(place, shared.queries.kv_head, true);
+    values.load(place, shared.queries.kv_head, true);
+  }
+
+  FLASH_EXT_DEVICE void attend(const Segment& segment) {
     const Range range = shared.queries.keys_in(segment);
     const int head = shared.queries.kv_head;
-    int key = range.begin + warp * kKeys;
-    Place next{};
-    if (key < range.end) {
-      const Place place = params.pages.nearest(locate(key, range));
-      next = locate(key + kRound, range);
-      keys.load(place, head, true);
-      values.load(place, head, true);
-    }
-    shared.queries.load(params, segment);
     softmax.clear();
     out.clear();
-    __syncthreads();  // Every warp waits for the queries.
-
-    for (; key < range.end; key += kRound) {
-      const bool more = key + kRound < range.end;
+    for (int key = range.begin + warp * kKeys; key < range.end; key += round) {
+      const bool more = key + round < range.end;
       keys.arrive();
-      values.arrive();
-      const Place place = params.pages.nearest(next);
-      next = locate(key + 2 * kRound, range);
-      // INT4 takes long to decode, and leaves registers for a second step.
-      if constexpr (Config::kInt4Values) values.load(place, head, more);
+      const Place place = params.pages.nearest(next_place);
+      next_place = locate(segment, key + 2 * round, range);
       Scores scores = score();
       keys.load(place, head, more);
 
       shared.queries.apply_options(scores, params.options, key);
       rescale(softmax.update(scores, params.scale.base2));
+      values.arrive();
       accumulate(scores);
-      if constexpr (!Config::kInt4Values) values.load(place, head, more);
+      values.load(place, head, more);
     }
-    finish();
   }
 
   // This lane's key of a step. Past the end the last key repeats, so unused slots are never read.
-  FLASH_EXT_DEVICE Place locate(int first_key, Range range) const {
+  FLASH_EXT_DEVICE Place locate(const Segment& segment, int first_key, Range range) const {
     const int key = min(first_key + static_cast<int>(threadIdx.x % kKeys), range.end - 1);
     const auto [entry, row] = params.pages.find(segment.sequence, segment.held.first_slot + key);
     // With a plain `?:`, writing the other value would wait for all loads in flight.
@@ -141,8 +179,8 @@ struct DecodeWarp {
   }
 
   // A query is a row of the scores, and a column of `out`.
-  FLASH_EXT_DEVICE void rescale(const RowFactors<kQueries / 8>& factors) {
-    if (!__any_sync(kWholeWarp, factors.of_row[0] != 1.f || factors.of_row[kQueries / 8 - 1] != 1.f)) return;
+  FLASH_EXT_DEVICE void rescale(const Correction<kQueries / 8>& factors) {
+    if (!factors.needed) return;
     float of_col[kQueries / 4];
 #pragma unroll
     for (int c = 0; c < kQueries / 4; ++c) {
@@ -172,39 +210,39 @@ struct DecodeWarp {
   }
 
   // Joins the warps' results, eight queries at a time.
-  FLASH_EXT_DEVICE void finish() {
+  FLASH_EXT_DEVICE void finish(const Segment& segment) {
     const FragmentCoords coords = FragmentCoords::of_warp(0, 0);
 #pragma unroll
     for (int eight = 0; eight < kQueries / 8; ++eight) {
       if (8 * eight >= shared.queries.count) break;
       const PartStats stats{softmax.max[eight], sum_across_row(softmax.sum[eight])};
-      if (coords.first_col == 0) shared.stats[warp][coords.first_row] = stats;
+      if (coords.first_col == 0) own.stats[coords.first_row] = stats;
 #pragma unroll
       for (int r = 0; r < out.kRows; r += 4) {
 #pragma unroll
         for (int c = 2 * eight; c < 2 * eight + 2; ++c) {
-          shared.out[warp][coords.col(c % 2)][values.channel(r) / 4] = {out(r, c), out(r + 1, c),
-                                                                        out(r + 2, c), out(r + 3, c)};
+          own.out[coords.col(c % 2)][values.channel(r) / 4] = {out(r, c), out(r + 1, c), out(r + 2, c),
+                                                               out(r + 3, c)};
         }
       }
       __syncthreads();  // Everyone waits for every warp's results,
-      store(8 * eight);
+      store(segment, 8 * eight);
       __syncthreads();  // and then for their readers, who also read the segment.
     }
   }
 
-  FLASH_EXT_DEVICE void store(int first_row) const {
+  FLASH_EXT_DEVICE void store(const Segment& segment, int first_row) const {
     const int items = min(shared.queries.count - first_row, 8) * (kWidth / 4);
 #pragma unroll 1
-    for (int item = threadIdx.x; item < items; item += DecodeTiles::kThreads) {
+    for (int item = threadIdx.x; item < items; item += blockDim.x) {
       const int row = item / (kWidth / 4), four = item % (kWidth / 4);
       const auto& query = shared.queries.rows[first_row + row];
       const RowPlace at{query.head, query.query, 4 * four};
       if (at.channel >= params.problem.dims.v) continue;
-      PartialRow total{shared.stats[0][row], shared.out[0][row][four]};
-#pragma unroll
-      for (int other = 1; other < Shared::kWarps; ++other) {
-        total.join({shared.stats[other][row], shared.out[other][row][four]}, params.scale.base2);
+      PartialRow total{shared.warps[0].stats[row], shared.warps[0].out[row][four]};
+#pragma unroll 3
+      for (int other = 1; other < warps_of_cta(); ++other) {
+        total.join({shared.warps[other].stats[row], shared.warps[other].out[row][four]}, params.scale.base2);
       }
       if (segment.is_whole()) {
         total.store_results<Config::kType>(params, segment.sequence, at);
@@ -216,32 +254,15 @@ struct DecodeWarp {
 };
 
 template <class Config>
-__global__ void __launch_bounds__(DecodeTiles::kThreads, Config::kTiles.ctas_per_sm)
+__global__ void __launch_bounds__(32 * Config::kTiles.most_warps(), 1)
     decode_kernel(const __grid_constant__ DecodeParams params, const __grid_constant__ Splits splits) {
   auto& shared = shared_memory<Config, DecodeShared<Config>>();
   const int ctas_per_worker = params.problem.heads_kv * splits.query_tiles;
   const int worker = blockIdx.x / ctas_per_worker, member = blockIdx.x % ctas_per_worker;
   if (threadIdx.x < 32)
     shared.queries.find(params.problem, member / splits.query_tiles, member % splits.query_tiles);
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
-  if (threadIdx.x < 32) {
-    const Segments segments = find_segments(params, splits, worker);
-    if (threadIdx.x == 0) shared.segments = segments;
-  }
-
-  while (true) {
-    if (threadIdx.x == 0) {
-      const Segment& segment = shared.segment;
-      shared.has_segment = shared.segments.next(params, shared.segment);
-      if (shared.has_segment && segment.starts_sequence && member == 0 && splits.parts != nullptr) {
-        splits.parts[segment.sequence] = {worker, 1 + segment.later_parts};
-      }
-    }
-    __syncthreads();  // Everyone waits for that thread.
-    if (!shared.has_segment) return;
-    DecodeWarp<Config>{params, splits, shared, worker}.run();
-  }
+  __syncthreads();  // Everyone waits for the rows.
+  DecodeWarp<Config>{params, splits, shared, worker, member}.run();
 }
 
 }  // namespace flash_ext::attention::mma

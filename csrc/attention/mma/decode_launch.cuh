@@ -19,9 +19,10 @@ struct DecodeConfig {
 
 template <class Config>
 Status launch_decoding(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream) {
-  constexpr int kSharedBytes = sizeof(DecodeShared<Config>);
-  static_assert(kSharedBytes * Config::kTiles.ctas_per_sm <= shared_memory_limit(Config::kFamily));
-  const LaunchShape shape{dim3(plan.ctas), DecodeTiles::kThreads, kSharedBytes};
+  using Shared = DecodeShared<Config>;
+  static_assert(Shared::bytes(DecodeTiles::kWarps) * Config::kTiles.ctas_per_sm <=
+                shared_memory_limit(Config::kFamily));
+  const LaunchShape shape{dim3(plan.ctas), dim3(32 * plan.warps), Shared::bytes(plan.warps)};
   return launch<decode_kernel<Config>>(shape, stream, params, plan.splits_in(params.workspace));
 }
 

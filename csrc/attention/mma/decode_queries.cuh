@@ -7,6 +7,8 @@
 
 namespace flash_ext::attention::mma {
 
+FLASH_EXT_DEVICE int warps_of_cta() { return blockDim.x / 32; }
+
 // A product always has 16 rows. With eight queries, nothing looks at the other half.
 template <int kQueries, int kKeys>
 struct DecodeScores : Fragment<16, kKeys> {
@@ -53,19 +55,32 @@ struct DecodeQueries {
     return segment.keys & segment.held.band.seen_by_any({rows[0].query, rows[kCount - 1].query + 1});
   }
 
+  // Brings a sequence's queries into L2. The second warp does it.
+  FLASH_EXT_DEVICE void prefetch(const DecodeParams& params, int sequence) const {
+    constexpr int kLineWidth = 64;
+    if (threadIdx.x / 32 != 1) return;
+    const Row& row = rows[threadIdx.x % kCount];
+    for (int channel = threadIdx.x % 32 / kCount * kLineWidth; channel < params.problem.dims.qk;
+         channel += 32 / kCount * kLineWidth) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(params.q.at(sequence, row.head, row.query) + channel));
+    }
+  }
+
   // By the whole CTA, between two barriers.
   FLASH_EXT_DEVICE void load(const DecodeParams& params, const Segment& segment) {
     const int lane = threadIdx.x % 32;
+    constexpr int kBlocks = Keys::kWidth / 16, kWarps = DecodeTiles::kWarps;
+    if (threadIdx.x >= 32 * kWarps) return;
 #pragma unroll
-    for (int first = 0; first < Keys::kWidth / 16; first += DecodeTiles::kWarps) {
-      const int block = first + threadIdx.x / 32;
-      if (block >= Keys::kWidth / 16) break;
+    for (int first = 0; first < kBlocks; first += kWarps) {
+      const int block = first + threadIdx.x / 32 % kWarps;
       const auto word = [&](int r, int pair) {
         const uint16_t* const q = params.q.at(segment.sequence, own(r).head, own(r).query);
         const int low = Keys::channel_in(2 * block + pair, 0), high = Keys::channel_in(2 * block + pair, 1);
         return low < params.problem.dims.qk ? q[low] | uint32_t{q[high]} << 16 : 0;
       };
-      operands[block][lane] = {word(0, 0), word(kOwn - 1, 0), word(0, 1), word(kOwn - 1, 1)};
+      if (block < kBlocks)
+        operands[block][lane] = {word(0, 0), word(kOwn - 1, 0), word(0, 1), word(kOwn - 1, 1)};
     }
 
     if (threadIdx.x >= kCount) return;

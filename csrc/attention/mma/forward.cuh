@@ -42,10 +42,10 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
   rows.find(block);
 
-  const auto tile_at = [&](int position) { return block.tile_at<Config::kTier, kCols>(position); };
   const auto keys_at = [&](int position) {
-    return position >= block.span.origin ? TileSource{0, tile_at(position).col, block.band.cols}
-                                         : TileSource{};
+    return position >= block.span.origin
+               ? TileSource{0, tile_at<Config>(block, position).col, block.band.cols}
+               : TileSource{};
   };
   const Head kv_head{block.col_origin, block.kv_head};
   auto stream = open_stream<Config>(typename Shared::Keys(shared.k, params.k, dims.qk, kv_head),
@@ -61,16 +61,17 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   softmax.clear();
 
   for (int position = block.span.last(kCols); position >= block.span.origin; position -= kCols) {
-    const Tile tile = tile_at(position);
+    const Tile tile = tile_at<Config>(block, position);
     const bool visible = rows.sees(tile);
     PackedFragment<Config::kType, kWarpRows, kCols> weights;
-    RowFactors<kWarpRows / 8> correction;
+    Correction<kWarpRows / 8> correction;
 
     stream.wait_for_first(keys_at(position), keys_at(position - kCols));
     if (visible) {
       Fragment<kWarpRows, kCols> scores;
       multiply<Config>(scores, queries, shared.k[stream.stage()], dims.qk);
-      const auto own = rows.template part_of<true>(tile, params.options, block, schedule.query_head(block));
+      const auto own =
+          rows.template part_of<true>(tile, params.options, schedule.mask, block, schedule.query_head(block));
       apply_options<Config::kTier>(scores, own);
       correction = softmax.update(scores, params.scale.base2);
       pack_weights<Config::kTier>(weights, scores, own);
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
     stream.wait_for_second();
     stream.replace_first(keys_at(position - kCols));
     if (visible) {
-      correction.apply(out);
+      if (correction.needed) correction.apply(out);
       accumulate<Config>(out, weights, shared.v[stream.stage()], dims.v);
     }
   }

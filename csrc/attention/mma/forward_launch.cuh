@@ -25,7 +25,7 @@ Status launch_output(const ForwardParams& params, const LaunchPlan& plan, cudaSt
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
 Status launch_forward(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
-  return with_tier(params.problem.tier, [&](auto tier) {
+  return with_tier(tier_of(params.problem), [&](auto tier) {
     constexpr Tier kTier = decltype(tier)::value;
     constexpr Family kOwner = kernel_owner(kFamily, forward_tiles(kFamily, kDims, kTier),
                                            forward_tiles(Family::kSm86, kDims, kTier));

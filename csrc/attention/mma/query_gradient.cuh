@@ -33,7 +33,7 @@ struct QueryGradient {
 
   // After a barrier that follows every warp's `pass_on`. `width` is that of the sums.
   FLASH_EXT_DEVICE void add(const SharedTile<kKeys, Config::kDims.qk>& keys, int width) const {
-    static_assert(kChannels % 16 == 0 && kSumChannels % kChannels == 0);
+    static_assert(kChannels % 16 == 0 && 64 % kChannels == 0);
     const int warp = uniform(threadIdx.x / 32);
     const int first_query = warp / kWarpsAcross * kQueries, first_channel = warp % kWarpsAcross * kChannels;
     if (first_query >= queries || first_channel >= width) return;
@@ -62,7 +62,9 @@ struct QueryGradient {
       float* const own = sums + (query * width + first_channel * 16 + threadIdx.x % 32);
       __builtin_assume(__isGlobal(own));
 #pragma unroll
-      for (int i = 0; i < kChannels / 2; ++i) atomicAdd(own + i * 32, piece.blocks[row / 16][i / 4][i % 4]);
+      for (int i = 0; i < kChannels / 2; ++i) {
+        if (first_channel + i / 4 * 8 < width) atomicAdd(own + i * 32, piece.blocks[row / 16][i / 4][i % 4]);
+      }
     }
   }
 };

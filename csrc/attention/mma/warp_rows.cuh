@@ -29,9 +29,10 @@ struct alignas(16) WarpRows {
   FLASH_EXT_DEVICE bool sees(Tile tile) const { return seen.overlaps({tile.col, tile.col + kCols}); }
 
   template <bool kRowsAreQueries>
-  FLASH_EXT_DEVICE ScoreTile<kRowsAreQueries> part_of(Tile tile, const Options& options, const Block& block,
+  FLASH_EXT_DEVICE ScoreTile<kRowsAreQueries> part_of(Tile tile, const Options& options,
+                                                      const MaskTable& mask, const Block& block,
                                                       int head) const {
-    return {tile, options, block, head, first(block), clear};
+    return {tile, options, mask, block, head, first(block), clear};
   }
 };
 

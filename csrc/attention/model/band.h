@@ -21,6 +21,7 @@ struct alignas(8) Range {
   FLASH_EXT_HOST_DEVICE Range operator&(Range other) const {
     return {max_of(begin, other.begin), min_of(end, other.end)};
   }
+  FLASH_EXT_HOST_DEVICE bool holds(Range other) const { return (begin <= other.begin) & (other.end <= end); }
   FLASH_EXT_HOST_DEVICE bool overlaps(Range other) const { return !(*this & other).empty(); }
 };
 

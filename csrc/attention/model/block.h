@@ -28,9 +28,9 @@ struct alignas(16) BlockRanges {
   Range clear;  // by all of them
 };
 
-struct Tile {
+struct alignas(8) Tile {
   int col;
-  bool masked;  // the dense mask hides part of it
+  int masked;  // the dense mask hides part of it
 };
 
 // Tiles are walked by position, a tile's width apart. Position and column differ only where a dense mask
@@ -40,12 +40,9 @@ struct TileGaps {
   int stride;       // 0 when the mask is the same in every column
 
   template <int kCols>
-  FLASH_EXT_HOST_DEVICE int at(int position) const {
-    return data != nullptr ? data[static_cast<unsigned>(position) / kCols * stride] : 0;
-  }
-
-  static FLASH_EXT_HOST_DEVICE Tile tile(int position, int gap) {
-    return {position + (gap & ~1), (gap & 1) != 0};
+  FLASH_EXT_HOST_DEVICE Tile tile_at(int position) const {
+    const int gap = data != nullptr ? data[static_cast<unsigned>(position) / kCols * stride] : 0;
+    return {position + (gap & ~1), gap & 1};
   }
 };
 
@@ -53,16 +50,12 @@ struct Block : BlockPlace {
   BlockRanges ranges;
   TileSpan span;  // of positions
   int kv_head;
-  int member;     // which query head of the group, or which split of a key block's queries
-  TileGaps gaps;  // in the general tier
+  int member;  // which query head of the group, or which split of a key block's queries
+  TileGaps gaps;
+  Range unmasked;  // positions at which a dense mask has neither gaps nor hidden entries
 
   FLASH_EXT_HOST_DEVICE Range seen_by_any(Range rows) const { return band.seen_by_any(rows) & ranges.seen; }
   FLASH_EXT_HOST_DEVICE Range seen_by_all(Range rows) const { return band.seen_by_all(rows) & ranges.clear; }
-
-  template <Tier kTier, int kCols>
-  FLASH_EXT_HOST_DEVICE Tile tile_at(int position) const {
-    return TileGaps::tile(position, kTier == Tier::kPlain ? 0 : gaps.at<kCols>(position));
-  }
 };
 
 }  // namespace flash_ext::attention

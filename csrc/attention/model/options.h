@@ -65,9 +65,9 @@ struct Options {
   Packing packing;
   KeyRanges key_ranges;
   Sinks sinks;
+  ScoreTensor mask;  // The main kernels read its MaskTable.
 
   // The general tier alone reads the rest.
-  ScoreTensor mask;
   Bias bias;
   AlibiSlopes slopes;
   Dropout dropout;

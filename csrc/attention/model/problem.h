@@ -7,8 +7,8 @@
 
 namespace flash_ext::attention {
 
-// Every kernel is compiled twice. The general tier adds what works on single scores: softcap, ALiBi, bias, a
-// dense mask and dropout.
+// Every kernel is compiled twice. The general tier adds what works on single scores: softcap, ALiBi, bias and
+// dropout.
 enum class Tier { kPlain, kGeneral };
 
 // The axes along which a mask or a bias varies.

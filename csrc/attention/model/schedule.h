@@ -1,28 +1,13 @@
 // From the index of a work item to its block. What depends on data on the device comes from tables, which
-// passes/schedule.cu fills before the launch.
+// small kernels (passes/passes.h) fill before the launch.
 #pragma once
 
 #include "attention/model/block.h"
+#include "attention/model/mask_table.h"
 #include "attention/model/options.h"
 #include "attention/model/work_order.h"
 
 namespace flash_ext::attention {
-
-// The tiles of a dense mask that are not empty. Each block of rows has a record of 2 * tiles + 1 numbers:
-// for each tile and the end, how many such tiles come before it; then their gaps (see TileGaps).
-struct MaskTable {
-  int* data;
-  int batches, heads, blocks, tiles;  // each is 1 along an axis that the mask is broadcast over
-
-  FLASH_EXT_HOST_DEVICE int64_t records() const { return int64_t{batches} * heads * blocks; }
-  FLASH_EXT_HOST_DEVICE int record_size() const { return 2 * tiles + 1; }
-
-  FLASH_EXT_HOST_DEVICE int* record(int batch, int head, int block) const {
-    const int index =
-        (min_of(batch, batches - 1) * heads + min_of(head, heads - 1)) * blocks + min_of(block, blocks - 1);
-    return data + int64_t{index} * record_size();
-  }
-};
 
 // Key ranges are summarized in runs of this many queries, so that a block of keys can pass over most of them.
 inline constexpr int kQueriesPerHull = 256;
@@ -53,7 +38,7 @@ struct Schedule {
   }
 
   // The sizes are the schedule's own. As constants they save the kernel its divisions.
-  template <Tier kTier, int kRows, int kCols>
+  template <int kRows, int kCols>
   FLASH_EXT_HOST_DEVICE void find(int index, Block& block) const {
     const WorkItem item = order[index];
     block.kv_head = item.kv_head;
@@ -73,10 +58,9 @@ struct Schedule {
 
     const Range seen = block.seen_by_any({block.first_row, block.first_row + kRows});
     block.span = TileSpan::covering(seen, kCols);
-    if constexpr (kTier == Tier::kGeneral) {
-      block.gaps = {};
-      if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kRows, kCols>(block, seen);
-    }
+    block.gaps = {};
+    block.unmasked = {0, kMaxLength};
+    if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kRows, kCols>(block, seen);
   }
 
  private:
@@ -84,11 +68,14 @@ struct Schedule {
   FLASH_EXT_HOST_DEVICE void skip_empty_tiles(Block& block, Range seen) const {
     const int head = rows_are_queries ? query_head(block) : block.kv_head;
     const int* const before = mask.record(block.sequence, head, block.first_row / kRows);
-    block.gaps = {before + mask.tiles + 1, mask.tiles > 1};
-    if (mask.tiles > 1) {
+    block.gaps = {before + mask.tiles + 1, mask.varies_along_cols};
+    const int* const run = before + 2 * mask.tiles + 1;
+    if (run[1] == run[0]) block.unmasked = Range::none();
+    if (mask.varies_along_cols) {
+      block.unmasked = block.unmasked & Range{run[0] * kCols, run[1] * kCols};
       const int first = before[seen.begin / kCols];
       block.span = {first * kCols, before[ceil_div(seen.end, kCols)] - first};
-    } else if (before[1] == 0) {
+    } else if (before[1] == before[0]) {
       block.span.count = 0;
     }
   }

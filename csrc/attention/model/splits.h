@@ -18,7 +18,8 @@ FLASH_EXT_HOST_DEVICE int cost_of(Range keys) {
   return kSequenceCost + (keys.empty() ? 0 : ceil_div(keys.end - keys.begin, kChunkKeys));
 }
 
-struct alignas(8) SequenceParts {
+struct alignas(16) SequenceParts {
+  int sequence;
   int first_worker;
   int count;
 };
@@ -33,8 +34,12 @@ struct Splits {
   int per_sequence;  // workers; 0 when they share the whole batch
   int query_tiles;   // for each KV head
 
+  // A worker starts at most one sequence that it does not end. So with fewer workers than sequences, the
+  // merge goes by worker.
+  bool by_worker;
+
   // For the merge. All null when no sequence can have several parts.
-  SequenceParts* parts;  // (batch)
+  SequenceParts* parts;  // (batch), or (workers)
   PartStats* stats;      // (slots, heads_q, seqlen_q)
   float* values;         // (slots, heads_q, seqlen_q, v width)
 

@@ -47,9 +47,6 @@ inline int padded_queries(const Problem& problem) {
                         : round_up(problem.seqlen_q(), kQueryAlignment);
 }
 
-// The sums of dQ come in whole blocks of this many channels.
-inline constexpr int kSumChannels = 64;
-
 // A gradient goes to `rounded`, or to `partials` when several CTAs each make a share of it.
 struct GradientTensor {
   HalfTensor rounded;
@@ -75,7 +72,7 @@ struct BackwardParts {
     const int64_t partial_rows = splits > 1 ? splits * key_rows(problem) : 0;
     return {workspace.reserve<int>(1),
             workspace.reserve<float>(queries * kRowTermCount),
-            workspace.reserve<float>(sums_dq ? queries * round_up(problem.dims.qk, kSumChannels) : 0),
+            workspace.reserve<float>(sums_dq ? queries * problem.dims.qk : 0),
             workspace.reserve<float>(partial_rows * problem.dims.qk),
             workspace.reserve<float>(partial_rows * problem.dims.v),
             workspace.reserve<float>(problem.has_sinks ? queries : 0)};
@@ -91,11 +88,10 @@ struct BackwardParts {
       return GradientTensor{rounded, dense(part, problem.heads_kv, problem.seqlen_k(), width, width),
                             key_rows(problem) * width, width};
     };
-    const int queries = padded_queries(problem), width = problem.dims.qk,
-              sum_width = round_up(width, kSumChannels);
+    const int queries = padded_queries(problem), width = problem.dims.qk;
     return {any_shift.in<int>(params.workspace),
             dense(terms, problem.heads_q, kRowTermCount, queries, 1),
-            dense(dq_sums, problem.heads_q, queries, sum_width, sum_width),
+            dense(dq_sums, problem.heads_q, queries, width, width),
             {params.dq, {}, 0, width},
             of_keys(params.dk, dk_partials, width),
             of_keys(params.dv, dv_partials, problem.dims.v)};

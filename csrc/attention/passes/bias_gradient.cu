@@ -67,7 +67,8 @@ FLASH_EXT_DEVICE void add_tile(Scores& total, const BackwardParams& params,
   Block block{{problem.band, batch, row, batch, batch}};
   block.kv_head = head / problem.group_size();
   const Range clear = problem.has_key_range ? Range::none() : problem.band.seen_by_all(rows);
-  const ScoreTile<true> tile{{col, problem.has_mask}, options, block, head, row, clear};
+  const MaskTable no_table{};
+  const ScoreTile<true> tile{{col, false}, options, no_table, block, head, row, clear};
 
   TermsByRow<2> terms;
   terms.load([&](RowTerm term, int r) { return row_terms.at(batch, head, term)[tile.coords().row(r)]; });
@@ -76,6 +77,10 @@ FLASH_EXT_DEVICE void add_tile(Scores& total, const BackwardParams& params,
   KeptWeights<16, kTile> kept;
   if (options.dropout.seed != nullptr) kept.draw(tile);
   general_gradient<false>(gradient, scores, kept, terms, tile, params.scale.base2);
+  if (problem.has_mask) {
+    tile.with_entries<uint8_t>(gradient, options.mask,
+                               [](float& x, uint8_t visible) { x = visible ? x : 0.f; });
+  }
   total.for_each([&](float& x, int r, int c) { x += gradient(r, c); });
 }
 
@@ -97,7 +102,7 @@ FLASH_EXT_DEVICE void add_whole_rows(Scores& total, const BackwardParams& params
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     bias_gradient_kernel(const __grid_constant__ BackwardParams params, HeadTensor<float> terms,
                          const float* sink_shares) {
   wait_for_earlier_kernels();

@@ -13,14 +13,14 @@ __global__ void __launch_bounds__(1024)
     merge_splits_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ Splits splits) {
   extern __shared__ __align__(16) char merge_shared_bytes[];
   const Problem& problem = params.problem;
-  const int row = blockIdx.x / problem.seqlen_q(), sequence = row / problem.heads_q;
+  const int row = blockIdx.x / problem.seqlen_q(), record = row / problem.heads_q;
   const RowPlace at{row % problem.heads_q, static_cast<int>(blockIdx.x % problem.seqlen_q()),
                     static_cast<int>(threadIdx.x) * PartialRow::kChannels};
   const int team = threadIdx.y, teams = blockDim.y;
-  wait_for_earlier_kernels();
   let_next_kernel_start();
-  const SequenceParts parts = splits.parts[sequence];
-  if (parts.count == 1) return;
+  wait_for_earlier_kernels();
+  const SequenceParts parts = splits.parts[record];
+  if (parts.count <= 1) return;
 
   PartialRow total;
   for (int first = team; first < parts.count; first += teams * kPartsInFlight) {
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(1024)
   __syncthreads();  // The first team waits for the others.
   if (team != 0) return;
   for (int other = 1; other < teams; ++other) total.join(of_teams[other * blockDim.x], params.scale.base2);
-  total.store_results<kType>(params, sequence, at);
+  total.store_results<kType>(params, parts.sequence, at);
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(1024)
 Status merge_splits(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream) {
   const Problem& problem = params.problem;
   const dim3 block(problem.dims.v / PartialRow::kChannels, plan.merge_teams);
-  const LaunchShape shape{dim3(problem.batch * problem.heads_q * problem.seqlen_q()), block,
+  const LaunchShape shape{dim3(plan.records * problem.heads_q * problem.seqlen_q()), block,
                           static_cast<int>(block.x * block.y * sizeof(PartialRow))};
   return with_half_type(problem.dtype, [&](auto type) {
     return launch<merge_splits_kernel<decltype(type)::value>>(shape, stream, ForwardParams(params),

@@ -6,7 +6,7 @@
 namespace flash_ext::attention {
 namespace {
 
-constexpr int kLanesPerRow = 4;
+constexpr int kLanesPerRow = 8;  // which read 128 adjacent bytes
 constexpr int kThreads = kLanesPerRow * kPassRows;
 constexpr int kChannelsPerLoad = 8;
 constexpr int kLoadsInFlight = 2;
@@ -71,20 +71,20 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t index = row_index(problem, place.row_origin, head, row);
   const RowStats stats = params.row_stats[index];
 
-  const uint16_t* dout = params.dout.at(place.row_origin, head, row);
-  float delta = partial_dot<kType>(dout, params.out.at(place.row_origin, head, row), problem.dims.v);
-  if (params.out_residual.data != nullptr) {
-    delta += partial_dot<kType>(dout, params.out_residual.at(place.row_origin, head, row), problem.dims.v);
-  }
-  delta = sum_across_row(delta);
-  if (params.dlse != nullptr) delta -= params.dlse[index];
-
   if (outputs.dq_sums.data != nullptr) {
     float4* const sums = reinterpret_cast<float4*>(outputs.dq_sums.at(padded, head, place.first_row));
     const int pieces =
         min_of(kPassRows, padded_rows - place.first_row) * static_cast<int>(outputs.dq_sums.row_stride) / 4;
     for (int piece = threadIdx.x; piece < pieces; piece += kThreads) sums[piece] = {};
   }
+
+  const uint16_t* dout = params.dout.at(place.row_origin, head, row);
+  float delta = partial_dot<kType>(dout, params.out.at(place.row_origin, head, row), problem.dims.v);
+  if (params.out_residual.data != nullptr) {
+    delta += partial_dot<kType>(dout, params.out_residual.at(place.row_origin, head, row), problem.dims.v);
+  }
+  delta = sum_across_row(delta + __shfl_xor_sync(kWholeWarp, delta, 4));
+  if (params.dlse != nullptr) delta -= params.dlse[index];
 
   const bool empty = stats.max == -INFINITY || row != wanted_row;
   const bool shifted = !empty && is_huge(stats.max * params.scale.base2);

@@ -6,6 +6,7 @@ namespace flash_ext::attention {
 namespace {
 
 constexpr int kThreads = kPassRows / 16 * 32;
+constexpr int kChannels = 64;  // at a time
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads)
@@ -22,12 +23,13 @@ __global__ void __launch_bounds__(kThreads)
 
   const float* pieces = sums.at(padded_origin(problem, place.sequence, place.row_origin), head, row) +
                         threadIdx.x % 32 * (in_fours ? 4 : 1);
-  for (int width = problem.dims.qk; width > 0; width -= kSumChannels, dq.data += kSumChannels) {
-    Fragment<16, kSumChannels> values;
+  for (int width = problem.dims.qk; width > 0; width -= kChannels, dq.data += kChannels) {
+    Fragment<16, kChannels> values;
 #pragma unroll
-    for (int piece = 0; piece < kSumChannels / 8; ++piece, pieces += 128) {
-      const float4 sum = in_fours ? __ldcs(reinterpret_cast<const float4*>(pieces))
-                                  : float4{pieces[0], pieces[32], pieces[64], pieces[96]};
+    for (int piece = 0; piece < kChannels / 8; ++piece, pieces += 128) {
+      const float4 sum = piece * 8 >= width ? float4{}
+                         : in_fours         ? __ldcs(reinterpret_cast<const float4*>(pieces))
+                                            : float4{pieces[0], pieces[32], pieces[64], pieces[96]};
       auto& [a, b, c, d] = values.blocks[0][piece];
       a = sum.x * scale, b = sum.y * scale, c = sum.z * scale, d = sum.w * scale;
     }

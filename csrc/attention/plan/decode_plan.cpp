@@ -16,9 +16,16 @@ int workers_for_batch(const Problem& problem, int64_t resident) {
   return static_cast<int>(clamped<int64_t>(resident, 1, useful));
 }
 
+// Where about a sequence falls to each SM, wide CTAs leave few parts to merge, or none.
+bool suits_wide_ctas(const Problem& problem, const DeviceInfo& device, int ctas_per_worker) {
+  const int workers = device.sm_count / ctas_per_worker;
+  const bool fills_gpu = 10 * workers * ctas_per_worker >= 9 * device.sm_count;
+  return fills_gpu && problem.batch <= workers && 2 * problem.batch > workers;
+}
+
 // A team reads four parts at a time. More teams help only while all rows' teams are resident.
 int merge_teams_for(int most_parts, int64_t rows, const DeviceInfo& device) {
-  constexpr int kMostTeams = 16, kTeamsPerSm = 32;
+  constexpr int kMostTeams = 16, kTeamsPerSm = 8;
   const int64_t resident = kTeamsPerSm * device.sm_count / rows;
   return static_cast<int>(clamped<int64_t>(resident, 1, min_of(ceil_div(most_parts, 4), kMostTeams)));
 }
@@ -51,7 +58,10 @@ DecodePlan plan_decode(const Problem& problem, const DeviceInfo& device, const K
   splits.query_tiles = ceil_div(group_rows, plan.tiles.queries);
   const int ctas_per_worker = problem.heads_kv * splits.query_tiles;
 
-  splits.workers = workers_for_batch(problem, device.sm_count * plan.tiles.ctas_per_sm / ctas_per_worker);
+  const bool wide = num_splits == 0 && suits_wide_ctas(problem, device, ctas_per_worker);
+  plan.warps = wide ? plan.tiles.most_warps() : DecodeTiles::kWarps;
+  const int resident_ctas = device.sm_count * plan.tiles.most_warps() / plan.warps;
+  splits.workers = workers_for_batch(problem, resident_ctas / ctas_per_worker);
   int most_parts = splits.workers;
   if (num_splits > 0 || splits.workers == 1) {
     most_parts = splits.per_sequence = clamped(num_splits, 1, DecodePlan::kMostSplits);
@@ -61,8 +71,10 @@ DecodePlan plan_decode(const Problem& problem, const DeviceInfo& device, const K
   if (most_parts == 1) return plan;
 
   const int64_t rows = int64_t{problem.heads_q} * problem.seqlen_q();
-  plan.merge_teams = merge_teams_for(most_parts, problem.batch * rows, device);
-  plan.parts = plan.workspace.reserve<SequenceParts>(problem.batch);
+  splits.by_worker = splits.workers < problem.batch;
+  plan.records = min_of(splits.workers, problem.batch);
+  plan.merge_teams = merge_teams_for(most_parts, plan.records * rows, device);
+  plan.parts = plan.workspace.reserve<SequenceParts>(plan.records);
   plan.stats = plan.workspace.reserve<PartStats>(splits.slots() * rows);
   plan.values = plan.workspace.reserve<float>(splits.slots() * rows * problem.dims.v);
   return plan;

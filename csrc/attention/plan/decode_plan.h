@@ -7,12 +7,14 @@
 namespace flash_ext::attention {
 
 struct DecodeTiles {
-  static constexpr int kWarps = 4;
-  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kWarps =
+      4;  // of an ordinary CTA. A wide one has an SM to itself, and the warps of several.
 
   int queries;      // rows of a CTA, counted over all heads of a group
   int keys;         // of a warp's step
   int ctas_per_sm;  // that registers and shared memory leave room for
+
+  constexpr int most_warps() const { return kWarps * ctas_per_sm; }
 };
 
 // A warp keeps a whole step in registers, so narrow rows make for long steps.
@@ -28,6 +30,8 @@ struct DecodePlan {
   Splits splits;  // but for its pointers
   DecodeTiles tiles;
   int ctas;
+  int warps;
+  int records;      // of sequences that may have several parts
   int merge_teams;  // that share a row's parts; 0 when there is no merge
   Part parts, stats, values;
   Workspace workspace;

@@ -25,6 +25,9 @@ struct Tiles {
   }
 };
 
+// The plain kernels have no registers left for a dense mask.
+constexpr Tier tier_of(const Problem& problem) { return problem.has_mask ? Tier::kGeneral : problem.tier; }
+
 // Where sm_80 has the tiles of sm_86, the two share one compiled kernel.
 constexpr Family kernel_owner(Family family, const Tiles& own, const Tiles& of_sm86) {
   return family == Family::kSm80 && own == of_sm86 ? Family::kSm86 : family;
@@ -56,9 +59,10 @@ constexpr bool makes_dk_and_dv_together(Family family, HeadDims dims) {
   return dims.qk + dims.v <= (family == Family::kSm75 ? 256 : 320);
 }
 
-// Whether one launch can make dQ as well.
+// Whether the launch that makes dK can make dQ as well.
 constexpr bool can_sum_dq(Family family, HeadDims dims, Tier tier) {
-  return family != Family::kSm75 && tier == Tier::kPlain && attention::can_sum_dq(dims);
+  if (family == Family::kSm75 || tier != Tier::kPlain) return false;
+  return dims.qk == 64 || dims.qk == 128 || (dims.qk == 256 && family == Family::kSm80);
 }
 
 constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
@@ -76,6 +80,7 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   if (gradients == Gradients::kValue) {
     return dims.qk == 256 && plain ? Tiles{4, 16, 32, 2, 1, 2} : forward_tiles(family, dims, tier);
   }
+  if (gradients == Gradients::kQueryAndKey && roomy) return {8, 16, 32, 2, 1, 1};
   if (gradients == Gradients::kAll) {
     if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
     return roomy ? Tiles{8, 16, 64, 2, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};

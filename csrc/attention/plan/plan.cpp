@@ -8,7 +8,7 @@ namespace {
 
 // Blocks of the band's rows, longest first. `streamed_bytes` is what all the items of one group read.
 WorkOrder dense_order(const Problem& problem, const DeviceInfo& device, const Band& band, int block_rows,
-                      int members, int64_t streamed_bytes) {
+                      int members, int64_t streamed_bytes, bool rows_are_queries) {
   WorkOrder order{};
   order.groups = problem.batch * problem.heads_kv;
   order.heads_kv = problem.heads_kv;
@@ -27,8 +27,10 @@ WorkOrder dense_order(const Problem& problem, const DeviceInfo& device, const Ba
   order.draws_tickets = uneven || (order.blocks > 1 && padded_rows % block_rows != 0);
   order.groups_per_section = 1;
   if (uneven && order.blocks > 0) {
-    // With two items for each SM, a section's short blocks can even out its long ones.
-    const int to_balance = ceil_div(2 * device.sm_count, order.members * order.blocks);
+    // With two items for each SM, a section's short blocks can even out its long ones. Many blocks of keys
+    // do so with one, and their queries need L2 more.
+    const int items_per_sm = rows_are_queries || order.blocks <= 32 ? 2 : 1;
+    const int to_balance = ceil_div(items_per_sm * device.sm_count, order.members * order.blocks);
     const int64_t to_fill_l2 = device.l2_bytes / 3 / std::max<int64_t>(streamed_bytes, 1);
     order.groups_per_section =
         static_cast<int>(std::min<int64_t>(order.groups, std::max<int64_t>(to_balance, to_fill_l2)));
@@ -52,12 +54,16 @@ WorkOrder packed_order(const Problem& problem, int rows, int block_rows, int mem
 MaskTable mask_table(const Problem& problem, const Schedule& schedule) {
   const auto [batch, head, query, key] = problem.mask_axes;
   const bool queries = schedule.rows_are_queries;
-  return {nullptr, batch ? problem.batch : 1,
-          !head     ? 1
-          : queries ? problem.heads_q
-                    : problem.heads_kv,
-          (queries ? query : key) ? schedule.order.blocks : 1,
-          (queries ? key : query) ? ceil_div(schedule.band.cols, schedule.tile_cols) : 1};
+  const bool along_rows = queries ? query : key, along_cols = queries ? key : query;
+  MaskTable table{};
+  table.batches = batch ? problem.batch : 1;
+  table.query_heads = head ? problem.heads_q : 1;
+  table.heads = head && !queries ? problem.heads_kv : table.query_heads;
+  table.blocks = along_rows ? schedule.order.blocks : 1;
+  table.rows = along_rows ? schedule.band.rows : 1;
+  table.tiles = along_cols ? ceil_div(schedule.band.cols, schedule.tile_cols) : 1;
+  table.varies_along_cols = along_cols;
+  return table;
 }
 
 // An item is a block of queries of one head, or one of the splits of a block of keys.
@@ -75,7 +81,8 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
                                  schedule.band.cols * (rows_are_queries ? 1 : problem.group_size());
   WorkOrder& order = schedule.order;
   order = problem.packed ? packed_order(problem, schedule.band.rows, shape.rows, members)
-                         : dense_order(problem, device, schedule.band, shape.rows, members, streamed_bytes);
+                         : dense_order(problem, device, schedule.band, shape.rows, members, streamed_bytes,
+                                       rows_are_queries);
   schedule.slots = order.groups / order.heads_kv * order.blocks;
   plan.ctas = shape.persistent ? std::min(order.size(), device.sm_count) : order.size();
   order.draws_tickets &= order.size() > plan.ctas;
@@ -90,6 +97,7 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
   if (problem.has_mask) {
     schedule.mask = mask_table(problem, schedule);
     plan.mask = workspace.reserve<int>(schedule.mask.records() * schedule.mask.record_size());
+    plan.mask_bits = workspace.reserve<char>(schedule.mask.words() * mask_word_bytes(shape.cols));
   }
   return plan;
 }
@@ -119,19 +127,22 @@ int choose_splits(const Problem& problem, const DeviceInfo& device, BlockShape s
   return best;
 }
 
-// Five products in place of seven, but dQ has to be cleared, summed in fp32 and rounded, in an order that
+// Two products fewer, but dQ has to be cleared, summed in fp32 and rounded, in an order that
 // varies. That pays when a query sees enough keys.
 bool should_sum_dq(const Problem& problem, const KernelId& kernel) {
-  constexpr int kMinKeys = 1024;
-  const bool can = kernel.family == Family::kSm90 ? can_sum_dq(kernel.dims)
-                                                  : mma::can_sum_dq(kernel.family, kernel.dims, problem.tier);
+  const bool can = kernel.family == Family::kSm90
+                       ? can_sum_dq(kernel.dims, problem.tier)
+                       : mma::can_sum_dq(kernel.family, kernel.dims, mma::tier_of(problem));
   if (!can || problem.deterministic) return false;
   const Range seen = problem.band.seen_by(problem.seqlen_q() / 2);
-  const int keys = std::min(seen.end - seen.begin,
-                            problem.seqlen_k() / (problem.packed ? std::max(problem.sequences, 1) : 1));
+  // Packed lengths vary, and the long sequences have most of the work.
+  const int64_t typical_length = problem.packed
+                                     ? int64_t{problem.seqlen_k()} * 3 / 2 / std::max(problem.sequences, 1)
+                                     : problem.seqlen_k();
+  const int64_t keys = std::min<int64_t>(seen.end - seen.begin, typical_length);
   // Slower products and the general tier's work on each score outweigh the passes sooner.
-  const bool fast = kernel.family == Family::kSm90 && problem.tier == Tier::kPlain;
-  return keys >= (fast ? kMinKeys : kMinKeys / 4);
+  if (kernel.family != Family::kSm90 || problem.tier != Tier::kPlain) return keys >= 256;
+  return keys >= (kernel.dims.qk <= 96 ? 512 : kernel.dims.qk == 128 ? 768 : 1536);
 }
 
 }  // namespace
@@ -143,6 +154,7 @@ Schedule LaunchPlan::schedule_in(char* workspace) const {
   placed.ranges = ranges.in<BlockRanges>(workspace);
   placed.hulls = hulls.in<Range>(workspace);
   placed.mask.data = mask.in<int>(workspace);
+  placed.mask.bits = mask_bits.in<char>(workspace);
   return placed;
 }
 
@@ -158,7 +170,7 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
   BackwardPlan plan{};
   plan.sums_in_fours = last.shape.persistent;
   plan.splits = last.gradients == Gradients::kQuery ? 1 : choose_splits(problem, device, last.shape);
-  plan.parts = BackwardParts::of(problem, plan.splits, last.gradients == Gradients::kAll, plan.workspace);
+  plan.parts = BackwardParts::of(problem, plan.splits, sums_dq(last.gradients), plan.workspace);
   for (const auto& [gradients, shape] : launches) {
     plan.launches[plan.launch_count++] = {
         plan_launch(problem, device, shape, gradients == Gradients::kQuery, plan.splits, plan.workspace),
@@ -173,7 +185,7 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
   if (kernel.family == Family::kSm90)
     return plan_forward(problem, device, forward_tiles(kernel.dims, problem.tier));
-  return plan_forward(problem, device, mma::forward_tiles(kernel.family, kernel.dims, problem.tier));
+  return plan_forward(problem, device, mma::forward_tiles(kernel.family, kernel.dims, mma::tier_of(problem)));
 }
 
 BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
@@ -181,15 +193,16 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, con
   const auto plan = [&](auto... gradients) {
     const auto shape_for = [&](Gradients made) -> BlockShape {
       if (hopper) return backward_tiles(kernel.dims, problem.tier, made);
-      return mma::backward_tiles(kernel.family, kernel.dims, problem.tier, made);
+      return mma::backward_tiles(kernel.family, kernel.dims, mma::tier_of(problem), made);
     };
     return plan_backward(problem, device, {BackwardLaunch{gradients, shape_for(gradients)}...});
   };
-  if (should_sum_dq(problem, kernel)) return plan(Gradients::kAll);
-  if (hopper ? makes_dk_and_dv_together(kernel.dims)
-             : mma::makes_dk_and_dv_together(kernel.family, kernel.dims)) {
-    return plan(Gradients::kQuery, Gradients::kKeyAndValue);
+  const bool together = hopper ? makes_dk_and_dv_together(kernel.dims)
+                               : mma::makes_dk_and_dv_together(kernel.family, kernel.dims);
+  if (should_sum_dq(problem, kernel)) {
+    return together ? plan(Gradients::kAll) : plan(Gradients::kValue, Gradients::kQueryAndKey);
   }
+  if (together) return plan(Gradients::kQuery, Gradients::kKeyAndValue);
   return plan(Gradients::kQuery, Gradients::kKey, Gradients::kValue);
 }
 

@@ -42,7 +42,7 @@ struct BlockShape {
 struct LaunchPlan {
   Schedule schedule;  // but for its pointers
   int ctas;
-  Part ticket_counter, places, ranges, hulls, mask;
+  Part ticket_counter, places, ranges, hulls, mask, mask_bits;
 
   Schedule schedule_in(char* workspace) const;
 };

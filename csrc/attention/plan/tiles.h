@@ -6,11 +6,21 @@
 namespace flash_ext::attention {
 
 // Which gradients one launch of the backward kernel makes.
-enum class Gradients { kQuery, kKey, kValue, kKeyAndValue, kAll };
+enum class Gradients { kQuery, kKey, kValue, kKeyAndValue, kQueryAndKey, kAll };
 
 constexpr const char* name_of(Gradients gradients) {
-  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv", "dq, dk, dv"};
+  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv", "dq, dk", "dq, dk, dv"};
   return kNames[static_cast<int>(gradients)];
+}
+
+constexpr bool makes_dv(Gradients gradients) {
+  return gradients == Gradients::kValue || gradients == Gradients::kKeyAndValue ||
+         gradients == Gradients::kAll;
+}
+
+// Such a launch holds keys, and adds each step's dQ to fp32 sums in global memory.
+constexpr bool sums_dq(Gradients gradients) {
+  return gradients == Gradients::kQueryAndKey || gradients == Gradients::kAll;
 }
 
 // Every kernel holds a block of rows and streams tiles of columns past it. Rows are queries, except in the
@@ -26,10 +36,11 @@ struct Tiles {
   constexpr int rows() const { return consumers * 64; }
 };
 
+// Up to a width of 128, the stages leave room for a buffer through which TMA writes the results.
 constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
   if (dims.qk == 64) return {3, 128, 3, 4, 4, false};
-  if (dims.qk == 96) return {3, 96, 2, 4, 4, false};
-  if (dims.qk == 128) return {2, 128, 1, 3, 3, tier == Tier::kPlain};
+  if (dims.qk == 96) return {3, 96, 2, 3, 3, false};
+  if (dims.qk == 128) return {2, 128, 1, 2, 3, tier == Tier::kPlain};
   if (dims.v == 128) return {2, 128, 1, 2, 2, false};
   if (dims.qk == 192) return {2, tier == Tier::kPlain ? 112 : 96, 1, 2, 2, false};
   return {2, tier == Tier::kPlain ? 80 : 64, 1, 2, 2, false};
@@ -38,27 +49,36 @@ constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
 // Past this width a thread has no room for its share of both dK and dV.
 constexpr bool makes_dk_and_dv_together(HeadDims dims) { return dims.qk + dims.v <= 320; }
 
-// Whether one launch can make dQ as well. Its tile of dQ has to be two blocks of 64 x 64.
-constexpr bool can_sum_dq(HeadDims dims) { return dims.qk == 64 || dims.qk == 128; }
+// Whether the launch that makes dK can make dQ as well. 192/128 lacks the registers, and 256 the shared
+// memory.
+constexpr bool can_sum_dq(HeadDims dims, Tier tier) {
+  return dims.qk <= 128 || (dims == HeadDims{192, 192} && tier == Tier::kPlain);
+}
 
 constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
   const bool plain = tier == Tier::kPlain;
   if (gradients == Gradients::kAll) {
-    return dims.qk == 64 ? Tiles{2, 128, 2, 3, 2, false} : Tiles{2, 64, 1, 3, 3, false};
+    if (dims.qk == 64) return plain ? Tiles{2, 128, 2, 2, 2, false} : Tiles{2, 64, 2, 4, 4, false};
+    return {2, 64, dims.qk == 96 ? 2 : 1, 3, 2, false};
   }
+  if (gradients == Gradients::kQueryAndKey) return {2, 64, 1, 2, 2, false};
   if (gradients == Gradients::kKeyAndValue) {
     if (dims.qk == 64) return {2, plain ? 128 : 96, 2, 4, 4, false};
-    if (dims.qk == 96) return {2, plain ? 96 : 64, 2, 3, 3, false};
-    if (dims.qk == 128) return {2, 64, 1, 4, 4, false};
+    if (dims.qk == 96) return {2, plain ? 96 : 64, 1, 4, 3, false};
+    if (dims.qk == 128) return {2, 64, 1, 4, 3, false};
     return {2, plain ? 48 : 32, 1, 4, 4, false};
   }
-  if (gradients == Gradients::kValue) return {2, dims.qk == 192 ? 96 : plain ? 80 : 64, 1, 2, 2, false};
+  if (gradients == Gradients::kValue) {
+    if (dims.qk == 192) return plain ? Tiles{2, 128, 1, 2, 1, false} : Tiles{2, 96, 1, 2, 2, false};
+    return {2, plain ? 80 : 64, 1, 2, 2, false};
+  }
   if (dims.qk == 64) return {3, plain ? 96 : 64, 2, 4, 4, false};
-  if (dims.qk == 96) return {2, plain ? 128 : 96, 1, 4, 3, false};
-  if (dims.qk == 128) return {2, plain ? 128 : 96, 1, 3, 2, false};
+  if (dims.qk == 96) return {2, plain ? 128 : 96, 1, 3, 3, false};
+  if (dims.qk == 128) return plain ? Tiles{2, 128, 1, 2, 2, false} : Tiles{2, 96, 1, 3, 2, false};
   if (dims.v == 128) return {2, 64, 1, 4, 3, false};
   if (dims.qk == 192) return {2, 64, 1, 3, 2, false};
-  return {2, 48, 1, 2, 2, false};
+  // V or dO serves one product of three, so one buffer of it does.
+  return plain ? Tiles{2, 64, 1, 2, 1, false} : Tiles{2, 48, 1, 2, 2, false};
 }
 
 }  // namespace flash_ext::attention

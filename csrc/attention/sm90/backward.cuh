@@ -24,9 +24,12 @@ struct BackwardConsumer {
   static constexpr DType kType = Config::kType;
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
-  // Shared memory is slow to answer while products read it. So with registers to spare, a step reads its
-  // queries' offsets before it needs them.
-  static constexpr bool kReadsEarly = kPlain && !Shared::kHoldsQueries && kCols <= 64;
+  static constexpr int kSumRegisters =
+      (Shared::kMakesDqk * Config::kDims.qk + Shared::kMakesDv * Config::kDims.v) / 2;
+  // Shared memory is slow to answer while products read it, so with registers to spare a step reads its terms
+  // before it needs them.
+  static constexpr bool kReadsEarly = kPlain && !Shared::kHoldsQueries && kSumRegisters + kCols <= 192;
+  static constexpr bool kDeltasFit = kCols <= 64;
   using Scores = Accumulator<kCols>;
   using Rounded = RegisterOperand<kType, kCols>;
   using OwnTile = ScoreTile<Shared::kHoldsQueries>;
@@ -34,16 +37,16 @@ struct BackwardConsumer {
   const BackwardArgs& args;
   Shared& shared;
   const int consumer;
-  const Turns<Config::kTiles.consumers> turns{consumer};
   RingReader<Config::kTiles.row_stages> held_reader;
   RingReader<Config::kTiles.qk_stages> qk_reader;
   RingReader<Config::kTiles.v_stages> v_reader;
   QueryGradient<Config> query_gradient{args, shared, consumer};
 
   BackwardTask task;  // its steps count down
-  TileLookahead<Config> tiles;
+  Tile tile;          // of the step
   TermsByRow<2> held_terms;
   bool any_shift;
+  const int first_pair = kept(threadIdx.x % 4);
   Accumulator<Config::kDims.qk> qk_gradient;  // dQ or dK
   Accumulator<Config::kDims.v> v_gradient;
 
@@ -51,7 +54,6 @@ struct BackwardConsumer {
     take_task();
     any_shift = uniform(*args.tensors.any_shift);
     for (; task.steps.left >= 0; take_task()) {
-      if (task.steps.left > 0) tiles.start(block(), task.steps.position);
       qk_gradient.clear();
       v_gradient.clear();
       if constexpr (Shared::kSumsDq) {
@@ -59,33 +61,36 @@ struct BackwardConsumer {
       } else {
         run_steps();
       }
-      store();
+      store_dv();
+      store_dqk();
     }
+    shared.staging.drain();
   }
 
   FLASH_EXT_DEVICE void run_steps() {
     if (task.steps.left == 0) release_held_unread();
     for (; task.steps.left-- > 0; Shared::advance(task.steps, args)) {
-      const Tile tile = take_tile();
-      if (!task.seen.overlaps({tile.col, tile.col + kCols})) {
+      if (!task.seen.overlaps({task.steps.position, task.steps.position + kCols})) {
         skip_step();
       } else if constexpr (Shared::kMakesDqk) {
-        step(tile);
+        step();
       } else {
-        dv_step(tile);
+        dv_step();
       }
     }
   }
 
   FLASH_EXT_DEVICE void run_with_dq() {
     bool owes_dq = false;
-    for (; task.steps.left-- > 0; Shared::advance(task.steps, args), owes_dq = true) {
-      step_with_dq(take_tile(), owes_dq);
+    query_gradient.start_block(block());
+    for (; task.steps.left-- > 0; Shared::advance(task.steps, args)) {
+      step_with_dq(owes_dq);
+      owes_dq = query_gradient.claim();
     }
     if (owes_dq) {
-      typename QueryGradient<Config>::Half half;
-      query_gradient.start(half, held_reader.stage);
-      query_gradient.template finish<0>(half);
+      typename QueryGradient<Config>::Share share;
+      query_gradient.start(share, held_reader.stage);
+      query_gradient.template finish<0>(share);
     } else {
       finish_shared_accesses();
     }
@@ -93,41 +98,40 @@ struct BackwardConsumer {
     release_held();
   }
 
-  FLASH_EXT_DEVICE void step(Tile tile) {
+  FLASH_EXT_DEVICE void step() {
     Rounded probabilities, gradient;
-    make_gradient(probabilities, gradient, tile);
+    make_gradient(probabilities, gradient);
     if constexpr (Shared::kMakesDv) start_dv(probabilities);
     start_dqk(gradient);
     if (task.steps.left == 0) release_held();
     finish_step();
   }
 
-  FLASH_EXT_DEVICE void step_with_dq(Tile tile, bool owes_dq) {
+  FLASH_EXT_DEVICE void step_with_dq(bool owes_dq) {
     Rounded probabilities, gradient;
-    typename QueryGradient<Config>::Half half;
-    make_gradient(probabilities, gradient, tile);
-    const auto finish = [&] {
-      query_gradient.aim(block(), Shared::query_head(task.steps, block(), args), tile.col);
-      finish_step();
-    };
-    query_gradient.pass_on(gradient);
+    typename QueryGradient<Config>::Share share;
+    make_gradient(probabilities, gradient);
+    query_gradient.write(gradient);
     // Each branch runs to the end of the step: ptxas serializes products that are pending where branches
     // join.
     if (owes_dq) {
-      query_gradient.start(half, held_reader.stage);
-      start_dv(probabilities);
+      query_gradient.start(share, held_reader.stage);
+      if constexpr (Shared::kMakesDv) start_dv(probabilities);
       start_dqk(gradient);
-      query_gradient.template finish<2>(half);
-      finish();
+      query_gradient.publish();
+      query_gradient.template finish<1 + Shared::kMakesDv>(share);
+      finish_step();
     } else {
-      start_dv(probabilities);
+      if constexpr (Shared::kMakesDv) start_dv(probabilities);
       start_dqk(gradient);
-      finish();
+      query_gradient.publish();
+      finish_step();
     }
+    query_gradient.aim(task.steps.member, tile.col);
   }
 
   // The first half of a step: S and dP, and from them P and dS, rounded for the next products.
-  FLASH_EXT_DEVICE void make_gradient(Rounded& rounded_probabilities, Rounded& rounded_gradient, Tile tile) {
+  FLASH_EXT_DEVICE void make_gradient(Rounded& rounded_probabilities, Rounded& rounded_gradient) {
     Scores scores;    // S, then P
     Scores gradient;  // dP, then dS
     KeptWeights<16, kCols> kept;
@@ -135,30 +139,28 @@ struct BackwardConsumer {
 
     qk_reader.wait(shared.qk_ring);
     auto terms = current_terms<kReadsEarly>();
-    if constexpr (kReadsEarly && Shared::kSumsDq) terms.read_offsets();
+    if constexpr (kReadsEarly) terms.read(kOffset);
     start_scores(scores);
-    if constexpr (kReadsEarly && !Shared::kSumsDq) terms.read_offsets();
     v_reader.wait(shared.v_ring);
     start_product(gradient, shared.held_v[held_slot()], shared.streamed_v[v_reader.stage]);
 
     if constexpr (kPlain) {
-      finish_scores<1>(scores);
-      make_probabilities(scores, terms, tile);
-      if constexpr (Shared::kHoldsQueries) {
-        // ptxas would move the wait for dP above the exponentials, but not above this second wait for the
-        // stage.
-        pin(scores);
-        v_reader.wait(shared.v_ring);
-      }
+      wait_for<1>(scores);
+      make_probabilities(scores, terms);
+      if constexpr (kReadsEarly) terms.read(kDelta);
+      // ptxas would move the wait for dP above the exponentials, but not above this second wait for the
+      // stage.
+      pin(scores);
+      v_reader.wait(shared.v_ring);
       wait_for<0>(gradient);
       if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
       softmax_gradient(gradient, scores, terms);
     } else {
-      if (drops) kept.draw(own(tile));
-      finish_scores<0>(scores);
+      if (drops) kept.draw(own());
+      wait_for<0>(scores);
       pin(gradient);
       if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
-      general_gradient<true>(gradient, scores, kept, terms, own(tile), args.params.scale.base2);
+      general_gradient<true>(gradient, scores, kept, terms, own(), args.params.scale.base2);
     }
     rounded_gradient.pack(gradient);
 
@@ -188,16 +190,16 @@ struct BackwardConsumer {
   }
 
   // The step of a launch that makes dV alone, which needs neither dP nor dS.
-  FLASH_EXT_DEVICE void dv_step(Tile tile) {
+  FLASH_EXT_DEVICE void dv_step() {
     Scores scores;
     Rounded rounded_probabilities;
     qk_reader.wait(shared.qk_ring);
     const auto terms = current_terms<false>();
     start_scores(scores);
-    finish_scores<0>(scores);
+    wait_for<0>(scores);
     if (task.steps.left == 0) release_held();
-    make_probabilities(scores, terms, tile);
-    pack_weights<Config::kTier>(rounded_probabilities, scores, own(tile));
+    make_probabilities(scores, terms);
+    pack_weights<Config::kTier>(rounded_probabilities, scores, own());
 
     v_reader.wait(shared.v_ring);
     start_dv(rounded_probabilities);
@@ -206,10 +208,8 @@ struct BackwardConsumer {
     v_reader.release(shared.v_ring);
   }
 
-  // Keeps the rings and the turns moving for the consumers that do see this tile.
+  // Keeps the rings moving for the consumers that do see this tile.
   FLASH_EXT_DEVICE void skip_step() {
-    turns.wait();
-    turns.pass();
     if (task.steps.left == 0) release_held_unread();
     qk_reader.wait(shared.qk_ring);
     qk_reader.release(shared.qk_ring);
@@ -218,20 +218,18 @@ struct BackwardConsumer {
   }
 
   FLASH_EXT_DEVICE void start_scores(Scores& scores) {
-    turns.wait();
+    tile = kPlain ? Tile{task.steps.position, false} : shared.tiles[qk_reader.stage];
     start_product(scores, shared.held_qk[held_slot()], shared.streamed_qk[qk_reader.stage]);
   }
 
-  // The turn passes only when S is there, which keeps the consumers half a step apart.
-  template <int kNewerProducts>
-  FLASH_EXT_DEVICE void finish_scores(Scores& scores) {
-    wait_for<kNewerProducts>(scores);
-    turns.pass();
-  }
-
   template <class Terms>
-  FLASH_EXT_DEVICE void make_probabilities(Scores& scores, const Terms& terms, Tile tile) {
-    apply_options<Config::kTier>(scores, own(tile));
+  FLASH_EXT_DEVICE void make_probabilities(Scores& scores, const Terms& terms) {
+    if constexpr (!kPlain) {
+      apply_options<Config::kTier>(scores, own());
+    } else if (!task.clear.holds({tile.col, tile.col + kCols})) {
+      tile = shared.tiles[qk_reader.stage];
+      apply_masks(scores, own());
+    }
     scores_to_probabilities(scores, terms, args.params.scale.base2);
   }
 
@@ -239,9 +237,16 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE int held_slot() const { return Shared::held_slot(consumer, held_reader.stage); }
   FLASH_EXT_DEVICE int warp_row() const { return rows_of(block(), consumer).begin + row_of_warp(); }
 
-  FLASH_EXT_DEVICE OwnTile own(Tile tile) const {
-    return {tile,       args.params.options, block(), Shared::query_head(task.steps, block(), args),
-            warp_row(), task.clear};
+  FLASH_EXT_DEVICE OwnTile own() const {
+    const Range clear =
+        block().gaps.data != nullptr ? Shared::clear_cols(block(), rows_of(block(), consumer)) : task.clear;
+    return {tile,
+            args.params.options,
+            args.schedule.mask,
+            block(),
+            Shared::query_head(task.steps, block(), args),
+            warp_row(),
+            clear};
   }
 
   FLASH_EXT_DEVICE void take_task() {
@@ -249,12 +254,6 @@ struct BackwardConsumer {
     held_reader.wait(shared.held_ring[consumer]);
     task = shared.tasks[held_slot()];
     if constexpr (Shared::kHoldsQueries) held_terms.load(shared.terms[held_slot()], row_of_warp());
-  }
-
-  FLASH_EXT_DEVICE Tile take_tile() {
-    Steps next = task.steps;
-    if (next.left > 0) Shared::advance(next, args);
-    return tiles.take(task.steps.position, next.position);
   }
 
   FLASH_EXT_DEVICE void release_held() { held_reader.release(shared.held_ring[consumer]); }
@@ -270,29 +269,38 @@ struct BackwardConsumer {
     if constexpr (Shared::kHoldsQueries) {
       return held_terms;
     } else {
-      using Terms = std::conditional_t<kOffsetsInRegisters, TermsReadEarly<kCols>, TermsByColumn<kCols>>;
-      return Terms{TermsByColumn<kCols>{shared.terms[qk_reader.stage], any_shift}};
+      using Terms =
+          std::conditional_t<kOffsetsInRegisters, TermsReadEarly<kCols, kDeltasFit>, TermsByColumn<kCols>>;
+      return Terms{TermsByColumn<kCols>{shared.terms[qk_reader.stage], any_shift, first_pair}};
     }
   }
 
-  FLASH_EXT_DEVICE void store() {
-    const Params& params = args.params;
-    const int head = Shared::kHoldsQueries ? Shared::query_head({}, block(), args) : block().kv_head;
-    const int split = Shared::kHoldsQueries ? kNoSplit : block().member;
+  FLASH_EXT_DEVICE void store_dqk() {
     if constexpr (Shared::kMakesDqk) {
-      store_gradient<kType>(qk_gradient, params.gradient_scale,
-                            Shared::kHoldsQueries ? args.tensors.dq : args.tensors.dk, block(), head,
-                            warp_row(), split);
+      store(qk_gradient, args.params.gradient_scale,
+            Shared::kHoldsQueries ? args.tensors.dq : args.tensors.dk, args.qk_gradient);
     }
+  }
+
+  FLASH_EXT_DEVICE void store_dv() {
     if constexpr (Shared::kMakesDv) {
-      store_gradient<kType>(v_gradient, kPlain ? 1.f : params.options.dropout.scale, args.tensors.dv, block(),
-                            head, warp_row(), split);
+      store(v_gradient, kPlain ? 1.f : args.params.options.dropout.scale, args.tensors.dv, args.v_gradient);
     }
+  }
+
+  template <int kWidth>
+  FLASH_EXT_DEVICE void store(Accumulator<kWidth>& values, float factor, const GradientTensor& tensor,
+                              const CUtensorMap& map) {
+    const int head = Shared::kHoldsQueries ? Shared::query_head({}, block(), args) : block().kv_head;
+    store_gradient<kType>(values, factor, tensor, block(), head, warp_row(),
+                          Shared::kHoldsQueries ? kNoSplit : block().member,
+                          shared.template store_to<kType>(map, args.held.axis));
   }
 };
 
 template <class Config>
-using BackwardRoles = Roles<Config::kTiles.consumers, BackwardProducer<Config>, BackwardConsumer<Config>>;
+using BackwardRoles = Roles<Config::kTiles.consumers, BackwardProducer<Config>, BackwardConsumer<Config>,
+                            BackwardShared<Config>::kHoldsQueries>;
 
 template <class Config>
 __global__ void __launch_bounds__(BackwardRoles<Config>::kThreads, 1)

@@ -35,11 +35,21 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
   constexpr int kCols = Config::kTiles.cols;
   const Problem& problem = params.problem;
 
-  BackwardArgs args{{}, {}, {}, params, plan.schedule_in(params.workspace), tensors, problem.group_size()};
+  BackwardArgs args{
+      {}, {}, {}, {}, {}, params, plan.schedule_in(params.workspace), tensors, problem.group_size()};
   FLASH_EXT_RETURN_IF_ERROR(describe_side<Config>(args.held, params, kHoldsQueries, kWarpgroupRows));
   FLASH_EXT_RETURN_IF_ERROR(describe_side<Config>(args.streamed, params, !kHoldsQueries, kCols));
   FLASH_EXT_RETURN_IF_ERROR(
       describe_terms(args.terms, tensors.terms, problem, kHoldsQueries ? kWarpgroupRows : kCols));
+  if constexpr (Shared::kStages) {
+    const auto describe_result = [&](CUtensorMap& map, const GradientTensor& tensor) {
+      return decltype(Shared::staging)::describe(
+          map, tensor.rounded, problem, kHoldsQueries ? problem.seqlen_q() : problem.seqlen_k(),
+          kHoldsQueries ? problem.heads_q : problem.heads_kv, tensor.width);
+    };
+    FLASH_EXT_RETURN_IF_ERROR(describe_result(args.qk_gradient, kHoldsQueries ? tensors.dq : tensors.dk));
+    if (Shared::kMakesDv) FLASH_EXT_RETURN_IF_ERROR(describe_result(args.v_gradient, tensors.dv));
+  }
   return launch<backward_kernel<Config>>({dim3(plan.ctas), BackwardRoles<Config>::kThreads, sizeof(Shared)},
                                          stream, args);
 }
@@ -49,11 +59,12 @@ Status launch_backward(const BackwardParams& params, const BackwardLaunchPlan& p
                        const BackwardTensors& tensors, cudaStream_t stream) {
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   return with_tier(params.problem.tier, [&](auto tier) {
-    constexpr Tier kTier = decltype(tier)::value;
-    return with_gradients<makes_dk_and_dv_together(kDims), can_sum_dq(kDims)>(plan.gradients, [&](auto made) {
-      using Config = BackwardConfig<kType, kQkWidth, kVWidth, kTier, decltype(made)::value>;
-      return launch_gradients<Config>(params, plan, tensors, stream);
-    });
+    static constexpr Tier kTier = decltype(tier)::value;
+    return with_gradients<makes_dk_and_dv_together(kDims), can_sum_dq(kDims, kTier)>(
+        plan.gradients, [&](auto made) {
+          using Config = BackwardConfig<kType, kQkWidth, kVWidth, kTier, decltype(made)::value>;
+          return launch_gradients<Config>(params, plan, tensors, stream);
+        });
   });
 }
 

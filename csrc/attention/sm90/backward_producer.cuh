@@ -40,17 +40,18 @@ struct BackwardProducer {
   }
 
   FLASH_EXT_DEVICE void stream(const Block& block, const Steps& steps) {
-    const int col = block.tile_at<Config::kTier, kCols>(steps.position).col;
+    const Tile tile = block.gaps.tile_at<kCols>(steps.position);
     const int head = Shared::kHoldsQueries ? block.kv_head : Shared::query_head(steps, block, args);
-    const TileAddress from = args.streamed.axis.address(block.col_origin, block.band.cols, head, col);
+    const TileAddress from = args.streamed.axis.address(block.col_origin, block.band.cols, head, tile.col);
 
     auto& qk = shared.streamed_qk[qk_writer.stage];
     qk_writer.acquire(shared.qk_ring);
+    shared.tiles[qk_writer.stage] = tile;
     Barrier& landed =
         qk_writer.expect(shared.qk_ring, qk.kBytes + (Shared::kHoldsQueries ? 0 : Shared::Terms::kBytes));
     load(qk, args.streamed.qk, from, landed);
     if constexpr (!Shared::kHoldsQueries) {
-      load_terms(qk_writer.stage, block, block.col_origin, block.band.cols, head, col, landed);
+      load_terms(qk_writer.stage, block, block.col_origin, block.band.cols, head, tile.col, landed);
     }
     qk_writer.advance();
 
@@ -87,10 +88,8 @@ struct BackwardProducer {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Range rows = rows_of(block, consumer);
-      // Keys of padding must add nothing to dQ, so a consumer that has some masks every tile.
-      const bool padded = Shared::kSumsDq && (rows.begin < 0 || rows.end > block.band.rows);
-      const BackwardTask task{steps, block_slot, block.seen_by_any(rows),
-                              padded ? Range::none() : block.seen_by_all(rows)};
+      const BackwardTask task{steps, block_slot, seen_positions(block, rows),
+                              Shared::clear_cols(block, rows) & block.unmasked};
       const int slot = Shared::held_slot(consumer, held_writer.stage);
 
       held_writer.acquire(shared.held_ring[consumer]);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "attention/plan/tiles.h"
-#include "attention/sm90/roles.cuh"
-#include "attention/sm90/tma.cuh"
+#include "attention/sm90/staged_store.cuh"
 
 namespace flash_ext::attention::sm90 {
 
@@ -15,6 +14,7 @@ struct SideMaps {
 
 struct BackwardArgs {
   SideMaps held, streamed;
+  CUtensorMap qk_gradient, v_gradient;
   CUtensorMap terms;
   Params params;
   Schedule schedule;
@@ -34,20 +34,22 @@ struct Steps {
 struct alignas(16) BackwardTask {
   Steps steps;  // a negative count says that the work is over
   int block;    // in the ring of blocks
-  Range seen;   // by any of the rows
-  Range clear;  // needs no mask
+  Range seen;   // positions at which any of the rows may see something
+  Range clear;  // positions known to need no mask
 };
 
 // Config gives kType, kDims, kTier, kGradients and kTiles.
 template <class Config>
-struct BackwardShared {
+struct BackwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;
   static constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
   static constexpr bool kMakesDqk = Config::kGradients != Gradients::kValue;
-  static constexpr bool kMakesDv = !kHoldsQueries && Config::kGradients != Gradients::kKey;
-  static constexpr bool kSumsDq = Config::kGradients == Gradients::kAll;
+  static constexpr bool kMakesDv = makes_dv(Config::kGradients);
+  static constexpr bool kSumsDq = sums_dq(Config::kGradients);
   static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
   static constexpr int kDsStages = 2;
+  // The consumers make the dQ of alternate steps.
+  static constexpr bool kAlternates = kTiles.cols == 64 && Config::kDims.qk != 128;
 
   template <int kHeight>
   using QkTile = SharedTile<Config::kType, kHeight, Config::kDims.qk>;
@@ -62,12 +64,13 @@ struct BackwardShared {
   std::conditional_t<kMakesDqk, VTile<kWarpgroupRows>, char> held_v[kHeldTiles];  // dV alone needs no dP
   std::conditional_t<kSumsDq, DsTile, char> ds[kDsStages][kTiles.consumers];
   Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];  // they travel with Q
-  BlockRing blocks;
+  Tile tiles[kTiles.qk_stages];                                // where each stage lies
+  BlockRing<kTiles.row_stages> blocks;
   BackwardTask tasks[kHeldTiles];
   RingBarriers<kTiles.row_stages> held_ring[kTiles.consumers];
   RingBarriers<kTiles.qk_stages> qk_ring;
   RingBarriers<kTiles.v_stages> v_ring;
-  RingBarriers<kDsStages> ds_ring;  // both consumers fill it, and both read it
+  RingBarriers<kDsStages> ds_ring;  // both consumers fill it
 
   static FLASH_EXT_DEVICE int held_slot(int consumer, int stage) {
     return consumer * kTiles.row_stages + stage;
@@ -77,7 +80,7 @@ struct BackwardShared {
     for (auto& ring : held_ring) ring.init(kSumsDq ? 8 : 4);  // dQ reads the other consumer's keys too
     qk_ring.init(4 * kTiles.consumers);
     v_ring.init(4 * kTiles.consumers);
-    if constexpr (kSumsDq) ds_ring.init(8, 8);
+    if constexpr (kSumsDq) ds_ring.init(kAlternates ? 4 : 8, 8);
   }
 
   static FLASH_EXT_DEVICE void advance(Steps& steps, const BackwardArgs& args) {
@@ -87,9 +90,20 @@ struct BackwardShared {
     }
   }
 
+  // Keys of padding must add nothing to dQ, so a consumer that has some masks every tile.
+  static FLASH_EXT_DEVICE Range clear_cols(const Block& block, Range rows) {
+    return kSumsDq && (rows.begin < 0 || rows.end > block.band.rows) ? Range::none()
+                                                                     : block.seen_by_all(rows);
+  }
+
   static FLASH_EXT_DEVICE int query_head(const Steps& steps, const Block& block, const BackwardArgs& args) {
     return block.kv_head * args.group_size + (kHoldsQueries ? block.member : steps.member);
   }
 };
+
+template <class Config>
+using BackwardShared =
+    WithStaging<BackwardLoads<Config>, Staging<Config::kType, Config::kDims.qk, Config::kTiles.consumers>,
+                Config::kDims.qk == Config::kDims.v>;
 
 }  // namespace flash_ext::attention::sm90

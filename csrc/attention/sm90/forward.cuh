@@ -14,8 +14,8 @@
 
 #include "attention/model/params.h"
 #include "attention/plan/tiles.h"
-#include "attention/sm90/roles.cuh"
-#include "attention/sm90/tma.cuh"
+#include "attention/sm90/staged_store.cuh"
+#include "attention/sm90/turns.cuh"
 #include "attention/tile/dropout.cuh"
 #include "attention/tile/logits.cuh"
 #include "attention/tile/store.cuh"
@@ -23,7 +23,7 @@
 namespace flash_ext::attention::sm90 {
 
 struct ForwardArgs {
-  CUtensorMap q, k, v;
+  CUtensorMap q, k, v, out;
   RowAxis queries, keys;
   ForwardParams params;
   Schedule schedule;
@@ -35,13 +35,13 @@ struct alignas(16) ForwardTask {
   int tiles;          // to compute; negative says that the work is over
   int skipped_tiles;  // come before those, and only other consumers' queries see them
   int position;       // of the first tile to compute
-  Range clear;        // keys that need no mask
-  Range seen;         // by any of the queries
+  Range clear;        // positions known to need no mask
+  Range seen;         // positions at which any of the queries may see a key
 };
 
 // Config gives kType, kDims, kTier and kTiles.
 template <class Config>
-struct ForwardShared {
+struct ForwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;
   using QTile = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.qk>;
   using KTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.qk>;
@@ -50,7 +50,8 @@ struct ForwardShared {
   QTile q[kTiles.consumers][kTiles.row_stages];
   KTile k[kTiles.qk_stages];
   VTile v[kTiles.v_stages];
-  BlockRing blocks;
+  Tile tiles[kTiles.qk_stages];  // where each stage of K lies
+  BlockRing<kTiles.row_stages> blocks;
   ForwardTask tasks[kTiles.consumers][kTiles.row_stages];
   RingBarriers<kTiles.row_stages> q_ring[kTiles.consumers];
   RingBarriers<kTiles.qk_stages> k_ring;
@@ -62,6 +63,10 @@ struct ForwardShared {
     v_ring.init(4 * kTiles.consumers);
   }
 };
+
+template <class Config>
+using ForwardShared =
+    WithStaging<ForwardLoads<Config>, Staging<Config::kType, Config::kDims.v, Config::kTiles.consumers>>;
 
 template <class Config>
 struct ForwardProducer {
@@ -81,8 +86,8 @@ struct ForwardProducer {
 
   FLASH_EXT_DEVICE void run() {
     for_each_block<Config>(args.schedule, shared.blocks, [&](Block& block, int slot) {
-      // In the plain tier, queries that see nothing get their zeros from a masked tile.
-      if constexpr (kPlain) block.span.count = max_of(block.span.count, 1);
+      // In the plain tier, queries that see nothing get their zeros from a tile past the last key.
+      if (kPlain && block.span.count == 0) block.span = {block.band.cols, 1}, block.gaps = {};
       if constexpr (Config::kTiles.row_stages == 1) prefetch_queries(block);
       int position = block.span.last(kCols);
       stream(block, position);
@@ -97,17 +102,18 @@ struct ForwardProducer {
     const bool has_tile = kPlain || position >= block.span.origin;
     TileAddress keys{};
     if (has_tile) {
-      const int col = block.tile_at<Config::kTier, kCols>(position).col;
-      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, col);
-      load_keys(keys);
+      const Tile tile = block.gaps.tile_at<kCols>(position);
+      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, tile.col);
+      load_keys(keys, tile);
     }
     if (owes_values) load_values(behind);
     behind = keys;
     owes_values = has_tile;
   }
 
-  FLASH_EXT_DEVICE void load_keys(TileAddress from) {
+  FLASH_EXT_DEVICE void load_keys(TileAddress from, Tile tile) {
     k_writer.acquire(shared.k_ring);
+    shared.tiles[k_writer.stage] = tile;
     load(shared.k[k_writer.stage], args.k, from, k_writer.expect(shared.k_ring, Shared::KTile::kBytes));
     k_writer.advance();
   }
@@ -133,11 +139,15 @@ struct ForwardProducer {
   FLASH_EXT_DEVICE void hand_over(const Block& block, int slot) {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      const Range rows = rows_of(block, consumer), seen = block.seen_by_any(rows);
+      const Range rows = rows_of(block, consumer), seen = seen_positions(block, rows);
       TileSpan own = block.span;
       if constexpr (kPlain) own.count = min_of(ceil_div(max_of(seen.end - own.origin, 1), kCols), own.count);
-      const ForwardTask task{
-          slot, own.count, block.span.count - own.count, own.last(kCols), block.seen_by_all(rows), seen};
+      const ForwardTask task{slot,
+                             own.count,
+                             block.span.count - own.count,
+                             own.last(kCols),
+                             block.seen_by_all(rows) & block.unmasked,
+                             seen};
       const TileAddress from = queries_of(block, consumer);
 
       auto& ring = shared.q_ring[consumer];
@@ -184,6 +194,7 @@ struct ForwardConsumer {
     } else {
       run_in_order();
     }
+    shared.staging.drain();
   }
 
   FLASH_EXT_DEVICE void run_overlapped() {
@@ -209,38 +220,36 @@ struct ForwardConsumer {
     for (take_task(); task.tiles >= 0; take_task()) {
       out.clear();
       softmax.clear();
-      TileLookahead<Config> tiles;
-      if (task.tiles > 0) tiles.start(shared.blocks[task.block], task.position);
       for (; task.tiles > 0; --task.tiles, task.position -= kCols) {
-        const Tile tile = tiles.take(task.position, task.position - (task.tiles > 1 ? kCols : 0));
-        if (task.seen.overlaps({tile.col, tile.col + kCols})) {
-          whole_step(own(tile));
+        if (task.seen.overlaps({task.position, task.position + kCols})) {
+          whole_step();
         } else {
           skip_step();
         }
       }
-      if constexpr (!kQueriesInRegisters) {
-        finish_shared_accesses();
-        q_reader.release(shared.q_ring[consumer]);
-      }
+      finish_shared_accesses();
+      q_reader.release(shared.q_ring[consumer]);
       store(softmax, task.block);
     }
   }
 
-  FLASH_EXT_DEVICE void whole_step(const ScoreTile<true>& tile) {
+  FLASH_EXT_DEVICE void whole_step() {
     Accumulator<kCols> scores;
     KeptWeights<16, kCols> kept;
     const bool drops = args.params.options.dropout.seed != nullptr;
     start_scores(scores);
+    const ScoreTile<true> tile = own();
     prefetch_bias<kCols>(tile, tile.col - kCols);
     if (drops) kept.draw(tile);
     wait_for<0>(scores);
     turns.pass();
-    k_reader.release(shared.k_ring);
     apply_options<Config::kTier>(scores, tile);
+    k_reader.release(shared.k_ring);
     const auto correction = softmax.update(scores, args.params.scale.base2);
     weights.pack(scores);
-    rescale(correction);
+    for (float& sum : softmax.sum)
+      cute::warpgroup_fence_operand(sum);  // Or the scores would be kept for them.
+    if (correction.needed) correction.apply(out);
     if (drops) kept.apply(weights);
     start_output();
     finish_output();
@@ -251,7 +260,7 @@ struct ForwardConsumer {
     Accumulator<kCols> scores;
     start_scores(scores);
     turns.pass();
-    finish_scores<0>(scores);
+    finish_scores<0>(scores, true);
     softmax.start(scores, args.params.scale.base2);
     weights.pack(scores);
     out.clear();
@@ -262,17 +271,11 @@ struct ForwardConsumer {
     start_scores(scores);
     start_output();
     turns.pass();
-    finish_scores<1>(scores);
+    finish_scores<1>(scores, false);
     const auto correction = softmax.update(scores, args.params.scale.base2);
     finish_output();
     weights.pack(scores);
-    rescale(correction);
-  }
-
-  // After the first few tiles the maximum seldom moves. A wide output is worth the branch that finds out.
-  FLASH_EXT_DEVICE void rescale(const RowFactors<2>& correction) {
-    const bool moved = correction.of_row[0] != 1.f || correction.of_row[1] != 1.f;
-    if (Config::kDims.v < 128 || __any_sync(kWholeWarp, moved)) correction.apply(out);
+    if (__builtin_expect(correction.needed, false)) correction.apply(out);
   }
 
   // A task's first tile, under the last product of the task before.
@@ -281,7 +284,7 @@ struct ForwardConsumer {
     start_scores(scores);
     start_output();
     turns.pass();
-    finish_scores<1>(scores);
+    finish_scores<1>(scores, true);
     auto finished_softmax = softmax;
     softmax.start(scores, args.params.scale.base2);
     finish_output();
@@ -312,9 +315,8 @@ struct ForwardConsumer {
     q_reader.wait(shared.q_ring[consumer]);
     task = shared.tasks[consumer][q_reader.stage];
     if constexpr (kQueriesInRegisters) {
-      shared.q[consumer][q_reader.stage].read(queries, row_of_warp());
-      finish_shared_accesses();
-      q_reader.release(shared.q_ring[consumer]);
+      auto& tile = shared.q[consumer][q_reader.stage];
+      tile.read(queries, tile.own_piece(row_of_warp()));
     }
   }
 
@@ -329,12 +331,13 @@ struct ForwardConsumer {
   }
 
   template <int kNewerProducts>
-  FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores) {
+  FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores, bool first) {
     wait_for<kNewerProducts>(scores);
-    k_reader.release(shared.k_ring);
-    if (--task.tiles == 0 && !kQueriesInRegisters) q_reader.release(shared.q_ring[consumer]);
-    mask_by_ranges(scores, own({task.position}));
+    if (!task.clear.holds({task.position, task.position + kCols})) apply_masks(scores, own());
     task.position -= kCols;
+    k_reader.release(shared.k_ring);
+    --task.tiles;
+    if (kQueriesInRegisters ? first : task.tiles == 0) q_reader.release(shared.q_ring[consumer]);
   }
 
   FLASH_EXT_DEVICE void start_output() {
@@ -351,15 +354,22 @@ struct ForwardConsumer {
     return rows_of(block, consumer).begin + row_of_warp();
   }
 
-  FLASH_EXT_DEVICE ScoreTile<true> own(Tile tile) const {
+  FLASH_EXT_DEVICE ScoreTile<true> own() const {
     const Block& block = shared.blocks[task.block];
-    return {tile, args.params.options, block, args.schedule.query_head(block), warp_row(block), task.clear};
+    const Range clear = block.gaps.data != nullptr ? block.seen_by_all(rows_of(block, consumer)) : task.clear;
+    return {shared.tiles[k_reader.stage],
+            args.params.options,
+            args.schedule.mask,
+            block,
+            args.schedule.query_head(block),
+            warp_row(block),
+            clear};
   }
 
   FLASH_EXT_DEVICE void store(OnlineSoftmax<2>& rows, int slot) {
     const Block& block = shared.blocks[slot];
     store_forward_results<kType>(out, rows, args.params, block, args.schedule.query_head(block),
-                                 warp_row(block));
+                                 warp_row(block), shared.template store_to<kType>(args.out, args.queries));
   }
 };
 

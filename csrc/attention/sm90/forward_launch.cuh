@@ -19,13 +19,17 @@ Status launch_output(const ForwardParams& params, const LaunchPlan& plan, cudaSt
   using Shared = ForwardShared<Config>;
   const Problem& problem = params.problem;
   const RowAxis queries = row_axis(problem, problem.seqlen_q()), keys = row_axis(problem, problem.seqlen_k());
-  ForwardArgs args{{}, {}, {}, queries, keys, params, plan.schedule_in(params.workspace)};
+  ForwardArgs args{{}, {}, {}, {}, queries, keys, params, plan.schedule_in(params.workspace)};
   FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, problem.seqlen_q(), problem.heads_q,
                                      problem.dims.qk, box_of<typename Shared::QTile>()));
   FLASH_EXT_RETURN_IF_ERROR(describe(args.k, params.k, problem, problem.seqlen_k(), problem.heads_kv,
                                      problem.dims.qk, box_of<typename Shared::KTile>()));
   FLASH_EXT_RETURN_IF_ERROR(describe(args.v, params.v, problem, problem.seqlen_k(), problem.heads_kv,
                                      problem.dims.v, box_of<typename Shared::VTile>()));
+  if constexpr (Shared::kStages) {
+    FLASH_EXT_RETURN_IF_ERROR(decltype(Shared::staging)::describe(
+        args.out, params.out, problem, problem.seqlen_q(), problem.heads_q, problem.dims.v));
+  }
   return launch<forward_kernel<Config>>({dim3(plan.ctas), ForwardRoles<Config>::kThreads, sizeof(Shared)},
                                         stream, args);
 }

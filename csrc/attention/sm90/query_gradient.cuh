@@ -1,7 +1,8 @@
 // dQ in a launch that holds keys. It sums over both consumers' keys, so they pass their dS^T through shared
-// memory. Each then makes half of the step's dQ and adds it to fp32 sums in global memory.
+// memory. Each then makes a share of dQ and adds it to fp32 sums in global memory: half of a step's queries,
+// half of its channels or, where neither divides into whole blocks of 64, all of every other step.
 //
-// That happens a step late. So neither consumer waits for the other, and they can stay half a step apart.
+// That happens a step late, so that neither consumer waits for the other.
 #pragma once
 
 #include "attention/sm90/backward_shared.cuh"
@@ -12,69 +13,97 @@ template <class Config>
 class QueryGradient {
  public:
   using Shared = BackwardShared<Config>;
-  static constexpr int kSide = 64;  // of a consumer's half: queries and channels
-  using Half = Accumulator<kSide>;
+  static constexpr int kQueries = kWarpgroupRows;
+  static constexpr bool kSplitsQueries = Config::kTiles.cols > kQueries;
+  static constexpr int kChannels = kSplitsQueries || Shared::kAlternates ? Config::kDims.qk : 64;
+  using Share = Accumulator<kChannels>;
 
   FLASH_EXT_DEVICE QueryGradient(const BackwardArgs& args, Shared& shared, int consumer)
       : args_(args), shared_(shared), consumer_(consumer) {}
 
-  FLASH_EXT_DEVICE void pass_on(const RegisterOperand<Config::kType, Config::kTiles.cols>& gradient) {
-    static_assert(Config::kTiles.consumers == 2 &&
-                  Config::kTiles.cols * Config::kDims.qk == 2 * kSide * kSide);
+  FLASH_EXT_DEVICE void start_block(const Block& block) {
+    const int origin = padded_origin(args_.params.problem, block.sequence, block.col_origin);
+    const int query = first_query() + row_of_warp();
+    sums_ = args_.tensors.dq_sums.at(origin, block.kv_head * args_.group_size, query) +
+            (first_channel() * 16 + threadIdx.x % 32 * 4);
+    queries_ = block.band.cols - query;
+  }
+
+  FLASH_EXT_DEVICE void write(const RegisterOperand<Config::kType, Config::kTiles.cols>& gradient) {
     writer_.acquire(shared_.ds_ring);
-    shared_.ds[writer_.stage][consumer_].write(gradient, row_of_warp());
-    writer_.publish(shared_.ds_ring);
+    shared_.ds[writer_.stage][consumer_].write(gradient, own_piece_);
+  }
+
+  // It waits for the write, so it is best called under a product.
+  FLASH_EXT_DEVICE void publish() { writer_.publish(shared_.ds_ring); }
+
+  // Whether this consumer has a share of the oldest dS. If not, it moves on to the next.
+  FLASH_EXT_DEVICE bool claim() {
+    if (!Shared::kAlternates || reader_.stage == consumer_) return true;
+    reader_.advance();
+    return false;
   }
 
   // Starts the product for the oldest dS.
-  FLASH_EXT_DEVICE void start(Half& half, int held_stage) {
+  FLASH_EXT_DEVICE void start(Share& share, int held_stage) {
     reader_.wait(shared_.ds_ring);
     start_transposed_product<Config::kType, 2>(
-        half,
+        share,
         [&](int owner) -> auto& {
-          return shared_.ds[reader_.stage][owner].template columns<kSide>(first_query());
+          return shared_.ds[reader_.stage][owner].template columns<kQueries>(first_query());
         },
         [&](int owner) -> auto& {
-          return shared_.held_qk[Shared::held_slot(owner, held_stage)].template columns<kSide>(
+          return shared_.held_qk[Shared::held_slot(owner, held_stage)].template columns<kChannels>(
               first_channel());
         });
   }
 
-  // The sums are in the order of a fragment, so each instruction adds 512 adjacent bytes.
   template <int kNewerProducts>
-  FLASH_EXT_DEVICE void finish(Half& half) {
-    wait_for<kNewerProducts>(half);
+  FLASH_EXT_DEVICE void finish(Share& share) {
+    const HeadTensor<float>& all = args_.tensors.dq_sums;
+    float* const sums = sums_ + member_ * all.head_stride + int64_t{col_} * static_cast<int>(all.row_stride);
+    const int channels =
+        __all_sync(kWholeWarp, col_ < queries_) ? args_.params.problem.dims.qk - first_channel() : 0;
+    wait_for<kNewerProducts>(share);
     reader_.release(shared_.ds_ring);
-    if (__all_sync(kWholeWarp, sums_ == nullptr)) return;
+    // Nearly always the first, which spares each addition its branch.
+    if (channels >= kChannels) {
+      add(share, sums, kChannels);
+    } else {
+      add(share, sums, channels);
+    }
+  }
+
+  // Says where the next `finish` adds to.
+  FLASH_EXT_DEVICE void aim(int member, int col) { member_ = member, col_ = col; }
+
+ private:
+  // The sums are in the order of a fragment, so each instruction adds 512 adjacent bytes.
+  static FLASH_EXT_DEVICE void add(const Share& share, float* sums, int channels) {
 #pragma unroll
-    for (int piece = 0; piece < kSide / 8; ++piece) {
-      const auto& [a, b, c, d] = half.blocks[0][piece];
-      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums_ + piece * 128),
+    for (int piece = 0; piece < kChannels / 8; ++piece) {
+      if (piece * 8 >= channels) break;
+      const auto& [a, b, c, d] = share.blocks[0][piece];
+      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + piece * 128),
                    "f"(a), "f"(b), "f"(c), "f"(d)
                    : "memory");
     }
   }
 
-  // Says where the next `finish` adds to.
-  FLASH_EXT_DEVICE void aim(const Block& block, int head, int tile_col) {
-    const Problem& problem = args_.params.problem;
-    const int query = tile_col + first_query() + row_of_warp();
-    sums_ = args_.tensors.dq_sums.at(padded_origin(problem, block.sequence, block.col_origin), head, query) +
-            (first_channel() * 16 + threadIdx.x % 32 * 4);
-    if (query >= block.band.cols || first_channel() >= problem.dims.qk) sums_ = nullptr;
+  FLASH_EXT_DEVICE int first_query() const { return kSplitsQueries ? consumer_ * kQueries : 0; }
+  FLASH_EXT_DEVICE int first_channel() const {
+    return kChannels < Config::kDims.qk ? consumer_ * kChannels : 0;
   }
-
- private:
-  static constexpr bool kSplitsQueries = Config::kTiles.cols > kSide;
-  FLASH_EXT_DEVICE int first_query() const { return kSplitsQueries ? consumer_ * kSide : 0; }
-  FLASH_EXT_DEVICE int first_channel() const { return kSplitsQueries ? 0 : consumer_ * kSide; }
 
   const BackwardArgs& args_;
   Shared& shared_;
   const int consumer_;
+  const int own_piece_ = kept(Shared::DsTile::own_piece(row_of_warp()));
   RingWriter<Shared::kDsStages> writer_;
   RingReader<Shared::kDsStages> reader_;
-  float* sums_;  // null when this warp's part is all padding
+  float* sums_;  // this thread's, for the group's first head and a tile at query 0
+  int queries_;  // from this warp's first in that tile
+  int member_, col_;
 };
 
 }  // namespace flash_ext::attention::sm90

@@ -1,4 +1,4 @@
-// The roles in a CTA: one thread produces, and warpgroups consume, taking turns at the tensor cores.
+// The roles in a CTA: one thread produces, and warpgroups consume.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -7,7 +7,6 @@
 #include "attention/model/schedule.h"
 #include "attention/plan/tiles.h"
 #include "attention/sm90/pipeline.cuh"
-#include "attention/sm90/tile_lookahead.cuh"
 #include "attention/sm90/wgmma.cuh"
 #include "common/launch.cuh"
 
@@ -23,13 +22,20 @@ FLASH_EXT_DEVICE Range rows_of(const Block& block, int consumer) {
   return {first, first + kWarpgroupRows};
 }
 
+// Consumers count positions, and read where a tile lies only if they may have to mask it. With a dense mask,
+// a tile's column may be later than its position.
+FLASH_EXT_DEVICE Range seen_positions(const Block& block, Range rows) {
+  const Range seen = block.seen_by_any(rows);
+  return block.gaps.data == nullptr || seen.empty() ? seen : Range{0, seen.end};
+}
+
 // Warpgroup 0 produces, and the others consume.
-template <int kConsumers, class Producer, class Consumer>
+template <int kConsumers, class Producer, class Consumer, bool kBusyProducer = false>
 struct Roles {
   static_assert(kConsumers == 2 || kConsumers == 3);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kBusyProducer ? 40 : 24;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kBusyProducer ? 232 : 240;
 
   // The body of a kernel: sets up the barriers, then gives each warpgroup its role and its registers.
   template <class Shared, class Args>
@@ -62,48 +68,31 @@ struct Roles {
 // The blocks that a CTA is working on. Every role reads them here, which saves it the registers. No barrier
 // guards them: a consumer is done with one before it hands back the rows of the second after it, and the
 // producer is never more than row_stages + 1 blocks past the rows last handed back.
-using BlockRing = Block[8];
+template <int kRowStages>
+struct BlockRing {
+  static constexpr int kSlots = kRowStages + 3;
+
+  Block blocks[kSlots];
+  int index, slot;  // of the producer's work item
+
+  FLASH_EXT_DEVICE Block& operator[](int slot) { return blocks[slot]; }
+};
 
 // Calls visit(block, its slot in the ring). A CTA's first item is its own index. Later ones come by a fixed
 // stride, or from a counter that starts at 0.
-template <class Config, class Visit>
-FLASH_EXT_DEVICE void for_each_block(const Schedule& schedule, BlockRing& ring, Visit visit) {
+template <class Config, class Ring, class Visit>
+FLASH_EXT_DEVICE void for_each_block(const Schedule& schedule, Ring& ring, Visit visit) {
   constexpr Tiles kTiles = Config::kTiles;
-  constexpr int kSlots = std::extent_v<BlockRing>;
-  static_assert(kTiles.row_stages + 3 <= kSlots);
-  int slot = 0;
-  for (int index = blockIdx.x; index < schedule.order.size();
+  auto& [blocks, index, slot] = ring;
+  for (slot = 0, index = blockIdx.x; index < schedule.order.size();
        index = gridDim.x + (schedule.order.draws_tickets ? atomicAdd(schedule.ticket_counter, 1) : index)) {
-    Block& block = ring[slot];
-    schedule.find<Config::kTier, kTiles.rows(), kTiles.cols>(index, block);
+    Block& block = blocks[slot];
+    schedule.find<kTiles.rows(), kTiles.cols>(index, block);
     if (block.sequence == Block::kPastTheEnd) return;
     if (!block.exists()) continue;
     visit(block, slot);
-    slot = (slot + 1) % kSlots;
+    slot = slot + 1 == Ring::kSlots ? 0 : slot + 1;
   }
 }
-
-// Consumers start their products one after another, so that one's exponentials run under the next one's
-// products. Consumer i waits on named barrier i + 1 for the consumer before it to pass the turn.
-template <int kConsumers>
-class Turns {
- public:
-  FLASH_EXT_DEVICE explicit Turns(int consumer)
-      : own_(consumer + 1), next_(consumer + 1 == kConsumers ? 1 : consumer + 2) {
-    if (consumer + 1 == kConsumers) pass();
-  }
-
-  FLASH_EXT_DEVICE void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kThreads) : "memory");
-  }
-  FLASH_EXT_DEVICE void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kThreads) : "memory");
-  }
-
- private:
-  static constexpr int kThreads = 2 * kWarpgroupThreads;
-  int own_;
-  int next_;
-};
 
 }  // namespace flash_ext::attention::sm90

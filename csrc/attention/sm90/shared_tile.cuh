@@ -50,33 +50,36 @@ struct alignas(1024) SharedTile {
         elements[first * kHeight]);
   }
 
-  // Copies 16 rows into a warp's registers, ready to be a left operand.
-  FLASH_EXT_DEVICE void read(PackedFragment<kType, 16, kWidth>& fragment, int warp_row) const {
+  // Where a lane's piece of a warp's first 16 x 16 block starts, in bytes.
+  static FLASH_EXT_DEVICE int own_piece(int warp_row) {
     const int lane = threadIdx.x % 32;
-    const auto tile = view();
+    using Swizzle = cute::Swizzle<kPanelWidth == 64 ? 3 : 2, 4, 3>;
+    return Swizzle::apply(((warp_row + lane % 16) * kPanelWidth + lane / 16 * 8) * 2);
+  }
+
+  // Copies a warp's 16 rows into its registers, ready to be a left operand.
+  FLASH_EXT_DEVICE void read(PackedFragment<kType, 16, kWidth>& fragment, int own_piece) {
 #pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
-      uint32_t (&words)[4] = fragment.blocks[0][step];
-      const Element& piece = tile(warp_row + lane % 16, step * 16 + lane / 16 * 8);
-      cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(piece), words[0], words[1],
-                                    words[2], words[3]);
+    for (int col = 0; col < kWidth; col += 16) {
+      auto& [a, b, c, d] = fragment.blocks[0][col / 16];
+      cute::SM75_U32x4_LDSM_N::copy(piece_at(own_piece, col), a, b, c, d);
     }
   }
 
-  // Copies a warp's 16 rows from its registers.
-  FLASH_EXT_DEVICE void write(const PackedFragment<kType, 16, kWidth>& fragment, int warp_row) {
-    const int lane = threadIdx.x % 32;
-    const auto tile = view();
+  FLASH_EXT_DEVICE void write(const PackedFragment<kType, 16, kWidth>& fragment, int own_piece) {
 #pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
-      const uint32_t (&words)[4] = fragment.blocks[0][step];
-      auto& piece = const_cast<Element&>(tile(warp_row + lane % 16, step * 16 + lane / 16 * 8));
-      cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
-                                    reinterpret_cast<cute::uint128_t&>(piece));
+    for (int col = 0; col < kWidth; col += 16) {
+      const auto& [a, b, c, d] = fragment.blocks[0][col / 16];
+      cute::SM90_U32x4_STSM_N::copy(a, b, c, d, piece_at(own_piece, col));
     }
   }
 
  private:
+  FLASH_EXT_DEVICE cute::uint128_t& piece_at(int own_piece, int col) {
+    char* const panel = reinterpret_cast<char*>(&elements[col / kPanelWidth * kPanelWidth * kHeight]);
+    return *reinterpret_cast<cute::uint128_t*>(panel + (own_piece ^ (col % kPanelWidth * 2)));
+  }
+
   template <gmma::Major kMajor, class Shape, class Order>
   FLASH_EXT_DEVICE auto view_of(Shape shape, Order order) const {
     using Atom = std::conditional_t<kPanelWidth == 64, gmma::Layout_SW128_Atom<Element, kMajor>,

@@ -1,4 +1,4 @@
-// Copies from global to shared memory that one thread starts and a barrier counts.
+// Copies between global and shared memory that one thread starts. A barrier counts the bytes of a load.
 #pragma once
 
 #include "attention/sm90/pipeline.cuh"
@@ -35,6 +35,18 @@ template <int kQueries>
 FLASH_EXT_DEVICE void load(TermTile<kQueries>& tile, const CUtensorMap& map, TileAddress from,
                            Barrier& barrier) {
   load_box(tile.planes, map, barrier, from.batch, from.head, 0, from.row);
+}
+
+// Leaves out what lies past the tensor's end. The first row must not be negative.
+template <DType kType, int kHeight, int kWidth>
+FLASH_EXT_DEVICE void store(const SharedTile<kType, kHeight, kWidth>& tile, const CUtensorMap& map,
+                            TileAddress to) {
+#pragma unroll
+  for (int col = 0; col < kWidth; col += tile.kPanelWidth) {
+    cute::SM90_TMA_STORE_5D::copy(&map, &tile.elements[col * kHeight], col, to.row, to.head, to.batch,
+                                  int{kWrapIndex});
+  }
+  cute::tma_store_arrive();
 }
 
 // Brings a tile into L2 while its place in shared memory is still taken.

@@ -16,7 +16,9 @@ class KeptWeights {
   FLASH_EXT_DEVICE void draw(const ScoreTile& tile) {
     const uint32_t lane = threadIdx.x % 32;
     const bool odd = lane & 4;
-    const uint64_t seed = *tile.options.dropout.seed;
+    const int2 words = *reinterpret_cast<const int2*>(tile.options.dropout.seed);
+    const uint64_t seed =
+        uint64_t{static_cast<uint32_t>(uniform(words.y))} << 32 | static_cast<uint32_t>(uniform(words.x));
 #pragma unroll
     for (int r = 0; r < kHeight / 8; r += 2) {
 #pragma unroll

@@ -13,6 +13,17 @@ inline constexpr unsigned kWholeWarp = 0xffffffffu;
 // The same value in every lane, said in a way that lets the compiler keep it in a uniform register.
 FLASH_EXT_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// A value that stays in its register. One made from threadIdx would be made again for each use, and reading
+// that waits in the same queue as shared memory.
+FLASH_EXT_DEVICE int kept(int value) { return __shfl_sync(kWholeWarp, value, threadIdx.x % 32); }
+
+// Hides where a pointer came from. The compiler would else keep each of its parts in registers.
+template <class T>
+FLASH_EXT_DEVICE const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // fp32, kHeight x kWidth for each warp. A thread's own part is indexed (r, c), r < kRows and c < kCols.
 template <int kHeight, int kWidth>
 struct Fragment {

@@ -27,8 +27,9 @@ FLASH_EXT_DEVICE void cap_scores(Scores& scores, float factor) {
   }
 }
 
+// This and the next first multiply the scores by `factor`.
 template <class Scores, class ScoreTile>
-FLASH_EXT_DEVICE void add_alibi(Scores& scores, const ScoreTile& tile) {
+FLASH_EXT_DEVICE void add_alibi(Scores& scores, const ScoreTile& tile, float factor) {
   const AlibiSlopes& slopes = tile.options.slopes;
   const Band& band = tile.block.band;
   const FragmentCoords coords = tile.coords();
@@ -36,19 +37,24 @@ FLASH_EXT_DEVICE void add_alibi(Scores& scores, const ScoreTile& tile) {
   // Transposing the matrix only changes the sign of this distance.
   const auto first_distance = static_cast<float>(coords.first_row + band.cols - band.rows - coords.first_col);
   scores.for_each([&](float& score, int r, int c) {
-    score = fmaf(-slope, fabsf(first_distance + (r * 8 - coords.col_step(c))), score);
+    score = fmaf(-slope, fabsf(first_distance + (r * 8 - coords.col_step(c))), score * factor);
   });
 }
 
 template <class Scores, class ScoreTile>
-FLASH_EXT_DEVICE void add_bias(Scores& scores, const ScoreTile& tile) {
+FLASH_EXT_DEVICE void add_bias(Scores& scores, const ScoreTile& tile, float factor) {
   const Bias& bias = tile.options.bias;
-  const auto add = [&](float& score, float entry) { score = entry <= bias.lowest ? entry : score + entry; };
+  const auto add = [&](float& score, float entry) {
+    score = fmaf(entry <= bias.lowest ? 0.f : score, factor, entry);
+  };
   if (bias.dtype == DType::kFloat32) {
     tile.template with_entries<float>(scores, bias, add);
+  } else if (bias.dtype == DType::kBFloat16) {
+    tile.template with_entries<uint16_t>(
+        scores, bias, [&](float& score, uint16_t bits) { add(score, widen(bits, DType::kBFloat16)); });
   } else {
     tile.template with_entries<uint16_t>(
-        scores, bias, [&](float& score, uint16_t bits) { add(score, widen(bits, bias.dtype)); });
+        scores, bias, [&](float& score, uint16_t bits) { add(score, widen(bits, DType::kFloat16)); });
   }
 }
 
@@ -74,20 +80,17 @@ FLASH_EXT_DEVICE void prefetch_bias(const ScoreTile<true>& tile, int col) {
 template <class Scores, class ScoreTile>
 FLASH_EXT_DEVICE void add_and_mask(Scores& scores, const ScoreTile& tile) {
   const Options& options = tile.options;
-  if (options.slopes.data != nullptr || options.bias.data != nullptr) {
-    scores.for_each([&](float& score, int, int) { score *= options.to_logits; });
-    if (options.slopes.data != nullptr) add_alibi(scores, tile);
-    if (options.bias.data != nullptr) add_bias(scores, tile);
-  }
-  mask_by_entries(scores, tile);
-  mask_by_ranges(scores, tile);
+  const bool has_alibi = options.slopes.data != nullptr;
+  if (has_alibi) add_alibi(scores, tile, options.to_logits);
+  if (options.bias.data != nullptr) add_bias(scores, tile, has_alibi ? 1.f : options.to_logits);
+  apply_masks(scores, tile);
 }
 
 // Leaves scores that need only Params::scale to be logits.
 template <Tier kTier, class Scores, class ScoreTile>
 FLASH_EXT_DEVICE void apply_options(Scores& scores, const ScoreTile& tile) {
   if constexpr (kTier == Tier::kPlain) {
-    mask_by_ranges(scores, tile);
+    apply_masks(scores, tile);
   } else {
     if (tile.options.cap_factor != 0.f) cap_scores(scores, tile.options.cap_factor);
     add_and_mask(scores, tile);

@@ -2,31 +2,33 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "attention/tile/score_tile.cuh"
 
 namespace flash_ext::attention {
 
-// Applies the band and the key ranges. Most tiles lie inside both, and pay for two comparisons.
+// Applies the band and the key ranges.
 template <int kHeight, int kWidth, class ScoreTile>
-FLASH_EXT_DEVICE void mask_by_ranges(Fragment<kHeight, kWidth>& scores, const ScoreTile& tile) {
-  const bool crosses_end = tile.col + kWidth > tile.clear.end, crosses_begin = tile.col < tile.clear.begin;
-  if (!crosses_end && !crosses_begin) return;
-
+FLASH_EXT_DEVICE void mask_by_ranges(Fragment<kHeight, kWidth>& scores, const ScoreTile& tile,
+                                     bool crosses_begin, bool crosses_end) {
   const Block& block = tile.block;
   const KeyRanges& key_ranges = tile.options.key_ranges;
   const FragmentCoords coords = tile.coords();
   Range seen[kHeight / 8];  // counted from this thread's first column
 #pragma unroll
   for (int r = 0; r < scores.kRows; ++r) {
-    Range range = block.band.seen_by(coords.row(r));
-    if constexpr (ScoreTile::kRowsAreQueries) {
-      if (key_ranges.data != nullptr) range = range & key_ranges.of(block.row_origin, tile.real_row(r));
-    } else if (coords.row(r) != tile.real_row(r)) {
-      range.end = 0;  // A key of padding scores 0, which may be far above every real one.
-    }
-    seen[r] = {range.begin - coords.first_col, range.end - coords.first_col};
+    seen[r] = block.band.seen_by(coords.row(r));
+    // A key of padding scores 0, which may be far above every real one.
+    if (!ScoreTile::kRowsAreQueries && coords.row(r) != tile.real_row(r)) seen[r].end = 0;
   }
+  if (ScoreTile::kRowsAreQueries && key_ranges.data != nullptr) {
+    const KeyRanges own{opaque(key_ranges.data + block.row_origin * key_ranges.batch_stride), 0};
+#pragma unroll
+    for (int r = 0; r < scores.kRows; ++r) seen[r] = seen[r] & own.at(tile.real_row(r));
+  }
+#pragma unroll
+  for (Range& range : seen) range = {range.begin - coords.first_col, range.end - coords.first_col};
 
   if (crosses_end) {
     scores.for_each([&](float& score, int r, int c) {
@@ -47,12 +49,37 @@ FLASH_EXT_DEVICE void mask_by_ranges(Fragment<kHeight, kWidth>& scores, const Sc
   }
 }
 
-template <class Scores, class ScoreTile>
-FLASH_EXT_DEVICE void mask_by_entries(Scores& scores, const ScoreTile& tile) {
-  if (!tile.masked) return;
-  tile.template with_entries<uint8_t>(scores, tile.options.mask, [](float& score, uint8_t visible) {
-    if (!visible) score = -INFINITY;
+template <int kHeight, int kWidth, class ScoreTile>
+FLASH_EXT_DEVICE void mask_by_bits(Fragment<kHeight, kWidth>& scores, const ScoreTile& tile) {
+  static_assert(kWidth <= 128, "a thread's columns must fit a word");
+  constexpr int kBytes = mask_word_bytes(kWidth);
+  using Word = std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+  const MaskTable& table = tile.mask;
+  uint32_t visible[kHeight / 8];
+  if (table.varies_along_cols) {
+    const Word* const words = opaque(reinterpret_cast<const Word*>(table.bits) +
+                                     table.first_word(tile.block.sequence, tile.head, tile.col / kWidth));
+#pragma unroll
+    for (int r = 0; r < scores.kRows; ++r)
+      visible[r] = words[table.word_of(tile.coords().row(r), threadIdx.x)];
+  } else {
+#pragma unroll
+    for (int r = 0; r < scores.kRows; ++r) {
+      visible[r] = *tile.template row_of<uint8_t>(tile.options.mask, r) != 0 ? ~0u : 0u;
+    }
+  }
+  scores.for_each([&](float& score, int r, int c) {
+    if ((visible[r] >> c & 1) == 0) score = -INFINITY;
   });
+}
+
+// Most tiles lie inside every mask, and pay for one branch.
+template <int kHeight, int kWidth, class ScoreTile>
+FLASH_EXT_DEVICE void apply_masks(Fragment<kHeight, kWidth>& scores, const ScoreTile& tile) {
+  const bool crosses_end = tile.col + kWidth > tile.clear.end, crosses_begin = tile.col < tile.clear.begin;
+  if (!(crosses_end | crosses_begin | tile.masked)) return;
+  if (tile.masked) mask_by_bits(scores, tile);
+  if (crosses_end || crosses_begin) mask_by_ranges(scores, tile, crosses_begin, crosses_end);
 }
 
 }  // namespace flash_ext::attention

@@ -49,27 +49,34 @@ template <int kQueries>
 struct TermsByColumn {
   const TermTile<kQueries>& tile;
   bool shifted;  // any query of the call. Looking at this tile's would wait for shared memory.
+  int first_pair = threadIdx.x % 4;  // of this thread's columns
 
   FLASH_EXT_DEVICE bool any_shift() const { return shifted; }
   FLASH_EXT_DEVICE float operator()(RowTerm term, int, int c) const {
-    const auto coords = FragmentCoords::of_warp(0, 0);
-    const float2 pair = *reinterpret_cast<const float2*>(&tile.planes[term][coords.col(c - c % 2)]);
+    const float2 pair = (reinterpret_cast<const float2*>(tile.planes[term]) + first_pair)[c / 2 * 4];
     return c % 2 == 0 ? pair.x : pair.y;
   }
 };
 
-// The same, but for the offsets, which are read once and kept.
-template <int kQueries>
+// The same, but the first offsets, and maybe deltas, are read before they are needed.
+template <int kQueries, bool kDeltasToo>
 struct TermsReadEarly : TermsByColumn<kQueries> {
-  float offsets[kQueries / 4];
+  static constexpr int kRoom = 16;
+  float early[kShift][kRoom];
 
-  FLASH_EXT_DEVICE void read_offsets() {
+  static FLASH_EXT_DEVICE constexpr bool is_early(RowTerm term, int c) {
+    return c < kQueries / 4 && c < kRoom && (term == kOffset || (term == kDelta && kDeltasToo));
+  }
+
+  FLASH_EXT_DEVICE void read(RowTerm term) {
 #pragma unroll
-    for (int c = 0; c < kQueries / 4; ++c) offsets[c] = TermsByColumn<kQueries>::operator()(kOffset, 0, c);
+    for (int c = 0; c < kRoom; ++c) {
+      if (is_early(term, c)) early[term][c] = TermsByColumn<kQueries>::operator()(term, 0, c);
+    }
   }
 
   FLASH_EXT_DEVICE float operator()(RowTerm term, int r, int c) const {
-    return term == kOffset ? offsets[c] : TermsByColumn<kQueries>::operator()(term, r, c);
+    return is_early(term, c) ? early[term][c] : TermsByColumn<kQueries>::operator()(term, r, c);
   }
 };
 

@@ -2,7 +2,7 @@
 // rows are queries or keys.
 #pragma once
 
-#include "attention/model/block.h"
+#include "attention/model/mask_table.h"
 #include "attention/model/options.h"
 #include "attention/tile/fragment.cuh"
 
@@ -13,6 +13,7 @@ struct ScoreTile : Tile {
   static constexpr bool kRowsAreQueries = kQueriesAreRows;
 
   const Options& options;
+  const MaskTable& mask;
   const Block& block;
   int head;  // of the queries
   int warp_row;
@@ -24,29 +25,38 @@ struct ScoreTile : Tile {
   FLASH_EXT_DEVICE int real_row(int r) const { return clamped(coords().row(r), 0, block.band.rows - 1); }
   FLASH_EXT_DEVICE int real_col(int c) const { return min_of(coords().col(c), block.band.cols - 1); }
 
+  // Where this thread's row r starts in a mask or a bias.
+  template <class Entry>
+  FLASH_EXT_DEVICE const Entry* row_of(const ScoreTensor& tensor, int r) const {
+    const int64_t row_stride = kRowsAreQueries ? tensor.query_stride : tensor.key_stride;
+    return static_cast<const Entry*>(tensor.data) +
+           (block.sequence * tensor.batch_stride + head * tensor.head_stride) + real_row(r) * row_stride;
+  }
+
   // Calls apply(score, entry) with each score's entry of a mask or a bias.
   template <class Entry, int kHeight, int kWidth, class Apply>
   FLASH_EXT_DEVICE void with_entries(Fragment<kHeight, kWidth>& scores, const ScoreTensor& tensor,
                                      Apply apply) const {
-    const int64_t row_stride = kRowsAreQueries ? tensor.query_stride : tensor.key_stride;
     const int64_t col_stride = kRowsAreQueries ? tensor.key_stride : tensor.query_stride;
-    const Entry* const matrix = static_cast<const Entry*>(tensor.data) +
-                                (block.sequence * tensor.batch_stride + head * tensor.head_stride);
-    const auto row_of = [&](int r) { return matrix + real_row(r) * row_stride; };
 
     if (kRowsAreQueries && tensor.in_pairs && col + kWidth <= block.band.cols) {
-      struct alignas(2 * sizeof(Entry)) Pair {
-        Entry first, second;
-      };
+      using Pair = std::conditional_t<sizeof(Entry) == 4, float2,
+                                      std::conditional_t<sizeof(Entry) == 2, ushort2, uchar2>>;
+      const Pair* pairs[kHeight / 8];
+#pragma unroll
+      for (int r = 0; r < scores.kRows; ++r) {
+        pairs[r] = opaque(reinterpret_cast<const Pair*>(row_of<Entry>(tensor, r) + coords().first_col));
+      }
       scores.for_each([&](float&, int r, int c) {
         if (c % 2 != 0) return;
-        const Pair pair =
-            reinterpret_cast<const Pair*>(row_of(r) + coords().first_col)[FragmentCoords::col_step(c) / 2];
-        apply(scores(r, c), pair.first);
-        apply(scores(r, c + 1), pair.second);
+        const Pair pair = __ldca(pairs[r] + FragmentCoords::col_step(c) / 2);
+        apply(scores(r, c), pair.x);
+        apply(scores(r, c + 1), pair.y);
       });
     } else {
-      scores.for_each([&](float& score, int r, int c) { apply(score, row_of(r)[real_col(c) * col_stride]); });
+      scores.for_each([&](float& score, int r, int c) {
+        apply(score, row_of<Entry>(tensor, r)[real_col(c) * col_stride]);
+      });
     }
   }
 };

@@ -39,13 +39,25 @@ struct RowFactors {
   }
 };
 
+// What brings earlier results to the rows' new maxima.
+template <int kRows>
+struct Correction : RowFactors<kRows> {
+  bool needed;  // the same for the whole warp; without it the factors are not set
+};
+
 template <int kRows>
 struct OnlineSoftmax {
-  float max[kRows];  // of the unscaled scores so far
+  // A row's maximum moves only for a score whose weight would pass 2^kSlack. After the first tile that is
+  // rare, so most tiles need no exchange between threads and no correction.
+  static constexpr float kSlack = 3.f;
+
+  float max[kRows];  // of the unscaled scores so far, within that slack
   float sum[kRows];  // of this thread's columns, until `finish`
+  bool unusual;      // some maximum in the warp is huge, or more than the slack below 0
 
   // The state before any score, for a caller that uses `update` alone.
   FLASH_EXT_DEVICE void clear() {
+    unusual = true;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       max[r] = -INFINITY;
@@ -56,13 +68,38 @@ struct OnlineSoftmax {
   // Turns a row's first scores into weights relative to its maximum.
   template <class Scores>
   FLASH_EXT_DEVICE void start(Scores& scores, float scale) {
-    advance<true>(scores, scale);
+    float top[kRows], offset[kRows];
+    find_top(scores, top);
+    clear();
+    move_maxima(scores, top, offset, scale);
+    weigh<true>(scores, offset, scale);
   }
 
-  // The same for later scores. Returns the factors that bring earlier results to the new maximum.
+  // The same for later scores.
   template <class Scores>
-  FLASH_EXT_DEVICE RowFactors<kRows> update(Scores& scores, float scale) {
-    return advance<false>(scores, scale);
+  FLASH_EXT_DEVICE Correction<kRows> update(Scores& scores, float scale) {
+    float top[kRows], offset[kRows];
+    bool unsettled = false;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) offset[r] = max[r] * scale;
+    if (!kHasQuickTop<Scores> || __builtin_expect(unusual, false)) {
+      find_top(scores, top);
+      for (const float each : offset) unsettled |= is_huge(each);
+    } else {
+      find_top_or_zero(scores, top);
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) unsettled |= outgrows(top[r], r, scale);
+
+    Correction<kRows> correction;
+    correction.needed = __any_sync(kWholeWarp, unsettled);
+    if (__builtin_expect(correction.needed, false)) {
+      correction = {move_maxima(scores, top, offset, scale), true};
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) sum[r] *= correction.of_row[r];
+    }
+    weigh<false>(scores, offset, scale);
+    return correction;
   }
 
   // Returns the factors that normalize the output; 0 for a row that saw nothing.
@@ -93,52 +130,91 @@ struct OnlineSoftmax {
   FLASH_EXT_DEVICE RowStats stats(int r) const { return {max[r], __log2f(sum[r])}; }
 
  private:
-  template <bool kFirst, class Scores>
-  FLASH_EXT_DEVICE RowFactors<kRows> advance(Scores& scores, float scale) {
-    float drop[kRows];  // old maximum - new maximum
-    float offset[kRows];
-    bool any_huge = false;
+  // Of this thread's columns.
+  template <class Scores>
+  static FLASH_EXT_DEVICE void find_top(const Scores& scores, float (&top)[kRows]) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       // Two chains, since each comparison waits for the one before it.
-      float even = kFirst ? scores(r, 0) : fmaxf(scores(r, 0), max[r]);
-      float odd = scores(r, 1);
+      float even = scores(r, 0), odd = scores(r, 1);
 #pragma unroll
       for (int c = 2; c < Scores::kCols; c += 2) {
         even = fmaxf(even, scores(r, c));
         odd = fmaxf(odd, scores(r, c + 1));
       }
-      const float new_max = max_across_row(fmaxf(even, odd));
-      drop[r] = kFirst ? 0.f : max[r] - new_max;
-      max[r] = new_max;
-      offset[r] = new_max * scale;
-      any_huge |= is_huge(offset[r]);
+      top[r] = fmaxf(even, odd);
     }
+  }
 
-    if (__builtin_expect(__any_sync(kWholeWarp, any_huge), false)) {
+#if __CUDA_ARCH__ >= 900
+  template <class Scores>
+  static constexpr bool kHasQuickTop = Scores::kCols >= 16;
+#else
+  template <class Scores>
+  static constexpr bool kHasQuickTop = false;
+#endif
+
+  // Positive floats are ordered as their bits are, and Hopper compares three integers at a time.
+  template <class Scores>
+  static FLASH_EXT_DEVICE void find_top_or_zero(const Scores& scores, float (&top)[kRows]) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      int chains[2] = {0, 0};
+#pragma unroll
+      for (int c = 0; c < Scores::kCols; c += 2) {
+        int& chain = chains[c / 2 % 2];
+        chain = __vimax3_s32(chain, __float_as_int(scores(r, c)), __float_as_int(scores(r, c + 1)));
+      }
+      top[r] = __int_as_float(::max(chains[0], chains[1]));
+    }
+  }
+
+  FLASH_EXT_DEVICE bool outgrows(float score, int r, float scale) const {
+    return (score - max[r]) * scale > kSlack;
+  }
+
+  // Each row decides by its own scores, so that its bits do not depend on its neighbours.
+  template <class Scores>
+  FLASH_EXT_DEVICE RowFactors<kRows> move_maxima(Scores& scores, const float (&top)[kRows],
+                                                 float (&offset)[kRows], float scale) {
+    RowFactors<kRows> factors;
+    bool any_huge = false, any_low = false;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float row_top = max_across_row(top[r]);
+      const bool moves = outgrows(row_top, r, scale);
+      factors.of_row[r] = moves ? fast_exp2((max[r] - row_top) * scale) : 1.f;
+      if (moves) max[r] = row_top;
+      offset[r] = max[r] * scale;
+      any_huge |= is_huge(offset[r]);
+      any_low |= outgrows(0.f, r, scale);
+    }
+    unusual = __any_sync(kWholeWarp, any_huge | any_low);
+
+    if (__builtin_expect(unusual && __any_sync(kWholeWarp, any_huge), false)) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const bool empty = max[r] == -INFINITY;
         const bool huge = is_huge(offset[r]);
-        const float shift = huge && !empty ? max[r] : 0.f;
+        const float shift = huge && max[r] != -INFINITY ? max[r] : 0.f;
         if (huge) offset[r] = 0.f;
-        if (empty) drop[r] = 0.f;
 #pragma unroll
         for (int c = 0; c < Scores::kCols; ++c) scores(r, c) -= shift;
       }
     }
+    return factors;
+  }
 
-    RowFactors<kRows> factors;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      factors.of_row[r] = kFirst ? 0.f : fast_exp2(drop[r] * scale);
-      if (!kFirst) sum[r] *= factors.of_row[r];
-    }
+  // A tile is summed by itself first. Added one by one to the sum of a million, its small weights would be
+  // lost.
+  template <bool kFirst, class Scores>
+  FLASH_EXT_DEVICE void weigh(Scores& scores, const float (&offset)[kRows], float scale) {
+    float of_tile[kRows] = {};
     scores.for_each([&](float& score, int r, int c) {
       score = fast_exp2(fmaf(score, scale, -offset[r]));
-      sum[r] = kFirst && c == 0 ? score : sum[r] + score;
+      of_tile[r] = c == 0 ? score : of_tile[r] + score;
     });
-    return factors;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) sum[r] = kFirst ? of_tile[r] : sum[r] + of_tile[r];
   }
 };
 

@@ -1,4 +1,4 @@
-// Writes fragments from registers straight to global memory, which leaves all shared memory to the loads.
+// Writes fragments from registers straight to global memory.
 #pragma once
 
 #include "attention/model/block.h"
@@ -82,17 +82,27 @@ FLASH_EXT_DEVICE void store_exact(const Fragment<kHeight, kWidth>& values, const
   }
 }
 
+// The usual way out for a rounded result. A kernel may bring another.
+template <DType kType>
+struct DirectStore {
+  template <class Values>
+  FLASH_EXT_DEVICE void operator()(const Values& values, const HalfTensor& tensor,
+                                   const Destination& to) const {
+    store_rounded<kType>(values, tensor, to);
+  }
+};
+
 inline constexpr int kNoSplit = -1;
 
 // Writes a warp's rows of a gradient, times `factor`. `split` says which partial sum, if there are several.
-template <DType kType, int kHeight, int kWidth>
+template <DType kType, int kHeight, int kWidth, class Store = DirectStore<kType>>
 FLASH_EXT_DEVICE void store_gradient(Fragment<kHeight, kWidth>& values, float factor,
                                      const GradientTensor& tensor, const Block& block, int head, int warp_row,
-                                     int split) {
+                                     int split, Store store = {}) {
   const Destination to{block.row_origin, head, warp_row, block.band.rows, tensor.width};
   values.for_each([&](float& x, int, int) { x *= factor; });
   if (split == kNoSplit || tensor.partials.data == nullptr) {
-    store_rounded<kType>(values, tensor.rounded, to);
+    store(values, tensor.rounded, to);
   } else {
     HeadTensor<float> partial = tensor.partials;
     partial.data += split * tensor.split_stride;
@@ -102,10 +112,10 @@ FLASH_EXT_DEVICE void store_gradient(Fragment<kHeight, kWidth>& values, float fa
 }
 
 // Normalizes a warp's rows of the output and writes them, with everything else that forward returns.
-template <DType kType, int kHeight, int kWidth>
+template <DType kType, int kHeight, int kWidth, class Store = DirectStore<kType>>
 FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
                                             OnlineSoftmax<kHeight / 8>& softmax, const ForwardParams& params,
-                                            const Block& block, int head, int warp_row) {
+                                            const Block& block, int head, int warp_row, Store store = {}) {
   const Problem& problem = params.problem;
   const Destination to{block.row_origin, head, warp_row, block.band.rows, problem.dims.v};
   auto factors = softmax.finish();
@@ -116,13 +126,6 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
     softmax.add_sink(sink_score(sink, params.scale), params.scale.base2, factors);
   }
   for (float& factor : factors.of_row) factor *= params.options.dropout.scale;
-  factors.apply(out);
-  store_rounded<kType>(out, params.out, to);
-
-  if (params.out_residual.data != nullptr) {
-    out.for_each([](float& x, int, int) { x -= unpack_pair<kType>(pack_pair<kType>(x, x)).x; });
-    store_rounded<kType>(out, params.out_residual, to);
-  }
 
   const auto coords = to.coords();
 #pragma unroll
@@ -133,6 +136,15 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
     const float top = stats.max == sink_score(sink, params.scale) ? sink : stats.max * params.scale.natural;
     params.lse[index] = fmaf(stats.log2_sum, kLn2, top);
     if (params.row_stats != nullptr) params.row_stats[index] = stats;
+  }
+  __syncwarp();
+
+  factors.apply(out);
+  store(out, params.out, to);
+
+  if (params.out_residual.data != nullptr) {
+    out.for_each([](float& x, int, int) { x -= unpack_pair<kType>(pack_pair<kType>(x, x)).x; });
+    store_rounded<kType>(out, params.out_residual, to);
   }
   __syncwarp();  // As above.
 }

@@ -92,7 +92,7 @@ void AttentionCall::read_offsets(Offsets offsets, const AttentionOptions& option
   const int64_t padded_tokens =
       max_of(problem.seqlen_q(), problem.seqlen_k()) + kQueryAlignment * (count + 32);
   require(padded_tokens <= kMaxLength && padded_tokens / kQueryAlignment * problem.heads_q < kMaxLength,
-          "tokens + 16 * sequences must be below 2^30, and that times heads below 2^34");
+          "tokens + 16 * (sequences + 33) must be at most 2^30, and that times heads below 2^34");
   problem.packed = true;
   problem.sequences = static_cast<int>(count - 1);
   params.options.packing = {static_cast<const int*>(dense_data_of(*offsets.of_queries)),
@@ -146,8 +146,7 @@ void AttentionCall::read_score_options(const AttentionOptions& options) {
     require_tensor(*seed, ScalarType::Long, seed->sizes());
     result.dropout = Dropout::of(static_cast<const uint64_t*>(seed->data_ptr()), options.dropout_p);
   }
-  const bool general =
-      options.mask || options.bias || options.alibi_slopes || options.softcap > 0 || options.dropout_p > 0;
+  const bool general = options.bias || options.alibi_slopes || options.softcap > 0 || options.dropout_p > 0;
   problem.tier = general ? Tier::kGeneral : Tier::kPlain;
 }
 

@@ -94,6 +94,12 @@ def test_short_and_long_sequences_in_one_batch(device, num_splits):
     Case(device, (100, longest, 0), heads=(4, 1), page_size=16).check(num_splits=num_splits)
 
 
+@pytest.mark.parametrize("batch", [13, 70], ids=["about-one-for-each-sm", "more-than-workers"])
+def test_many_sequences_of_mixed_lengths(device, batch, page_size, int4):
+    lengths = tuple(index * 389 % 900 for index in range(batch))
+    Case(device, lengths, heads=(16, 8), page_size=page_size, int4=int4).check()
+
+
 @pytest.mark.parametrize("num_splits", [1, 4])
 def test_fixed_splits_do_not_depend_on_the_rest_of_the_batch(device, num_splits, int4):
     case = Case(device, (700, 5, 2000, 64), page_size=16, int4=int4)

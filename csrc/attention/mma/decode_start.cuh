@@ -1,0 +1,55 @@
+// How a decoding CTA finds its share of the keys, and gets memory going on them.
+#pragma once
+
+#include "attention/mma/decode_queries.cuh"
+
+namespace flash_ext::attention::mma {
+
+// By a whole warp. Each lane sums the costs of a run of sequences, so the walk can start in the right run.
+FLASH_EXT_DEVICE Segments find_segments(const DecodeParams& params, const Splits& splits, int worker) {
+  if (splits.per_sequence > 0) return Segments::of_split(params, splits, worker);
+  const int lane = threadIdx.x % 32, batch = params.problem.batch, run = ceil_div(batch, 32);
+  int64_t own = 0;
+#pragma unroll 1
+  for (int sequence = lane * run; sequence < min(lane * run + run, batch); ++sequence) {
+    own += cost_of(params.held_by(sequence).seen);
+  }
+  int64_t through_own = own;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int64_t earlier = __shfl_up_sync(kWholeWarp, through_own, distance);
+    if (lane >= distance) through_own += earlier;
+  }
+  Segments segments =
+      Segments::of({0, batch}, __shfl_sync(kWholeWarp, through_own, 31), worker, splits.workers);
+  const int runs_before = min(__popc(__ballot_sync(kWholeWarp, through_own <= segments.begin)), 31);
+  segments.sequence = runs_before * run;
+  segments.origin = __shfl_sync(kWholeWarp, through_own - own, runs_before);
+  return segments;
+}
+
+// Brings early keys of a segment into L2, by all warps but the first. Workers take different ones, or all
+// would find theirs there at the same time, and leave memory idle.
+FLASH_EXT_DEVICE void prefetch_first_keys(const DecodeParams& params, const Segment& segment, int head,
+                                          int worker) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kKeysPerWarp = 32;
+  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+  const int begin = segment.keys.begin + worker % 5 * 16 * warps_of_cta();
+  const int end = min(segment.keys.end, begin + kKeysPerWarp * warps_of_cta());
+  for (int key = begin + threadIdx.x - 32; key < end; key += blockDim.x - 32) {
+    const auto [entry, row] = params.pages.find(segment.sequence, segment.held.first_slot + key);
+    const int* const table = params.pages.table;
+    const Place place = params.pages.nearest({table != nullptr ? table[entry] : segment.sequence, row});
+    const auto prefetch = [&](const HalfTensor& tensor, int width) {
+      asm volatile(
+          "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(row_at(tensor, place, head)),
+          "r"(width * 2), "l"(kEvictFirst));
+    };
+    prefetch(params.k, params.problem.dims.qk);
+    prefetch(params.v, params.problem.dims.v);
+  }
+#endif
+}
+
+}  // namespace flash_ext::attention::mma
