@@ -151,7 +151,8 @@ def test_ltx_shares_its_tables_unless_samples_may_differ(changes, shared):
     flash_ext.patch(model)
     with mock.patch("flash_ext.integrations.diffusers.rotary.rope", wraps=flash_ext.rope) as rope:
         torch.testing.assert_close(run("ltx", model, **changes), run("ltx", stock, **changes))
-    assert rope.call_args.args[1].shape[0] == (1 if shared else 2)
+    x, cos, _ = rope.call_args.args
+    assert (len(cos), cos.shape[-1]) == ((1, x.shape[-1] // 2) if shared else (2, x.shape[-1]))
 
 
 def test_tables_that_depend_on_the_sample_are_left():

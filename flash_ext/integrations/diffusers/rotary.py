@@ -22,6 +22,8 @@ class TokenRotation:
     def __call__(self, x: Tensor, freqs: tuple[Tensor, Tensor]) -> Tensor:
         if not has_kernel("the rotary embedding", x, *freqs):
             return self.original(x, freqs)
+        if by_pair := getattr(freqs, "by_pair", None):
+            return rope(x, by_pair[0], by_pair[1], interleaved=True)
         cos, sin = freqs
         if cos.dim() == 3 and cos.stride(0) == sin.stride(0) == 0:
             cos, sin = cos[:1], sin[:1]  # Told that the samples share them, the kernel reads them once.

@@ -9,8 +9,16 @@ from torch import Tensor, nn
 from .probing import argument_names, attempt, rows, stand_in
 
 
+class PairedTables(tuple[Tensor, ...]):
+    """(cos, sin), equal for the two channels of each pair. Our rotation reads `by_pair`, of half the size."""
+
+    by_pair: tuple[Tensor, ...] | None = None  # lost when a hook rebuilds the tuple
+
+
 @dataclass(frozen=True)
 class SharedTables:
+    pairs_are_equal: bool = False
+
     def __call__(
         self,
         module: nn.Module,
@@ -27,7 +35,12 @@ class SharedTables:
         if any(isinstance(value, Tensor) for value in (video_coords, *scales)):  # It may differ by sample.
             return forward(module, hidden_states, *others)
         tables = forward(module, hidden_states[:1], *others)
-        return tuple(table.expand(hidden_states.shape[0], -1, -1) for table in tables)
+        expanded = tuple(table.expand(hidden_states.shape[0], -1, -1) for table in tables)
+        if not self.pairs_are_equal or torch.compiler.is_compiling():
+            return expanded
+        paired = PairedTables(expanded)
+        paired.by_pair = tuple(table[..., ::2].contiguous() for table in tables)
+        return paired
 
     def __str__(self) -> str:
         return "one pair of tables for the whole batch"
@@ -46,6 +59,10 @@ def match(module: nn.Module) -> tuple[SharedTables | None, list[str]]:
         pairs = zip(twin.forward(*arguments), shared(twin, *arguments), strict=True)
         return all(a.shape == b.shape and torch.allclose(a, b, atol=1e-6) for a, b in pairs)
 
+    def pairs_are_equal() -> bool:
+        tables = stand_in(module, False).forward(rows(2, 24, 8)[0], 2, 3, 4, (0.3, 32.0, 32.0))
+        return all(torch.equal(table[..., ::2], table[..., 1::2]) for table in tables)
+
     if attempt(same_tables, False, None) and attempt(same_tables, True, (0.3, 32.0, 32.0)):
-        return shared, []
+        return SharedTables(bool(attempt(pairs_are_equal))), []
     return None, ["its tables are not the same for every sample"]
