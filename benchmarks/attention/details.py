@@ -1,12 +1,14 @@
-"""Three smaller measurements, printed as Markdown.
+"""Four smaller measurements, printed as Markdown.
 
 costs: the time that precise_grad and deterministic add to a forward and backward pass.
+deterministic: the speed of the deterministic backward over the default's, on every dense row.
 accuracy: the error of dq when keys and values have common offsets (also runs on CPU).
 host: the host time of a tiny call, beside SDPA's.
 """
 
 import argparse
 import functools
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ import torch.nn.functional as F
 from .. import timing
 from ..reporting import describe_machine, machine_facts, markdown_table
 from .accuracy import SDPA, error_table, errors_against_fp64
-from .cases import Case, Inputs, select_cases
+from .cases import DENSE_CASES, Case, Inputs, select_cases
 from .contenders import OURS, Attend, ours
 from .measure import Row, measure_row, pass_call
 from .report import failure_notes
@@ -48,6 +50,21 @@ def option_costs(device: str) -> Section:
         ["Shape", *contenders], [[row.shape, *(cell(row, name) for name in contenders)] for row in rows]
     )
     return f"## Forward and backward, ms\n\n{table}", {row.shape: row.failures for row in rows}
+
+
+def deterministic_speed(device: str) -> Section:
+    contenders: dict[str, Attend] = {
+        "default": ours,
+        "deterministic": functools.partial(ours, deterministic=True),
+    }
+    rows = [measure_row(case, "backward", contenders, device) for case in DENSE_CASES]
+    ratios = {
+        row.shape: row.seconds["default"] / row.seconds["deterministic"] for row in rows if not row.failures
+    }
+    if ratios:
+        ratios["geometric mean"] = statistics.geometric_mean(ratios.values())
+    table = markdown_table(["Shape", "Speed"], [[shape, f"{ratio:.3f}"] for shape, ratio in ratios.items()])
+    return f"## Deterministic backward over the default\n\n{table}", {row.shape: row.failures for row in rows}
 
 
 def dq_accuracy(device: str) -> Section:
@@ -85,7 +102,12 @@ def host_time(device: str) -> Section:
     return f"## Host time at {TINY_CASE.shape}, causal, microseconds\n\n{table}", {}
 
 
-SECTIONS = {"costs": option_costs, "accuracy": dq_accuracy, "host": host_time}
+SECTIONS = {
+    "costs": option_costs,
+    "deterministic": deterministic_speed,
+    "accuracy": dq_accuracy,
+    "host": host_time,
+}
 
 
 def main(argv: Sequence[str] | None = None, device: str | None = None) -> int:

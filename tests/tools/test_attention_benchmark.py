@@ -239,6 +239,7 @@ def test_errors_against_fp64_see_bf16_rounding():
 
 def test_details_print_every_section(monkeypatch, capsys):
     monkeypatch.setattr(details, "COST_CASES", [SMALL])
+    monkeypatch.setattr(details, "DENSE_CASES", [SMALL])
     monkeypatch.setattr(details, "ACCURACY_CASE", SMALL)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert details.main([], device="cpu") == 0
