@@ -142,7 +142,7 @@ bool should_sum_dq(const Problem& problem, const KernelId& kernel) {
   const int64_t keys = std::min<int64_t>(seen.end - seen.begin, typical_length);
   // Slower products and the general tier's work on each score outweigh the passes sooner.
   if (kernel.family != Family::kSm90 || problem.tier != Tier::kPlain) return keys >= 256;
-  return keys >= (kernel.dims.qk <= 96 ? 512 : kernel.dims.qk == 128 ? 768 : 1536);
+  return keys >= (kernel.dims.qk <= 96 ? 544 : kernel.dims.qk == 128 ? 768 : 1536);
 }
 
 }  // namespace
