@@ -120,6 +120,8 @@ void bind_planner(py::module_& module) {
       .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.schedule.tile_cols; })
       .def_property_readonly("order", [](const LaunchPlan& plan) { return plan.schedule.order; })
       .def_property_readonly("slots", [](const LaunchPlan& plan) { return plan.schedule.slots; })
+      .def_property_readonly("overlaps_previous",
+                             [](const LaunchPlan& plan) { return plan.schedule.overlaps_previous; })
       .def_readonly("ctas", &LaunchPlan::ctas)
       .def_property_readonly("parts", [](const LaunchPlan& plan) {
         return present({{"ticket_counter", plan.ticket_counter},

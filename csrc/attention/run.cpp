@@ -12,6 +12,15 @@ Status fill_tables(const Params& params, const Schedule& schedule, cudaStream_t 
   return schedule.mask.data != nullptr ? summarize_mask(params, schedule, stream) : Status{};
 }
 
+// Without keys, the launches that hold them have no CTA. They come last.
+template <class Visit>
+Status for_each_launch(const BackwardPlan& plan, Visit visit) {
+  for (int index = 0; index < plan.launch_count && plan.launches[index].ctas > 0; ++index) {
+    FLASH_EXT_RETURN_IF_ERROR(visit(plan.launches[index]));
+  }
+  return {};
+}
+
 }  // namespace
 
 Status run_forward(const ForwardParams& params, const ForwardPlan& plan, ForwardLauncher launch_main,
@@ -33,13 +42,13 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
   }
   FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters, stream));
   FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.passes.schedule_in(params.workspace), stream));
+  FLASH_EXT_RETURN_IF_ERROR(for_each_launch(plan, [&](const BackwardLaunchPlan& launch) {
+    return fill_tables(params, launch.schedule_in(params.workspace), stream);
+  }));
   FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
-  for (int index = 0; index < plan.launch_count; ++index) {
-    const BackwardLaunchPlan& launch = plan.launches[index];
-    if (launch.ctas == 0) continue;  // There are no keys.
-    FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, launch.schedule_in(params.workspace), stream));
-    FLASH_EXT_RETURN_IF_ERROR(launch_main(params, launch, tensors, stream));
-  }
+  // Nothing may come between these, since only the first waits for earlier kernels.
+  FLASH_EXT_RETURN_IF_ERROR(for_each_launch(
+      plan, [&](const BackwardLaunchPlan& launch) { return launch_main(params, launch, tensors, stream); }));
   if (plan.parts.dq_sums.bytes > 0) FLASH_EXT_RETURN_IF_ERROR(round_query_gradient(params, plan, stream));
   if (plan.splits > 1) FLASH_EXT_RETURN_IF_ERROR(sum_partial_gradients(params, plan, stream));
   if (params.dsinks != nullptr) FLASH_EXT_RETURN_IF_ERROR(make_sink_gradient(params, plan, stream));

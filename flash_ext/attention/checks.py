@@ -128,7 +128,7 @@ def sizes(q: Tensor, k: Tensor, v: Tensor, heads_first: bool) -> Sizes:
     if not 1 <= v_dim <= MAX_HEAD_DIM:
         raise ValueError(f"v's head dim must be 1 to {MAX_HEAD_DIM}, got {v_dim}")
     # In a traced graph these would bound every dynamic size. There the CUDA op itself refuses.
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and (batch * heads + 1) * (q_len + k_len) > MAX_TILES:
         _length("q", q_len, batch * heads)
         _length("k", k_len, batch * heads)
     return Sizes(batch, heads, kv_heads, q_len, k_len, head_dim, v_dim)

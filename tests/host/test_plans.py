@@ -88,6 +88,15 @@ def test_a_large_problem_fills_the_gpu_and_makes_each_gradient_once(dims):
 
 
 @each_kernel
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["a100", "h100"])
+def test_on_hopper_later_launches_take_sms_as_they_come_free(gpu, dims):
+    forward, backward = plans(gpu, batch=4, lengths=(4096, 4096), dims=dims, deterministic=True)
+    first, *later = backward.launches
+    assert not (forward.overlaps_previous or first.overlaps_previous)
+    assert {(plan.overlaps_previous, plan.order.draws_tickets) for plan in later} == {(gpu is H100,) * 2}
+
+
+@each_kernel
 def test_few_key_blocks_are_split_until_the_gpu_is_busy(dims):
     _, backward = plans(batch=1, lengths=(16384, 128), heads=(8, 2), dims=dims)
     assert backward.splits > 1

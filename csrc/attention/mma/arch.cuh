@@ -26,8 +26,7 @@ FLASH_EXT_DEVICE void load_now(float& word, const void* from) {
 // Both tags offer the same three things:
 //   multiply_add    16 x 8 sums += 16 x 16 left operand * 16 x 8 right operand
 //   Copy            of one word to shared memory, or of zeros unless `inside`. The destination must be free
-//   from
-//                   `start` on, and holds the word after `finish` and `wait_for_copies`.
+//                   from `start` on, and holds the word after `finish` and `wait_for_copies`.
 //   wait_for_copies for all that this thread has started
 
 struct Turing {

@@ -1,5 +1,4 @@
-// Copies from global memory into shared memory, made by a whole CTA. Whatever lies outside a tensor becomes
-// 0.
+// Copies from global to shared memory, made by a whole CTA. Whatever lies outside a tensor becomes 0.
 #pragma once
 
 #include "attention/mma/arch.cuh"
@@ -23,8 +22,7 @@ struct TileSource {
   }
 };
 
-// Adjacent threads take the pieces of one row of a panel. A pass covers as many rows as that leaves threads
-// for.
+// Adjacent threads take the pieces of one row of a panel. A pass covers as many rows as the CTA can.
 template <class Config, class Tile>
 class TileCopy {
  public:
@@ -113,8 +111,7 @@ class TermCopy {
       if (term_step + kTermsPerPass > kRowTermCount && own_term() + term_step >= kRowTermCount) continue;
       visit(copies_[pass], &tile.planes[own_term() + term_step][own_query()], term_step);
     }
-    __syncwarp();  // Without it ptxas takes the caller's loop for divergent and gives up its uniform
-                   // registers.
+    __syncwarp();  // Or ptxas takes the caller's loop for divergent, and gives up its uniform registers.
   }
 
   const HeadTensor<float>& terms_;

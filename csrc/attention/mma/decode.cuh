@@ -46,8 +46,8 @@ struct DecodeWarp {
   static constexpr int kQueries = Config::kTiles.queries;
   static constexpr int kKeys = Config::kTiles.keys;
   static constexpr int kWidth = Shared::Values::kWidth;
-  static constexpr bool kPrefetches =
-      Config::kFamily == Family::kSm90;  // Only there does a kernel start early.
+  // Only Hopper starts a kernel early.
+  static constexpr bool kPrefetches = Config::kFamily == Family::kSm90;
   using Scores = DecodeScores<kQueries, kKeys>;
 
   const DecodeParams& params;

@@ -18,7 +18,8 @@ struct Schedule {
   bool rows_are_queries;
   int block_rows;
   int tile_cols;
-  int slots;  // blocks of one head, in all sequences; when they are packed, an upper bound
+  int slots;               // blocks of one head, in all sequences; when they are packed, an upper bound
+  bool overlaps_previous;  // it needs nothing of the launch before, and takes each SM that comes free
 
   int* ticket_counter;
   BlockPlace* places;   // by slot, when sequences are packed

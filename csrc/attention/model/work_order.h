@@ -30,7 +30,7 @@ struct WorkOrder {
   int blocks;   // of rows, in each group
   int longest_block_row;
   int row_step;        // from one block to the next shorter one; may be negative
-  bool draws_tickets;  // items differ in length, so CTAs take them from a counter and not by a fixed stride
+  bool draws_tickets;  // CTAs keep no common pace, so they take items from a counter and not by a stride
 
   FLASH_EXT_HOST_DEVICE int size() const { return groups * members * blocks; }
 

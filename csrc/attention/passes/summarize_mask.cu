@@ -1,4 +1,4 @@
-// Sorts the tiles of a dense mask into empty, partial and full, and lists those that are not empty and writes
+// Sorts the tiles of a dense mask into empty, partial and full, lists those that are not empty, and writes
 // the bits of the partial ones. A CTA makes one record of the MaskTable, and a warp sorts one tile at a time.
 #include "attention/passes/passes.h"
 #include "attention/tile/fragment.cuh"

@@ -7,8 +7,8 @@
 namespace flash_ext::attention {
 
 struct DecodeTiles {
-  static constexpr int kWarps =
-      4;  // of an ordinary CTA. A wide one has an SM to itself, and the warps of several.
+  // Of an ordinary CTA. A wide one has an SM to itself, and the warps of several.
+  static constexpr int kWarps = 4;
 
   int queries;      // rows of a CTA, counted over all heads of a group
   int keys;         // of a warp's step

@@ -68,9 +68,11 @@ MaskTable mask_table(const Problem& problem, const Schedule& schedule) {
 
 // An item is a block of queries of one head, or one of the splits of a block of keys.
 LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockShape shape,
-                       bool rows_are_queries, int splits, Workspace& workspace) {
+                       bool rows_are_queries, Workspace& workspace, int splits = 1,
+                       bool overlaps_previous = false) {
   LaunchPlan plan{};
   Schedule& schedule = plan.schedule;
+  schedule.overlaps_previous = overlaps_previous;
   schedule.rows_are_queries = rows_are_queries;
   schedule.band = rows_are_queries ? problem.band : problem.band.transposed();
   schedule.block_rows = shape.rows;
@@ -85,7 +87,7 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
                                        rows_are_queries);
   schedule.slots = order.groups / order.heads_kv * order.blocks;
   plan.ctas = shape.persistent ? std::min(order.size(), device.sm_count) : order.size();
-  order.draws_tickets &= order.size() > plan.ctas;
+  order.draws_tickets = (order.draws_tickets || overlaps_previous) && order.size() > plan.ctas;
 
   if (order.draws_tickets) plan.ticket_counter = workspace.reserve<int>(1);
   if (problem.packed) plan.places = workspace.reserve<BlockPlace>(schedule.slots);
@@ -160,7 +162,7 @@ Schedule LaunchPlan::schedule_in(char* workspace) const {
 
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape) {
   ForwardPlan plan{};
-  plan.launch = plan_launch(problem, device, shape, true, 1, plan.workspace);
+  plan.launch = plan_launch(problem, device, shape, true, plan.workspace);
   return plan;
 }
 
@@ -172,13 +174,14 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
   plan.splits = last.gradients == Gradients::kQuery ? 1 : choose_splits(problem, device, last.shape);
   plan.parts = BackwardParts::of(problem, plan.splits, sums_dq(last.gradients), plan.workspace);
   for (const auto& [gradients, shape] : launches) {
+    const bool holds_queries = gradients == Gradients::kQuery;
+    const bool overlaps = shape.persistent && plan.launch_count > 0;
     plan.launches[plan.launch_count++] = {
-        plan_launch(problem, device, shape, gradients == Gradients::kQuery, plan.splits, plan.workspace),
-        gradients};
+        plan_launch(problem, device, shape, holds_queries, plan.workspace, plan.splits, overlaps), gradients};
   }
   Problem every_query = problem;
   every_query.has_key_range = every_query.has_mask = false;
-  plan.passes = plan_launch(every_query, device, BlockShape(kPassRows), true, 1, plan.workspace);
+  plan.passes = plan_launch(every_query, device, BlockShape(kPassRows), true, plan.workspace);
   return plan;
 }
 

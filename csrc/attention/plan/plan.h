@@ -66,8 +66,7 @@ struct BackwardPlan {
   int launch_count;
   LaunchPlan passes;
   int splits;          // CTAs that share one key block's queries
-  bool sums_in_fours;  // Hopper adds to dQ four floats at a time, so a lane's four are adjacent and not 32
-                       // apart
+  bool sums_in_fours;  // a lane's four sums of dQ are adjacent, as Hopper adds them, and not 32 apart
   BackwardParts parts;
   Workspace workspace;
 };

@@ -49,8 +49,7 @@ constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
 // Past this width a thread has no room for its share of both dK and dV.
 constexpr bool makes_dk_and_dv_together(HeadDims dims) { return dims.qk + dims.v <= 320; }
 
-// Whether the launch that makes dK can make dQ as well. 192/128 lacks the registers, and 256 the shared
-// memory.
+// Whether the launch that makes dK can make dQ too. 192/128 lacks the registers, and 256 the shared memory.
 constexpr bool can_sum_dq(HeadDims dims, Tier tier) {
   return dims.qk <= 128 || (dims == HeadDims{192, 192} && tier == Tier::kPlain);
 }

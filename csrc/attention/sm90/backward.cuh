@@ -112,8 +112,7 @@ struct BackwardConsumer {
     typename QueryGradient<Config>::Share share;
     make_gradient(probabilities, gradient);
     query_gradient.write(gradient);
-    // Each branch runs to the end of the step: ptxas serializes products that are pending where branches
-    // join.
+    // Each branch runs to the end of the step: ptxas serializes products that are pending at a join.
     if (owes_dq) {
       query_gradient.start(share, held_reader.stage);
       if constexpr (Shared::kMakesDv) start_dv(probabilities);
@@ -148,8 +147,7 @@ struct BackwardConsumer {
       wait_for<1>(scores);
       make_probabilities(scores, terms);
       if constexpr (kReadsEarly) terms.read(kDelta);
-      // ptxas would move the wait for dP above the exponentials, but not above this second wait for the
-      // stage.
+      // ptxas would move the wait for dP above the exponentials, but not above this repeated wait.
       pin(scores);
       v_reader.wait(shared.v_ring);
       wait_for<0>(gradient);

@@ -247,8 +247,8 @@ struct ForwardConsumer {
     k_reader.release(shared.k_ring);
     const auto correction = softmax.update(scores, args.params.scale.base2);
     weights.pack(scores);
-    for (float& sum : softmax.sum)
-      cute::warpgroup_fence_operand(sum);  // Or the scores would be kept for them.
+    // Or the scores would be kept for these sums.
+    for (float& sum : softmax.sum) cute::warpgroup_fence_operand(sum);
     if (correction.needed) correction.apply(out);
     if (drops) kept.apply(weights);
     start_output();

@@ -73,8 +73,7 @@ struct RingWriter : RingPosition<kStages> {
     wait_on(ring.empty[this->stage], this->parity ^ 1);
   }
 
-  // Publishes what this thread wrote to the stage. It is full once `bytes` have landed on the barrier
-  // returned.
+  // Publishes what this thread wrote to the stage. It is full once `bytes` have landed on the result.
   FLASH_EXT_DEVICE Barrier& expect(RingBarriers<kStages>& ring, int bytes) const {
     keep_accesses_in_place();
     ring.full[this->stage].arrive_and_expect_tx(bytes);
@@ -99,6 +98,7 @@ struct RingReader : RingPosition<kStages> {
   // The whole warp calls it, after its last read.
   FLASH_EXT_DEVICE void hand_back(RingBarriers<kStages>& ring) const {
     keep_accesses_in_place();
+    __syncwarp();  // One lane arrives for all.
     if (cute::elect_one_sync()) ring.empty[this->stage].arrive();
   }
 

@@ -49,14 +49,18 @@ struct Roles {
       cutlass::arch::fence_barrier_init();
     }
     __syncthreads();  // Nobody touches a barrier before it is set up.
-    let_next_kernel_start();
+    if (args.schedule.overlaps_previous) {
+      __threadfence();  // The launch before did the waiting. This drops what L1 may hold from earlier.
+    } else {
+      wait_for_earlier_kernels();
+    }
+    let_next_kernel_start();  // Only now, since the next launch may rely on that wait.
 
     if (uniform(threadIdx.x / kWarpgroupThreads) == 0) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (uniform(threadIdx.x / 32) == 0 && cute::elect_one_sync()) {
-        // Consumers touch global memory only after the producer's first hand-over, so its wait covers them.
-        wait_for_earlier_kernels();
         Producer{args, shared}.run();
+        wait_for_earlier_kernels();  // Whoever waits for this launch counts on the one before being over too.
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

@@ -18,8 +18,7 @@ FLASH_EXT_DEVICE void cap_scores(Scores& scores, float factor) {
     scores.for_each(
         [](float& x, int, int) { x = 1.f - 2.f * fast_reciprocal(1.f + fast_exp2(2.f / kLn2 * x)); });
   } else {
-    // A minimax fit, within a rounding of fp32. It keeps small logits exact under a cap that is far above
-    // them.
+    // A minimax fit, within a rounding of fp32. It keeps small logits exact under a cap far above them.
     scores.for_each([](float& x, int, int) {
       const float u = x * x;
       x = fmaf(x * u, fmaf(fmaf(fmaf(0.01725542f, u, -0.05305229f), u, 0.13325979f), u, -0.3333315f), x);

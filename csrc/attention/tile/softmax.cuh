@@ -204,8 +204,7 @@ struct OnlineSoftmax {
     return factors;
   }
 
-  // A tile is summed by itself first. Added one by one to the sum of a million, its small weights would be
-  // lost.
+  // A tile is summed by itself first. Added one by one to the sum of a million, its weights would be lost.
   template <bool kFirst, class Scores>
   FLASH_EXT_DEVICE void weigh(Scores& scores, const float (&offset)[kRows], float scale) {
     float of_tile[kRows] = {};

@@ -16,8 +16,7 @@ struct Destination {
   int rows;
   int cols;  // a multiple of 8
 
-  // The compiler takes this for other than threadIdx.x % 32, so it keeps nothing made of that through a main
-  // loop.
+  // The compiler does not know this for threadIdx.x % 32, so it keeps nothing for it through a main loop.
   static FLASH_EXT_DEVICE int lane() {
     int result;
     asm("mov.u32 %0, %%laneid;" : "=r"(result));

@@ -106,10 +106,8 @@ void AttentionCall::read_options(const AttentionOptions& options) {
     const bool shared = ranges->dim() == 3 && ranges->size(0) == 1;
     require_tensor(*ranges, ScalarType::Int, {shared ? 1 : problem.batch, problem.seqlen_q(), 2});
     problem.has_key_range = true;
-    params.options.key_ranges = {static_cast<const Range*>(dense_data_of(*ranges)), problem.packed ? 1
-                                                                                    : shared
-                                                                                        ? 0
-                                                                                        : problem.seqlen_q()};
+    const int batch_stride = problem.packed ? 1 : shared ? 0 : problem.seqlen_q();
+    params.options.key_ranges = {static_cast<const Range*>(dense_data_of(*ranges)), batch_stride};
   }
   if (const OptionalTensor& sinks = options.sink_logits) {
     require_tensor(*sinks, sinks->scalar_type(), {problem.heads_q});
