@@ -12,6 +12,7 @@ from tests.host import described
 from tests.interface.describe import op_schemas
 from tools.sanitize import attention_cases, workload
 from tools.sanitize.tensors import Maker
+from tools.sanitize.tma_results import RewriteTmaResults
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +23,10 @@ def _keep_the_family(monkeypatch):
 class SeenOps(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names = set()
+        self.names = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.add(op.name())
+        self.names.append(op.name())
         return op(*args, **kwargs or {})
 
 
@@ -36,6 +37,17 @@ def test_cases_run_and_call_every_op(capsys):
     assert {name for name in seen.names if name.startswith(NAMESPACE)} == {each.name for each in op_schemas()}
     assert os.environ["FLASH_EXT_FORCE_ARCH"] == "86"
     assert capsys.readouterr().out.count("cases run: ") == 2
+
+
+def test_rewriting_reaches_the_results_of_both_passes_and_keeps_them():
+    def results():
+        torch.manual_seed(0)
+        return dict(attention_cases.attention_cases(Maker("cpu", torch.float16), (64, 64)))["causal"]()
+
+    with SeenOps() as seen, RewriteTmaResults():
+        rewritten = results()
+    assert seen.names.count("aten::copy_") == 1 + 1 + 3  # inference, training and the gradients
+    assert all(map(torch.equal, rewritten, results()))
 
 
 def test_kernels_that_cannot_run_are_named_and_left_out(monkeypatch, capsys):

@@ -41,6 +41,8 @@ def test_every_tool_meets_every_group(sanitize, tmp_path):
             assert call.startswith(f"1 --tool {tool} ")
             assert f"tools.sanitize.workload {group} " in call
             assert ("--kernel-name kns=flash_ext" in call) == (tool != "initcheck")
+            rewrites = (tool, group) == ("initcheck", "sm90")
+            assert ("--rewrite-tma-results" in call) == ("--check-api-memory-access no" in call) == rewrites
 
 
 def test_one_finding_fails_the_command_and_the_rest_still_run(sanitize):

@@ -28,7 +28,11 @@ def command_for(sanitizer: str, tool: str, group: str, cases: str) -> list[str]:
         flags += ["--kernel-name", "kns=flash_ext"]
     if tool == "memcheck":
         flags += ["--padding", "1024"]  # Or an overrun could land in the next tensor.
-    return [sanitizer, *flags, sys.executable, "-m", "tools.sanitize.workload", group, f"--cases={cases}"]
+    workload = [sys.executable, "-m", "tools.sanitize.workload", group, f"--cases={cases}"]
+    if (tool, group) == ("initcheck", "sm90"):  # tma_results.py says why.
+        flags += ["--check-api-memory-access", "no"]
+        workload += ["--rewrite-tma-results"]
+    return [sanitizer, *flags, *workload]
 
 
 def run_logged(command: list[str], log: Path, timeout: float) -> int | None:

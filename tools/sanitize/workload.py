@@ -1,6 +1,7 @@
 """Runs one group of cases. This is the program that the sanitizer watches."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ from . import CASE, DONE, GROUPS, ROWS, SKIPPED
 from .attention_cases import Dims, attention_cases
 from .row_cases import row_cases
 from .tensors import Case, Maker
+from .tma_results import RewriteTmaResults
 
 
 def cases_of(group: str, device: str) -> Iterator[tuple[str, Case]]:
@@ -59,12 +61,14 @@ def main() -> None:
     parser.add_argument("group", choices=GROUPS)
     parser.add_argument("--cases", default="", help="a regular expression that their names must match")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--rewrite-tma-results", action="store_true", help="so that initcheck sees them")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("error: torch finds no GPU")
     if arguments.device == "cuda" and why_no_cuda_kernels():
         sys.exit(f"error: flash_ext has no CUDA kernels: {why_no_cuda_kernels()}")
-    run(arguments.group, arguments.device, arguments.cases)
+    with RewriteTmaResults() if arguments.rewrite_tma_results else contextlib.nullcontext():
+        run(arguments.group, arguments.device, arguments.cases)
 
 
 if __name__ == "__main__":
