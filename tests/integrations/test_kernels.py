@@ -1,6 +1,5 @@
 """The export for the `kernels` library, loaded by that library, by transformers and by TRL's command."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -134,15 +133,10 @@ def test_has_ops_of_its_own_beside_the_installed_package(kernel):
 
 
 def test_a_cuda_export_matches_the_package(cuda):
-    """It is imported as `kernels` would import it, so that the library need not be installed."""
-    variant = next(ROOT.glob("build/hub/build/*-cu[0-9]*"), None)
-    if variant is None:
+    kernels = pytest.importorskip("kernels")
+    if not any(ROOT.glob("build/hub/build/*-cu[0-9]*")):
         pytest.skip("run `python -m tools.hub build/hub` first")
-    name = json.loads((variant / "metadata.json").read_text())["id"]
-    spec = importlib.util.spec_from_file_location(name, variant / "__init__.py")
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
-    check_beside_the_package(sys.modules[name], cuda)
+    check_beside_the_package(kernels.get_local_kernel(ROOT / "build/hub"), cuda)
 
 
 @pytest.mark.filterwarnings(r"ignore:\s*No kernel mapping found")
