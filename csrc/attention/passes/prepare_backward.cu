@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kThreads)
   const int row = min_of(wanted_row, place.band.rows - 1);  // Spare lanes stay for the shuffles.
   const int64_t index = row_index(problem, place.row_origin, head, row);
   const RowStats stats = params.row_stats[index];
+  const float dlse = params.dlse != nullptr ? params.dlse[index] : 0.f;
 
   if (outputs.dq_sums.data != nullptr) {
     float4* const sums = reinterpret_cast<float4*>(outputs.dq_sums.at(padded, head, place.first_row));
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(kThreads)
     delta += partial_dot<kType>(dout, params.out_residual.at(place.row_origin, head, row), problem.dims.v);
   }
   delta = sum_across_row(delta + __shfl_xor_sync(kWholeWarp, delta, 4));
-  if (params.dlse != nullptr) delta -= params.dlse[index];
+  delta -= dlse;
 
   const bool empty = stats.max == -INFINITY || row != wanted_row;
   const bool shifted = !empty && is_huge(stats.max * params.scale.base2);
