@@ -13,6 +13,8 @@ from flash_ext.integrations.layers import gelu_projection
 from .diffusers_models import ALL, TRANSFORMERS, build, diffusers, ltx_pipeline, run
 from .harness import assert_close, assert_matches, place, watch, widened
 
+activations = pytest.importorskip("diffusers.models.activations")
+
 # Calls of attention, rms_norm, rope, glu and ada_norm in one forward pass.
 OPS = {
     "ltx": (4, 8, 4, 0, 4),
@@ -172,7 +174,7 @@ def test_tables_that_depend_on_the_sample_are_left():
 def gelu(device, monkeypatch):
     """A patched layer and its input. Any device fuses here, and the CPU's other GELU is within 5e-4."""
     monkeypatch.setattr(gelu_projection, "_fusing_pays", lambda device: True)
-    layer = diffusers.models.activations.GELU(32, 64, "tanh").to(device, torch.float16)
+    layer = activations.GELU(32, 64, "tanh").to(device, torch.float16)
     assert flash_ext.patch(layer).replaced
     return layer, torch.randn(5, 3, 32, device=device, dtype=torch.float16).transpose(0, 1)
 
@@ -207,7 +209,7 @@ def test_gelu_stays_apart_where_fusing_would_change_it(gelu):
             assert not fuses(layer, x)
         layer.proj.bias = None
         assert not fuses(layer, x)
-    assert not flash_ext.patch(diffusers.models.activations.GELU(32, 64, "none")).replaced
+    assert not flash_ext.patch(activations.GELU(32, 64, "none")).replaced
 
 
 def test_a_changed_ltx_block_keeps_its_forward():
