@@ -29,11 +29,6 @@ from .variants import (
 )
 
 HERE = Path("benchmarks/tiles")
-HOST_SOURCES = (
-    "csrc/attention/plan/plan.cpp",
-    "csrc/attention/run.cpp",
-    "csrc/attention/sm90/tensor_map.cpp",
-)
 COMPILE_ERROR = re.compile(r"^.*\b(?:error|fatal)\s*:.*$", re.MULTILINE)
 MANGLED_NAME = re.compile(r" in (?:the )?(?:function )?'?_Z\w+'?")
 
@@ -120,10 +115,12 @@ def build(variants: Sequence[Variant], directory: Path, env: Mapping[str, str]) 
 
 
 def _support_units(commands: CudaCommands, arch: int) -> list[Unit]:
-    passes = sorted(path.relative_to(ROOT) for path in ROOT.glob("csrc/attention/passes/*.cu"))
+    def units(pattern: str, command: Sequence[str]) -> list[Unit]:
+        return [Unit(path.relative_to(ROOT), command) for path in sorted(ROOT.glob(pattern))]
+
     return [
-        *(Unit(source, [*commands.compile_kernel, *gencode_flags([arch])]) for source in passes),
-        *(Unit(Path(source), commands.compile_host) for source in HOST_SOURCES),
+        *units("csrc/attention/passes/*.cu", [*commands.compile_kernel, *gencode_flags([arch])]),
+        *units("csrc/attention/**/*.cpp", commands.compile_host),
     ]
 
 

@@ -1,5 +1,6 @@
-"""The tile tuner, with stand-ins for nvcc and the GPU."""
+"""The tile tuner, mostly with stand-ins for nvcc and the GPU."""
 
+import ctypes
 import dataclasses
 import os
 import re
@@ -14,7 +15,7 @@ from benchmarks.attention.contenders import eager
 from benchmarks.attention.measure import pass_call
 from benchmarks.tiles import run
 from benchmarks.tiles.__main__ import CANDIDATES, main
-from benchmarks.tiles.build import keeps, shipped_variants
+from benchmarks.tiles.build import build, keeps, shipped_variants
 from benchmarks.tiles.check import check_cases, locate_error
 from benchmarks.tiles.library import Call, LaunchError
 from benchmarks.tiles.report import line_to_paste
@@ -22,12 +23,14 @@ from benchmarks.tiles.variants import (
     FAMILIES,
     HEAD_DIMS,
     LAUNCHES,
+    LIBRARY_NAME,
     Variant,
     parse_list,
     select,
     write_manifest,
 )
 from tools.build import ROOT, BuildError
+from tools.build.toolchain import find_nvcc
 
 FORWARD = Variant.parse("90 64 fwd {3, 128, 3, 4, 4, false}", shipped=True)
 OTHER_FORWARD = Variant.parse("90 64 fwd {2, 128, 3, 4, 4, true}")
@@ -156,6 +159,15 @@ def test_shipped_tiles_are_never_left_out(capsys):
     assert "spill" in capsys.readouterr().out
     with pytest.raises(BuildError, match="does not compile"):
         keeps(FORWARD, "nvcc fatal : Unknown option")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(find_nvcc(os.environ) is None, reason="needs nvcc")
+def test_real_variants_compile_and_link(shipped, tmp_path):
+    variants = [each for each in select(shipped, [], 90, ["64"]) if each.launch in ("fwd", "dq")]
+    assert build(variants, tmp_path, os.environ | {"FLASH_EXT_BUILD_DIR": str(tmp_path)}) == variants
+    library = ctypes.CDLL(str(tmp_path / LIBRARY_NAME))
+    assert all(hasattr(library, f"{each.symbol}_run") for each in variants)
 
 
 def test_python_and_cpp_agree_on_the_call():
