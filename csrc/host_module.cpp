@@ -74,7 +74,6 @@ void bind_model(py::module_& module) {
 
   py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, first_row).")
       .def_readonly("members", &WorkOrder::members)
-      .def_readonly("groups_per_section", &WorkOrder::groups_per_section)
       .def_readonly("draws_tickets", &WorkOrder::draws_tickets)
       .def("__len__", &WorkOrder::size)
       .def("__getitem__", [](const WorkOrder& order, int index) {
@@ -122,6 +121,8 @@ void bind_planner(py::module_& module) {
       .def_property_readonly("slots", [](const LaunchPlan& plan) { return plan.schedule.slots; })
       .def_property_readonly("overlaps_previous",
                              [](const LaunchPlan& plan) { return plan.schedule.overlaps_previous; })
+      .def_property_readonly("makes_terms", [](const LaunchPlan& plan) { return plan.schedule.makes_terms; })
+      .def_property_readonly("takes_turns", [](const LaunchPlan& plan) { return plan.schedule.takes_turns; })
       .def_readonly("ctas", &LaunchPlan::ctas)
       .def_property_readonly("parts", [](const LaunchPlan& plan) {
         return present({{"ticket_counter", plan.ticket_counter},

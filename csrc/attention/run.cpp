@@ -45,8 +45,9 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(plan, [&](const BackwardLaunchPlan& launch) {
     return fill_tables(params, launch.schedule_in(params.workspace), stream);
   }));
-  FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
-  // Nothing may come between these, since only the first waits for earlier kernels.
+  if (!plan.launches[0].schedule.makes_terms)
+    FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
+  // Nothing may come between these, since some do not wait for earlier kernels.
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(
       plan, [&](const BackwardLaunchPlan& launch) { return launch_main(params, launch, tensors, stream); }));
   if (plan.parts.dq_sums.bytes > 0) FLASH_EXT_RETURN_IF_ERROR(round_query_gradient(params, plan, stream));

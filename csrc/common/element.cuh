@@ -1,4 +1,4 @@
-// Single elements and pairs, to and from fp32.
+// Single elements and pairs: to and from fp32, and the instructions that all kernels use on them.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -37,6 +37,17 @@ FLASH_EXT_DEVICE float2 unpack_pair(uint32_t word) {
 // The rest take the type at run time.
 FLASH_EXT_DEVICE float widen(uint16_t bits, DType dtype) {
   return dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits * 0x10000u);
+}
+
+// One instruction, for normal numbers.
+FLASH_EXT_DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+FLASH_EXT_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 FLASH_EXT_DEVICE float load_element(const void* data, int64_t index, DType dtype) {

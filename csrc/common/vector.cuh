@@ -136,7 +136,7 @@ class Row {
 
   // Starts the vector on its way into L2, at no cost in registers.
   FLASH_EXT_DEVICE void prefetch(int column) const {
-    if (holds(column)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(column)));
+    if (holds(column)) prefetch_to_l2(address_of(column));
   }
 
   FLASH_EXT_DEVICE Vector unpack(const Raw& raw) const {

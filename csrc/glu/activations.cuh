@@ -2,7 +2,7 @@
 // (never as 1 minus the upper), so results keep their relative accuracy down to the subnormal numbers.
 #pragma once
 
-#include "common/macros.h"
+#include "common/element.cuh"
 
 namespace flash_ext {
 
@@ -12,17 +12,10 @@ struct Activated {
 
 constexpr float kLog2E = 1.44269504f;
 
-// For values from 1 up. It costs one instruction.
-FLASH_EXT_DEVICE float reciprocal(float value) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
-  return result;
-}
-
 // x * sigmoid(z), given z(x) and x * dz/dx.
 FLASH_EXT_DEVICE Activated sigmoid_gate(float x, float z, float x_times_slope) {
   const float decay = exp2f(-kLog2E * fabsf(z));
-  const float upper = reciprocal(1.0f + decay), lower = decay * upper;
+  const float upper = fast_reciprocal(1.0f + decay), lower = decay * upper;
   const float cdf = z < 0.0f ? lower : upper;
   return {x * cdf, cdf + x_times_slope * lower * upper};
 }
@@ -48,7 +41,7 @@ struct Gelu {
     // relative error of 4e-7 in fp32. erfcf takes twice the instructions, which would bound the kernel.
     constexpr float kTail[] = {0.0353797004f, -0.136026546f, 0.140760764f, -0.00491192006f,
                                0.105618015f,  0.109603621f,  0.124914922f, 0.124661557f};
-    const float t = reciprocal(1.0f + 0.3125f * fabsf(x));
+    const float t = fast_reciprocal(1.0f + 0.3125f * fabsf(x));
     float polynomial = kTail[0];
 #pragma unroll
     for (int i = 1; i < 8; ++i) polynomial = fmaf(polynomial, t, kTail[i]);

@@ -37,6 +37,15 @@ def test_each_option_with_keys_enough_to_sum_dq(cuda, name, dims):
     check_options(cuda, [name], Shape(3, lengths, (4, 2), dims), deterministic=False)
 
 
+@pytest.mark.parametrize("dims", [(64, 64), (40, 24)], ids=str)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option_with_blocks_enough_to_make_the_terms_with_dq(cuda, name, dims):
+    """On Hopper no pass then comes before the launch for dq."""
+    lengths = (1210, 530) if name == "packed" else (210, 150)
+    shape = Shape(5, lengths, (232, 58), dims)
+    check_options(cuda, [name], shape, deterministic=True, precise_grad=dims != (64, 64))
+
+
 @pytest.mark.parametrize("names", list(filter(can_combine, itertools.combinations(OPTIONS, 2))), ids="+".join)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_options_in_pairs(device, names, dim):

@@ -90,8 +90,11 @@ def test_huge_logits_that_are_equal(device, function, half_dtype, dims, sign, ba
 
 
 @each_kernel
-def test_huge_logits_in_the_last_query_alone(device, dims):
-    q, k, v = make_qkv(device, lengths=(33, 100), dims=dims)
+@pytest.mark.parametrize("batch", [2, 1100], ids=["few-blocks", "many-blocks"])
+def test_huge_logits_in_the_last_query_alone(device, dims, batch):
+    if device == "cpu" and batch > 2:
+        pytest.skip("the CPU path has no blocks")
+    q, k, v = make_qkv(device, batch=batch, lengths=(33, 100), dims=dims)
     q[..., 0], k[..., 0] = 0, 0
     q[:, -1] = 0
     dout = make_dout(q, v)

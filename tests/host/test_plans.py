@@ -96,6 +96,26 @@ def test_on_hopper_later_launches_take_sms_as_they_come_free(gpu, dims):
     assert {(plan.overlaps_previous, plan.order.draws_tickets) for plan in later} == {(gpu is H100,) * 2}
 
 
+def test_the_launch_for_dq_makes_the_terms_of_many_short_rows_and_the_next_waits_for_it():
+    def flags(gpu=H100, **changes):
+        shape = {"batch": 5, "lengths": (210, 150), "heads": (232, 58), "dims": (40, 24)} | changes
+        _, backward = plans(gpu, deterministic=True, **shape)
+        return [(plan.makes_terms, plan.overlaps_previous) for plan in backward.launches]
+
+    assert flags() == flags(batch=1, lengths=(1210, 530), sequences=5) == [(True, False), (False, False)]
+    for changes in ({"batch": 1}, {"lengths": (210, 4096)}, {"dims": (64, 72)}):
+        assert flags(**changes) == [(False, False), (False, True)]
+    assert not any(makes_terms for makes_terms, _ in flags(A100))
+
+
+def test_three_consumers_take_no_turns_under_a_narrow_window():
+    def takes_turns(dim, window, length=8192):
+        return plans(lengths=(length, length), dims=(dim, dim), window=window)[0].takes_turns
+
+    assert not takes_turns(64, (127, 0))
+    assert takes_turns(128, (127, 0)) and takes_turns(64, (2000, 0)) and takes_turns(64, (-1, -1), length=100)
+
+
 @each_kernel
 def test_few_key_blocks_are_split_until_the_gpu_is_busy(dims):
     _, backward = plans(batch=1, lengths=(16384, 128), heads=(8, 2), dims=dims)

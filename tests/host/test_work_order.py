@@ -54,6 +54,14 @@ def test_causal_work_starts_with_the_longest_blocks():
     assert key_rows == sorted(key_rows)
 
 
+def test_groups_go_one_by_one_but_for_the_last_which_share_their_short_blocks():
+    _, backward = plans(batch=8, lengths=(2048, 2048), heads=(32, 8), window=(-1, 0))
+    items = [(batch * 8 + kv_head, row) for batch, kv_head, _, row in backward.launches[-1].order]
+    last = 9 * 16  # the fewest whole groups that give each SM an item
+    assert items[:-last] == sorted(items[:-last])
+    assert items[-last:] == [(group, row) for row in range(0, 2048, 128) for group in range(55, 64)]
+
+
 def test_the_largest_order_ends_on_its_last_head():
     forward, _ = plans(batch=2**15 - 1, lengths=(64, 64), heads=(2**15, 2**13), window=(-1, 0))
     order = forward.order

@@ -62,7 +62,7 @@ struct DecodeQueries {
     const Row& row = rows[threadIdx.x % kCount];
     for (int channel = threadIdx.x % 32 / kCount * kLineWidth; channel < params.problem.dims.qk;
          channel += 32 / kCount * kLineWidth) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(params.q.at(sequence, row.head, row.query) + channel));
+      prefetch_to_l2(params.q.at(sequence, row.head, row.query) + channel);
     }
   }
 

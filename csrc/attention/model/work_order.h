@@ -19,15 +19,16 @@ FLASH_EXT_HOST_DEVICE Range share_of(int total, int part, int parts) {
   return {part * least + min_of(part, extra), (part + 1) * least + min_of(part + 1, extra)};
 }
 
-// A group is one KV head of one batch entry, and all its items read the same data. Groups are taken a
-// section at a time, so that this data stays in L2. Within a section the longest blocks come first, so
-// that the short ones fill the gaps at the end.
+// A group is one KV head of one batch entry, and all its items read the same data. Taken by itself, a group's
+// items start at nearly the same time, and so share that data in L2. But work that ends on a long block
+// leaves SMs idle. So the later groups go in sections, in which the longest blocks of all come first.
 struct WorkOrder {
   int groups;
   int heads_kv;
-  int groups_per_section;
-  int members;  // items for each block of a group
-  int blocks;   // of rows, in each group
+  int lone_groups;
+  int groups_per_section;  // divides the rest
+  int members;             // items for each block of a group
+  int blocks;              // of rows, in each group
   int longest_block_row;
   int row_step;        // from one block to the next shorter one; may be negative
   bool draws_tickets;  // CTAs keep no common pace, so they take items from a counter and not by a stride
@@ -35,19 +36,16 @@ struct WorkOrder {
   FLASH_EXT_HOST_DEVICE int size() const { return groups * members * blocks; }
 
   FLASH_EXT_HOST_DEVICE WorkItem operator[](int index) const {
-    // Counting from the end puts the one partial section first, where it cannot unbalance the finish.
-    const unsigned from_end = size() - 1 - index;
-    const unsigned section_size = groups_per_section * members * blocks;
-    const unsigned section = from_end / section_size;
-    const unsigned groups_after = section * groups_per_section;
-    const unsigned width = min_of<unsigned>(groups_per_section, groups - groups_after) * members;
-
-    const unsigned in_section = from_end - section * section_size;
-    const int rank = blocks - 1 - in_section / width;
-    const unsigned slot = (groups - groups_after) * members - 1 - in_section % width;
-    const unsigned group = slot / members;
+    const unsigned block = static_cast<unsigned>(index) / members;
+    const unsigned groups_before = block / blocks;
+    const bool lone = static_cast<int>(groups_before) < lone_groups;
+    const unsigned width = lone ? 1 : groups_per_section;
+    const unsigned first_group = groups_before - (groups_before - lone_groups) % width;
+    const unsigned in_section = block - first_group * blocks;
+    const unsigned group = first_group + in_section % width;
+    const int rank = in_section / width;
     return {static_cast<int>(group / heads_kv), static_cast<int>(group % heads_kv),
-            static_cast<int>(slot % members), longest_block_row + rank * row_step};
+            index - static_cast<int>(block) * members, longest_block_row + rank * row_step};
   }
 };
 

@@ -47,6 +47,12 @@ inline int padded_queries(const Problem& problem) {
                         : round_up(problem.seqlen_q(), kQueryAlignment);
 }
 
+// Where a query's share of its sink's gradient is: (head, origin, row).
+FLASH_EXT_HOST_DEVICE int64_t sink_share_index(const Problem& problem, int origin, int head, int row) {
+  const int64_t queries = problem.seqlen_q();
+  return head * queries * problem.batch + origin * (problem.packed ? 1 : queries) + row;
+}
+
 // A gradient goes to `rounded`, or to `partials` when several CTAs each make a share of it.
 struct GradientTensor {
   HalfTensor rounded;
@@ -60,11 +66,11 @@ struct BackwardTensors {
   HeadTensor<float> terms;    // (padded origin, head, RowTerm, query)
   HeadTensor<float> dq_sums;  // by padded origin; each 16 queries are in the order of a warp's fragment
   GradientTensor dq, dk, dv;
+  float* sink_shares;  // with sinks
 };
 
 struct BackwardParts {
-  Part any_shift, terms, dq_sums, dk_partials, dv_partials;
-  Part sink_shares;  // (heads_q, batch, seqlen_q)
+  Part any_shift, terms, dq_sums, dk_partials, dv_partials, sink_shares;
 
   // With `splits` > 1, that many CTAs share a key block's queries and each leaves an fp32 partial sum.
   static BackwardParts of(const Problem& problem, int splits, bool sums_dq, Workspace& workspace) {
@@ -94,7 +100,8 @@ struct BackwardParts {
             dense(dq_sums, problem.heads_q, queries, width, width),
             {params.dq, {}, 0, width},
             of_keys(params.dk, dk_partials, width),
-            of_keys(params.dv, dv_partials, problem.dims.v)};
+            of_keys(params.dv, dv_partials, problem.dims.v),
+            sink_shares.in<float>(params.workspace)};
   }
 
  private:

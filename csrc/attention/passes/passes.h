@@ -7,12 +7,6 @@
 
 namespace flash_ext::attention {
 
-// Where a query's share of its sink's gradient is: (head, origin, row).
-FLASH_EXT_HOST_DEVICE int64_t sink_share_index(const Problem& problem, int origin, int head, int row) {
-  const int64_t queries = problem.seqlen_q();
-  return head * queries * problem.batch + origin * (problem.packed ? 1 : queries) + row;
-}
-
 // These fill a schedule's tables, in this order.
 Status place_packed_blocks(const Params& params, const Schedule& schedule, cudaStream_t stream);
 Status summarize_key_ranges(const Params& params, const Schedule& schedule, cudaStream_t stream);

@@ -1,4 +1,4 @@
-// Adds up the queries' shares of each sink's gradient, which prepare_backward has left. A CTA takes a head.
+// Adds up the queries' shares of each sink's gradient, which come with the row terms. A CTA takes a head.
 #include "attention/passes/passes.h"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"

@@ -6,9 +6,9 @@
 namespace flash_ext::attention {
 namespace {
 
-// Blocks of the band's rows, longest first. `streamed_bytes` is what all the items of one group read.
-WorkOrder dense_order(const Problem& problem, const DeviceInfo& device, const Band& band, int block_rows,
-                      int members, int64_t streamed_bytes, bool rows_are_queries) {
+// Blocks of the band's rows, longest first. The last section has at least `items_to_balance`.
+WorkOrder dense_order(const Problem& problem, const Band& band, int block_rows, int members,
+                      int items_to_balance) {
   WorkOrder order{};
   order.groups = problem.batch * problem.heads_kv;
   order.heads_kv = problem.heads_kv;
@@ -24,31 +24,26 @@ WorkOrder dense_order(const Problem& problem, const DeviceInfo& device, const Ba
   order.row_step = last_is_longest ? -block_rows : block_rows;
 
   const bool uneven = !band.is_full() || has_tables;
-  order.draws_tickets = uneven || (order.blocks > 1 && padded_rows % block_rows != 0);
-  order.groups_per_section = 1;
-  if (uneven && order.blocks > 0) {
-    // With two items for each SM, a section's short blocks can even out its long ones. Many blocks of keys
-    // do so with one, and their queries need L2 more.
-    const int items_per_sm = rows_are_queries || order.blocks <= 32 ? 2 : 1;
-    const int to_balance = ceil_div(items_per_sm * device.sm_count, order.members * order.blocks);
-    const int64_t to_fill_l2 = device.l2_bytes / 3 / std::max<int64_t>(streamed_bytes, 1);
-    order.groups_per_section =
-        static_cast<int>(std::min<int64_t>(order.groups, std::max<int64_t>(to_balance, to_fill_l2)));
-  }
+  // A ticket costs more than a partly empty block saves, when blocks are very short.
+  const bool ragged = order.blocks > 1 && padded_rows % block_rows != 0 && band.cols > 256;
+  order.draws_tickets = uneven || ragged;
+  const int to_balance = ceil_div(items_to_balance, std::max(members * order.blocks, 1));
+  order.groups_per_section = uneven ? std::min(order.groups, to_balance) : 1;
+  order.lone_groups = order.groups - order.groups_per_section;
   return order;
 }
 
 // The device sorts the blocks of packed sequences into slots, longest first. Runs of slots stand in for batch
 // entries: neighbouring slots mostly share a sequence, so a run's blocks of one head read the same data.
-WorkOrder packed_order(const Problem& problem, int rows, int block_rows, int members) {
+WorkOrder packed_order(const Problem& problem, int rows, int block_rows, int members,
+                       int query_heads_per_section) {
   constexpr int kRun = 16;
-  constexpr int kSectionWidth = 16;  // in items of one slot; wider sections balance better, and share less
   const int sequences = problem.sequences + 2;
   const int runs = ceil_div(rows / block_rows + std::min(sequences, rows), kRun);
   // Sections must not span two runs, so that an unused run ends the work.
-  int heads = std::clamp(kSectionWidth / members, 1, problem.heads_kv);
+  int heads = std::clamp(query_heads_per_section / problem.group_size(), 1, problem.heads_kv);
   while (problem.heads_kv % heads != 0) --heads;
-  return {runs * problem.heads_kv, problem.heads_kv, heads, members, kRun, 0, 1, true};
+  return {runs * problem.heads_kv, problem.heads_kv, 0, heads, members, kRun, 0, 1, true};
 }
 
 MaskTable mask_table(const Problem& problem, const Schedule& schedule) {
@@ -79,12 +74,13 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
   schedule.tile_cols = shape.cols;
 
   const int members = rows_are_queries ? problem.group_size() : splits;
-  const int64_t streamed_bytes = int64_t{problem.dims.qk + problem.dims.v} * size_of(problem.dtype) *
-                                 schedule.band.cols * (rows_are_queries ? 1 : problem.group_size());
+  // Wide sections balance better, and share less in L2. Hopper's blocks of keys that meet several heads take
+  // so long over each tile that they drift far apart, so their sections are half as wide.
+  const bool drifts = shape.persistent && !rows_are_queries && problem.group_size() > 1;
   WorkOrder& order = schedule.order;
-  order = problem.packed ? packed_order(problem, schedule.band.rows, shape.rows, members)
-                         : dense_order(problem, device, schedule.band, shape.rows, members, streamed_bytes,
-                                       rows_are_queries);
+  order = problem.packed
+              ? packed_order(problem, schedule.band.rows, shape.rows, members, drifts ? 8 : 16)
+              : dense_order(problem, schedule.band, shape.rows, members, device.sm_count * (drifts ? 1 : 2));
   schedule.slots = order.groups / order.heads_kv * order.blocks;
   plan.ctas = shape.persistent ? std::min(order.size(), device.sm_count) : order.size();
   order.draws_tickets = (order.draws_tickets || overlaps_previous) && order.size() > plan.ctas;
@@ -129,6 +125,15 @@ int choose_splits(const Problem& problem, const DeviceInfo& device, BlockShape s
   return best;
 }
 
+// How many keys a query sees.
+int64_t typical_keys(const Problem& problem) {
+  const Range seen = problem.band.seen_by(problem.seqlen_q() / 2);
+  // Packed lengths vary, and the long sequences have most of the work.
+  const int64_t length = problem.packed ? int64_t{problem.seqlen_k()} * 3 / 2 / std::max(problem.sequences, 1)
+                                        : problem.seqlen_k();
+  return std::min<int64_t>(seen.end - seen.begin, length);
+}
+
 // Two products fewer, but dQ has to be cleared, summed in fp32 and rounded, in an order that
 // varies. That pays when a query sees enough keys.
 bool should_sum_dq(const Problem& problem, const KernelId& kernel) {
@@ -136,15 +141,23 @@ bool should_sum_dq(const Problem& problem, const KernelId& kernel) {
                        ? can_sum_dq(kernel.dims, problem.tier)
                        : mma::can_sum_dq(kernel.family, kernel.dims, mma::tier_of(problem));
   if (!can || problem.deterministic) return false;
-  const Range seen = problem.band.seen_by(problem.seqlen_q() / 2);
-  // Packed lengths vary, and the long sequences have most of the work.
-  const int64_t typical_length = problem.packed
-                                     ? int64_t{problem.seqlen_k()} * 3 / 2 / std::max(problem.sequences, 1)
-                                     : problem.seqlen_k();
-  const int64_t keys = std::min<int64_t>(seen.end - seen.begin, typical_length);
+  const int64_t keys = typical_keys(problem);
   // Slower products and the general tier's work on each score outweigh the passes sooner.
   if (kernel.family != Family::kSm90 || problem.tier != Tier::kPlain) return keys >= 256;
   return keys >= (kernel.dims.qk <= 96 ? 544 : kernel.dims.qk == 128 ? 768 : 1536);
+}
+
+// One pass fewer, which counts when rows are short. But the next launch then has to wait for this one's last
+// wave, so there must be many.
+bool should_make_terms(const Problem& problem, const LaunchPlan& dq) {
+  return can_make_terms(problem.dims) && typical_keys(problem) <= 1024 &&
+         dq.schedule.order.size() >= 16 * dq.ctas;
+}
+
+// Under a narrow window three consumers skip different tiles, and with turns each would wait through its own.
+bool should_take_turns(const Band& band, BlockShape shape) {
+  const bool narrow_window = band.lo > 1 - band.rows && int64_t{band.hi} - band.lo <= 512;
+  return !narrow_window || shape.rows <= 128;
 }
 
 }  // namespace
@@ -163,6 +176,7 @@ Schedule LaunchPlan::schedule_in(char* workspace) const {
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape) {
   ForwardPlan plan{};
   plan.launch = plan_launch(problem, device, shape, true, plan.workspace);
+  plan.launch.schedule.takes_turns = should_take_turns(problem.band, shape);
   return plan;
 }
 
@@ -173,11 +187,14 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
   plan.sums_in_fours = last.shape.persistent;
   plan.splits = last.gradients == Gradients::kQuery ? 1 : choose_splits(problem, device, last.shape);
   plan.parts = BackwardParts::of(problem, plan.splits, sums_dq(last.gradients), plan.workspace);
+  bool overlaps = false;
   for (const auto& [gradients, shape] : launches) {
     const bool holds_queries = gradients == Gradients::kQuery;
-    const bool overlaps = shape.persistent && plan.launch_count > 0;
-    plan.launches[plan.launch_count++] = {
-        plan_launch(problem, device, shape, holds_queries, plan.workspace, plan.splits, overlaps), gradients};
+    BackwardLaunchPlan& launch = plan.launches[plan.launch_count++];
+    launch = {plan_launch(problem, device, shape, holds_queries, plan.workspace, plan.splits, overlaps),
+              gradients};
+    launch.schedule.makes_terms = shape.persistent && holds_queries && should_make_terms(problem, launch);
+    overlaps = shape.persistent && !launch.schedule.makes_terms;
   }
   Problem every_query = problem;
   every_query.has_key_range = every_query.has_mask = false;

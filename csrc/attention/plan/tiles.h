@@ -28,10 +28,10 @@ constexpr bool sums_dq(Gradients gradients) {
 struct Tiles {
   int consumers;  // warpgroups, of 64 rows each
   int cols;
-  int row_stages;  // buffers for the rows' own operands
-  int qk_stages;   // for the streamed K, or Q
-  int v_stages;    // for the streamed V, or dO
-  bool rows_in_registers;
+  int row_stages;          // buffers for the rows' own operands
+  int qk_stages;           // for the streamed K, or Q
+  int v_stages;            // for the streamed V, or dO
+  bool rows_in_registers;  // forward's Q, or backward's V or dO, which spares shared memory's bandwidth
 
   constexpr int rows() const { return consumers * 64; }
 };
@@ -54,13 +54,16 @@ constexpr bool can_sum_dq(HeadDims dims, Tier tier) {
   return dims.qk <= 128 || (dims == HeadDims{192, 192} && tier == Tier::kPlain);
 }
 
+// Whether the launch for dQ can make the row terms. It takes a third consumer to cover the wait for O.
+constexpr bool can_make_terms(HeadDims dims) { return dims.fits_in({64, 64}); }
+
 constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
   const bool plain = tier == Tier::kPlain;
   if (gradients == Gradients::kAll) {
     if (dims.qk == 64) return plain ? Tiles{2, 128, 2, 2, 2, false} : Tiles{2, 64, 2, 4, 4, false};
-    return {2, 64, dims.qk == 96 ? 2 : 1, 3, 2, false};
+    return dims.qk == 96 ? Tiles{2, 64, 2, 3, 2, plain} : Tiles{2, 64, 1, 3, 2, false};
   }
-  if (gradients == Gradients::kQueryAndKey) return {2, 64, 1, 2, 2, false};
+  if (gradients == Gradients::kQueryAndKey) return {2, 64, 1, 2, 2, true};
   if (gradients == Gradients::kKeyAndValue) {
     if (dims.qk == 64) return {2, plain ? 128 : 96, 2, 4, 4, false};
     if (dims.qk == 96) return {2, plain ? 96 : 64, 1, 4, 3, false};

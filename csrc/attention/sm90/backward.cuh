@@ -12,6 +12,7 @@
 #pragma once
 
 #include "attention/sm90/backward_producer.cuh"
+#include "attention/sm90/held_terms.cuh"
 #include "attention/sm90/query_gradient.cuh"
 #include "attention/tile/score_gradient.cuh"
 #include "attention/tile/store.cuh"
@@ -26,9 +27,11 @@ struct BackwardConsumer {
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   static constexpr int kSumRegisters =
       (Shared::kMakesDqk * Config::kDims.qk + Shared::kMakesDv * Config::kDims.v) / 2;
+  static constexpr bool kHeldVInRegisters = Config::kTiles.rows_in_registers && Shared::kMakesDqk;
   // Shared memory is slow to answer while products read it, so with registers to spare a step reads its terms
   // before it needs them.
-  static constexpr bool kReadsEarly = kPlain && !Shared::kHoldsQueries && kSumRegisters + kCols <= 192;
+  static constexpr bool kReadsEarly =
+      kPlain && !Shared::kHoldsQueries && !kHeldVInRegisters && kSumRegisters + kCols <= 192;
   static constexpr bool kDeltasFit = kCols <= 64;
   using Scores = Accumulator<kCols>;
   using Rounded = RegisterOperand<kType, kCols>;
@@ -45,6 +48,7 @@ struct BackwardConsumer {
   BackwardTask task;  // its steps count down
   Tile tile;          // of the step
   TermsByRow<2> held_terms;
+  RegisterOperand<kType, Config::kDims.v> held_v;
   bool any_shift;
   const int first_pair = kept(threadIdx.x % 4);
   Accumulator<Config::kDims.qk> qk_gradient;  // dQ or dK
@@ -52,8 +56,12 @@ struct BackwardConsumer {
 
   FLASH_EXT_DEVICE void run() {
     take_task();
-    any_shift = uniform(*args.tensors.any_shift);
+    if constexpr (!Shared::kHoldsQueries) any_shift = uniform(*args.tensors.any_shift);
     for (; task.steps.left >= 0; take_task()) {
+      if constexpr (Shared::kHoldsQueries) take_terms();
+      if constexpr (kHeldVInRegisters) {
+        shared.held_v[held_slot()].read(held_v, Shared::HeldV::own_piece(row_of_warp()));
+      }
       qk_gradient.clear();
       v_gradient.clear();
       if constexpr (Shared::kSumsDq) {
@@ -141,7 +149,11 @@ struct BackwardConsumer {
     if constexpr (kReadsEarly) terms.read(kOffset);
     start_scores(scores);
     v_reader.wait(shared.v_ring);
-    start_product(gradient, shared.held_v[held_slot()], shared.streamed_v[v_reader.stage]);
+    if constexpr (kHeldVInRegisters) {
+      start_product(gradient, held_v, shared.streamed_v[v_reader.stage]);
+    } else {
+      start_product(gradient, shared.held_v[held_slot()], shared.streamed_v[v_reader.stage]);
+    }
 
     if constexpr (kPlain) {
       wait_for<1>(scores);
@@ -216,7 +228,8 @@ struct BackwardConsumer {
   }
 
   FLASH_EXT_DEVICE void start_scores(Scores& scores) {
-    tile = kPlain ? Tile{task.steps.position, false} : shared.tiles[qk_reader.stage];
+    tile = {task.steps.position, false};
+    if constexpr (!kPlain) locate_tile();
     start_product(scores, shared.held_qk[held_slot()], shared.streamed_qk[qk_reader.stage]);
   }
 
@@ -225,19 +238,23 @@ struct BackwardConsumer {
     if constexpr (!kPlain) {
       apply_options<Config::kTier>(scores, own());
     } else if (!task.clear.holds({tile.col, tile.col + kCols})) {
-      tile = shared.tiles[qk_reader.stage];
+      locate_tile();
       apply_masks(scores, own());
     }
     scores_to_probabilities(scores, terms, args.params.scale.base2);
   }
 
+  FLASH_EXT_DEVICE void locate_tile() {
+    if (has_mask()) tile = shared.tiles[qk_reader.stage];
+  }
+
+  FLASH_EXT_DEVICE bool has_mask() const { return args.schedule.mask.data != nullptr; }
   FLASH_EXT_DEVICE const Block& block() const { return shared.blocks[task.block]; }
   FLASH_EXT_DEVICE int held_slot() const { return Shared::held_slot(consumer, held_reader.stage); }
   FLASH_EXT_DEVICE int warp_row() const { return rows_of(block(), consumer).begin + row_of_warp(); }
 
   FLASH_EXT_DEVICE OwnTile own() const {
-    const Range clear =
-        block().gaps.data != nullptr ? Shared::clear_cols(block(), rows_of(block(), consumer)) : task.clear;
+    const Range clear = has_mask() ? Shared::clear_cols(block(), rows_of(block(), consumer)) : task.clear;
     return {tile,
             args.params.options,
             args.schedule.mask,
@@ -251,7 +268,15 @@ struct BackwardConsumer {
     if constexpr (Shared::kSumsDq) held_reader.wait(shared.held_ring[1 - consumer]);
     held_reader.wait(shared.held_ring[consumer]);
     task = shared.tasks[held_slot()];
-    if constexpr (Shared::kHoldsQueries) held_terms.load(shared.terms[held_slot()], row_of_warp());
+  }
+
+  FLASH_EXT_DEVICE void take_terms() {
+    if (Shared::makes_terms(args)) {
+      make_terms(held_terms, args, block(), Shared::query_head({}, block(), args),
+                 rows_of(block(), consumer).begin, shared.held_v[held_slot()]);
+    } else {
+      held_terms.load(shared.terms[held_slot()], row_of_warp());
+    }
   }
 
   FLASH_EXT_DEVICE void release_held() { held_reader.release(shared.held_ring[consumer]); }

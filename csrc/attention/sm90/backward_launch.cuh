@@ -15,16 +15,15 @@ struct BackwardConfig {
   static constexpr Tiles kTiles = backward_tiles(kDims, kTier, kGradients);
 };
 
-template <class Config>
-Status describe_side(SideMaps& maps, const BackwardParams& params, bool queries, int tile_rows) {
+inline Status describe_side(SideMaps& maps, const BackwardParams& params, bool queries, Box qk_box,
+                            Box v_box) {
   const Problem& problem = params.problem;
   const int heads = queries ? problem.heads_q : problem.heads_kv;
   const int rows = queries ? problem.seqlen_q() : problem.seqlen_k();
   maps.axis = row_axis(problem, rows);
-  FLASH_EXT_RETURN_IF_ERROR(describe(maps.qk, queries ? params.q : params.k, problem, rows, heads,
-                                     problem.dims.qk, {tile_rows, panel_width(Config::kDims.qk)}));
-  return describe(maps.v, queries ? params.dout : params.v, problem, rows, heads, problem.dims.v,
-                  {tile_rows, panel_width(Config::kDims.v)});
+  FLASH_EXT_RETURN_IF_ERROR(
+      describe(maps.qk, queries ? params.q : params.k, problem, rows, heads, problem.dims.qk, qk_box));
+  return describe(maps.v, queries ? params.dout : params.v, problem, rows, heads, problem.dims.v, v_box);
 }
 
 template <class Config>
@@ -37,10 +36,17 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
 
   BackwardArgs args{
       {}, {}, {}, {}, {}, params, plan.schedule_in(params.workspace), tensors, problem.group_size()};
-  FLASH_EXT_RETURN_IF_ERROR(describe_side<Config>(args.held, params, kHoldsQueries, kWarpgroupRows));
-  FLASH_EXT_RETURN_IF_ERROR(describe_side<Config>(args.streamed, params, !kHoldsQueries, kCols));
+  constexpr Box kHeldVBox = box_of<typename Shared::HeldV>();
   FLASH_EXT_RETURN_IF_ERROR(
-      describe_terms(args.terms, tensors.terms, problem, kHoldsQueries ? kWarpgroupRows : kCols));
+      describe_side(args.held, params, kHoldsQueries, box_of<typename Shared::HeldQk>(), kHeldVBox));
+  FLASH_EXT_RETURN_IF_ERROR(describe_side(args.streamed, params, !kHoldsQueries,
+                                          box_of<typename Shared::StreamedQk>(),
+                                          box_of<typename Shared::StreamedV>()));
+  FLASH_EXT_RETURN_IF_ERROR(
+      plan.schedule.makes_terms
+          ? describe(args.terms, params.out, problem, problem.seqlen_q(), problem.heads_q, problem.dims.v,
+                     kHeldVBox)
+          : describe_terms(args.terms, tensors.terms, problem, kHoldsQueries ? kWarpgroupRows : kCols));
   if constexpr (Shared::kStages) {
     const auto describe_result = [&](CUtensorMap& map, const GradientTensor& tensor) {
       return decltype(Shared::staging)::describe(

@@ -22,6 +22,7 @@ struct BackwardProducer {
       Steps steps = steps_of(block);
       // The first streamed tiles go ahead, since their buffers come free before the held ones do.
       if constexpr (Config::kTiles.row_stages == 1) prefetch_held(block);
+      if (Shared::makes_terms(args)) prefetch_for_terms(block);
       for (bool first = true; first || steps.left > 0;
            first = false, --steps.left, Shared::advance(steps, args)) {
         if (steps.left > 0) stream(block, steps);
@@ -76,15 +77,32 @@ struct BackwardProducer {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const TileAddress from = held_address(block, rows_of(block, consumer).begin);
-      prefetch<typename Shared::template QkTile<kWarpgroupRows>>(args.held.qk, from);
-      if constexpr (Shared::kMakesDqk)
-        prefetch<typename Shared::template VTile<kWarpgroupRows>>(args.held.v, from);
+      prefetch<typename Shared::HeldQk>(args.held.qk, from);
+      if constexpr (Shared::kMakesDqk) prefetch<typename Shared::HeldV>(args.held.v, from);
+    }
+  }
+
+  FLASH_EXT_DEVICE void prefetch_for_terms(const Block& block) const {
+    constexpr int kStatsPerLine = 128 / sizeof(RowStats);
+    const int head = Shared::query_head({}, block, args);
+    const RowStats* const stats =
+        args.params.row_stats + row_index(args.params.problem, block.row_origin, head, 0);
+    const Range rows =
+        Range{block.first_row, block.first_row + Config::kTiles.rows()} & Range{0, block.band.rows};
+#pragma unroll 1
+    for (int row = rows.begin; row < rows.end; row += kWarpgroupRows) {
+      prefetch<typename Shared::HeldV>(args.terms, held_address(block, row));
+#pragma unroll
+      for (int step = 0; step < kWarpgroupRows; step += kStatsPerLine) {
+        prefetch_to_l2(stats + min_of(row + step, rows.end - 1));
+      }
     }
   }
 
   FLASH_EXT_DEVICE void hand_over(const Block& block, int block_slot, const Steps& steps) {
-    constexpr int kBytes = sizeof(shared.held_qk[0]) + (Shared::kMakesDqk ? sizeof(shared.held_v[0]) : 0) +
-                           (Shared::kHoldsQueries ? Shared::Terms::kBytes : 0);
+    const bool loads_terms = Shared::kHoldsQueries && !Shared::makes_terms(args);
+    const int bytes = sizeof(shared.held_qk[0]) + (Shared::kMakesDqk ? sizeof(shared.held_v[0]) : 0) +
+                      (loads_terms ? Shared::Terms::kBytes : 0);
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Range rows = rows_of(block, consumer);
@@ -94,11 +112,11 @@ struct BackwardProducer {
 
       held_writer.acquire(shared.held_ring[consumer]);
       shared.tasks[slot] = task;
-      Barrier& landed = held_writer.expect(shared.held_ring[consumer], kBytes);
+      Barrier& landed = held_writer.expect(shared.held_ring[consumer], bytes);
       const TileAddress from = held_address(block, rows.begin);
       load(shared.held_qk[slot], args.held.qk, from, landed);
       if constexpr (Shared::kMakesDqk) load(shared.held_v[slot], args.held.v, from, landed);
-      if constexpr (Shared::kHoldsQueries) {
+      if (loads_terms) {
         load_terms(slot, block, block.row_origin, block.band.rows, from.head, rows.begin, landed);
       }
     }

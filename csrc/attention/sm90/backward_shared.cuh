@@ -15,8 +15,8 @@ struct SideMaps {
 struct BackwardArgs {
   SideMaps held, streamed;
   CUtensorMap qk_gradient, v_gradient;
-  CUtensorMap terms;
-  Params params;
+  CUtensorMap terms;  // or O, in a launch that makes them
+  BackwardParams params;
   Schedule schedule;
   BackwardTensors tensors;
   int group_size;
@@ -48,20 +48,22 @@ struct BackwardLoads {
   static constexpr bool kSumsDq = sums_dq(Config::kGradients);
   static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
   static constexpr int kDsStages = 2;
-  // The consumers make the dQ of alternate steps.
-  static constexpr bool kAlternates = kTiles.cols == 64 && Config::kDims.qk != 128;
+  // How the consumers share a step's dQ: by queries, by alternate steps, or else by channels.
+  static constexpr bool kSplitsQueries = kTiles.cols > kWarpgroupRows;
+  static constexpr bool kAlternates = !kSplitsQueries && Config::kDims.qk < 128;
+  static constexpr int kDqChannels = Config::kDims.qk / (kSumsDq && !kSplitsQueries && !kAlternates ? 2 : 1);
 
-  template <int kHeight>
-  using QkTile = SharedTile<Config::kType, kHeight, Config::kDims.qk>;
-  template <int kHeight>
-  using VTile = SharedTile<Config::kType, kHeight, Config::kDims.v>;
+  using HeldQk = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.qk, panel_width(kDqChannels)>;
+  using HeldV = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.v>;
+  using StreamedQk = SharedTile<Config::kType, kTiles.cols, Config::kDims.qk>;
+  using StreamedV = SharedTile<Config::kType, kTiles.cols, Config::kDims.v>;
   using DsTile = SharedTile<Config::kType, kWarpgroupRows, kTiles.cols>;
   using Terms = TermTile<kHoldsQueries ? kWarpgroupRows : kTiles.cols>;
 
-  QkTile<kWarpgroupRows> held_qk[kHeldTiles];
-  QkTile<kTiles.cols> streamed_qk[kTiles.qk_stages];
-  VTile<kTiles.cols> streamed_v[kTiles.v_stages];
-  std::conditional_t<kMakesDqk, VTile<kWarpgroupRows>, char> held_v[kHeldTiles];  // dV alone needs no dP
+  HeldQk held_qk[kHeldTiles];
+  StreamedQk streamed_qk[kTiles.qk_stages];
+  StreamedV streamed_v[kTiles.v_stages];
+  std::conditional_t<kMakesDqk, HeldV, char> held_v[kHeldTiles];  // dV alone needs no dP
   std::conditional_t<kSumsDq, DsTile, char> ds[kDsStages][kTiles.consumers];
   Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];  // they travel with Q
   Tile tiles[kTiles.qk_stages];                                // where each stage lies
@@ -81,6 +83,10 @@ struct BackwardLoads {
     qk_ring.init(4 * kTiles.consumers);
     v_ring.init(4 * kTiles.consumers);
     if constexpr (kSumsDq) ds_ring.init(kAlternates ? 4 : 8, 8);
+  }
+
+  static FLASH_EXT_DEVICE bool makes_terms(const BackwardArgs& args) {
+    return kHoldsQueries && can_make_terms(Config::kDims) && args.schedule.makes_terms;
   }
 
   static FLASH_EXT_DEVICE void advance(Steps& steps, const BackwardArgs& args) {

@@ -31,12 +31,12 @@ struct ForwardArgs {
 
 // A consumer's share of a block. The producer hands it over together with the queries.
 struct alignas(16) ForwardTask {
-  int block;          // in the ring of blocks
-  int tiles;          // to compute; negative says that the work is over
-  int skipped_tiles;  // come before those, and only other consumers' queries see them
-  int position;       // of the first tile to compute
-  Range clear;        // positions known to need no mask
-  Range seen;         // positions at which any of the queries may see a key
+  int block;           // in the ring of blocks
+  int tiles;           // to compute; negative says that the work is over
+  int skipped_before;  // tiles that only other consumers' queries see
+  int skipped_after;
+  Range clear;   // positions known to need no mask
+  int position;  // of the first tile to compute
 };
 
 // Config gives kType, kDims, kTier and kTiles.
@@ -140,14 +140,16 @@ struct ForwardProducer {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Range rows = rows_of(block, consumer), seen = seen_positions(block, rows);
-      TileSpan own = block.span;
-      if constexpr (kPlain) own.count = min_of(ceil_div(max_of(seen.end - own.origin, 1), kCols), own.count);
+      // Counted from the origin. The plain tier always computes a tile.
+      const int origin = block.span.origin;
+      const int end = min_of(ceil_div(max_of(seen.end - origin, int{kPlain}), kCols), block.span.count);
+      const int begin = min_of(max_of(seen.begin - origin, 0) / kCols, end - kPlain);
       const ForwardTask task{slot,
-                             own.count,
-                             block.span.count - own.count,
-                             own.last(kCols),
+                             end - begin,
+                             block.span.count - end,
+                             begin,
                              block.seen_by_all(rows) & block.unmasked,
-                             seen};
+                             origin + (end - 1) * kCols};
       const TileAddress from = queries_of(block, consumer);
 
       auto& ring = shared.q_ring[consumer];
@@ -177,7 +179,7 @@ struct ForwardConsumer {
   const ForwardArgs& args;
   ForwardShared<Config>& shared;
   const int consumer;
-  const Turns<Config::kTiles.consumers> turns{consumer};
+  const Turns<Config::kTiles.consumers> turns{consumer, args.schedule.takes_turns};
   RingReader<Config::kTiles.row_stages> q_reader;
   RingReader<Config::kTiles.qk_stages> k_reader;
   RingReader<Config::kTiles.v_stages> v_reader;
@@ -200,15 +202,17 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void run_overlapped() {
     take_task();
     while (task.tiles > 0) {
-#pragma unroll 1
-      for (int tile = 0; tile < task.skipped_tiles; ++tile) skip_step();
+      skip_steps(task.skipped_before);
       fill_step();
       while (true) {
         while (task.tiles > 0) inner_step();
-        const int finished = task.block;
-        take_task();
-        if (task.tiles < 0 || task.skipped_tiles > 0) {
+        const int finished = task.block, skipped_after = task.skipped_after;
+        // The next task may not come until the tiles to skip have been handed back.
+        if (skipped_after == 0) take_task();
+        if (task.tiles <= 0 || task.skipped_before > 0) {
           drain_step(finished);
+          skip_steps(skipped_after);
+          if (skipped_after > 0) take_task();
           break;
         }
         crossing_step(finished);
@@ -220,15 +224,11 @@ struct ForwardConsumer {
     for (take_task(); task.tiles >= 0; take_task()) {
       out.clear();
       softmax.clear();
-      for (; task.tiles > 0; --task.tiles, task.position -= kCols) {
-        if (task.seen.overlaps({task.position, task.position + kCols})) {
-          whole_step();
-        } else {
-          skip_step();
-        }
-      }
+      skip_steps(task.skipped_before);
+      for (; task.tiles > 0; --task.tiles, task.position -= kCols) whole_step();
       finish_shared_accesses();
       q_reader.release(shared.q_ring[consumer]);
+      skip_steps(task.skipped_after);
       store(softmax, task.block);
     }
   }
@@ -236,14 +236,15 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void whole_step() {
     Accumulator<kCols> scores;
     KeptWeights<16, kCols> kept;
+    BiasReadEarly<kCols, Config::kTiles.consumers == 2> bias;
     const bool drops = args.params.options.dropout.seed != nullptr;
     start_scores(scores);
     const ScoreTile<true> tile = own();
-    prefetch_bias<kCols>(tile, tile.col - kCols);
+    bias.read(tile);
     if (drops) kept.draw(tile);
     wait_for<0>(scores);
     turns.pass();
-    apply_options<Config::kTier>(scores, tile);
+    apply_options<Config::kTier>(scores, tile, bias);
     k_reader.release(shared.k_ring);
     const auto correction = softmax.update(scores, args.params.scale.base2);
     weights.pack(scores);
@@ -301,14 +302,17 @@ struct ForwardConsumer {
     store(softmax, finished);
   }
 
-  // Keeps the rings and the turns moving for the consumers that do need this tile.
-  FLASH_EXT_DEVICE void skip_step() {
-    turns.wait();
-    turns.pass();
-    k_reader.wait(shared.k_ring);
-    k_reader.release(shared.k_ring);
-    v_reader.wait(shared.v_ring);
-    v_reader.release(shared.v_ring);
+  // Keeps the rings and the turns moving for the consumers that do need these tiles.
+  FLASH_EXT_DEVICE void skip_steps(int count) {
+#pragma unroll 1
+    for (; count > 0; --count) {
+      turns.wait();
+      turns.pass();
+      k_reader.wait(shared.k_ring);
+      k_reader.release(shared.k_ring);
+      v_reader.wait(shared.v_ring);
+      v_reader.release(shared.v_ring);
+    }
   }
 
   FLASH_EXT_DEVICE void take_task() {
@@ -356,8 +360,10 @@ struct ForwardConsumer {
 
   FLASH_EXT_DEVICE ScoreTile<true> own() const {
     const Block& block = shared.blocks[task.block];
-    const Range clear = block.gaps.data != nullptr ? block.seen_by_all(rows_of(block, consumer)) : task.clear;
-    return {shared.tiles[k_reader.stage],
+    const bool has_mask = args.schedule.mask.data != nullptr;
+    const Range clear = has_mask ? block.seen_by_all(rows_of(block, consumer)) : task.clear;
+    const Tile tile = has_mask ? shared.tiles[k_reader.stage] : Tile{task.position, false};
+    return {tile,
             args.params.options,
             args.schedule.mask,
             block,

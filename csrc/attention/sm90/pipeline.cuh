@@ -38,16 +38,30 @@ FLASH_EXT_DEVICE void wait_on(const Barrier& barrier, uint32_t parity) {
   keep_accesses_in_place();
 }
 
+// One lane arrives on a barrier for its whole warp. racecheck takes that to order this lane's accesses alone,
+// so -DFLASH_EXT_EVERY_LANE_ARRIVES has all of them arrive, which is slower.
+#ifdef FLASH_EXT_EVERY_LANE_ARRIVES
+inline constexpr int kArrivalsPerWarp = 32;
+#else
+inline constexpr int kArrivalsPerWarp = 1;
+#endif
+
+FLASH_EXT_DEVICE void arrive_as_warp(const Barrier& barrier) {
+  __syncwarp();
+  if (kArrivalsPerWarp > 1 || cute::elect_one_sync()) barrier.arrive();
+}
+
 template <int kStages>
 struct RingBarriers {
   Barrier full[kStages];   // consumers wait here for the producer's bytes to land
   Barrier empty[kStages];  // the producer waits here for every consumer warp to finish reading
 
-  FLASH_EXT_DEVICE void init(int reading_warps, int writers = 1) {
+  // Without writing warps, the producer fills the ring.
+  FLASH_EXT_DEVICE void init(int reading_warps, int writing_warps = 0) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writers);
-      empty[stage].init(reading_warps);
+      full[stage].init(writing_warps > 0 ? writing_warps * kArrivalsPerWarp : 1);
+      empty[stage].init(reading_warps * kArrivalsPerWarp);
     }
   }
 };
@@ -83,8 +97,7 @@ struct RingWriter : RingPosition<kStages> {
   // For a ring that warps fill with plain stores: publishes this warp's part, and moves to the next stage.
   FLASH_EXT_DEVICE void publish(RingBarriers<kStages>& ring) {
     finish_shared_accesses();
-    __syncwarp();
-    if (cute::elect_one_sync()) ring.full[this->stage].arrive();
+    arrive_as_warp(ring.full[this->stage]);
     this->advance();
   }
 };
@@ -98,8 +111,7 @@ struct RingReader : RingPosition<kStages> {
   // The whole warp calls it, after its last read.
   FLASH_EXT_DEVICE void hand_back(RingBarriers<kStages>& ring) const {
     keep_accesses_in_place();
-    __syncwarp();  // One lane arrives for all.
-    if (cute::elect_one_sync()) ring.empty[this->stage].arrive();
+    arrive_as_warp(ring.empty[this->stage]);
   }
 
   FLASH_EXT_DEVICE void release(RingBarriers<kStages>& ring) {

@@ -1,6 +1,6 @@
 // dQ in a launch that holds keys. It sums over both consumers' keys, so they pass their dS^T through shared
 // memory. Each then makes a share of dQ and adds it to fp32 sums in global memory: half of a step's queries,
-// half of its channels or, where neither divides into whole blocks of 64, all of every other step.
+// half of its channels or, where those are too few, all of every other step.
 //
 // That happens a step late, so that neither consumer waits for the other.
 #pragma once
@@ -14,8 +14,7 @@ class QueryGradient {
  public:
   using Shared = BackwardShared<Config>;
   static constexpr int kQueries = kWarpgroupRows;
-  static constexpr bool kSplitsQueries = Config::kTiles.cols > kQueries;
-  static constexpr int kChannels = kSplitsQueries || Shared::kAlternates ? Config::kDims.qk : 64;
+  static constexpr int kChannels = Shared::kDqChannels;
   using Share = Accumulator<kChannels>;
 
   FLASH_EXT_DEVICE QueryGradient(const BackwardArgs& args, Shared& shared, int consumer)
@@ -90,7 +89,7 @@ class QueryGradient {
     }
   }
 
-  FLASH_EXT_DEVICE int first_query() const { return kSplitsQueries ? consumer_ * kQueries : 0; }
+  FLASH_EXT_DEVICE int first_query() const { return Shared::kSplitsQueries ? consumer_ * kQueries : 0; }
   FLASH_EXT_DEVICE int first_channel() const {
     return kChannels < Config::kDims.qk ? consumer_ * kChannels : 0;
   }

@@ -53,8 +53,12 @@ struct alignas(1024) SharedTile {
   // Where a lane's piece of a warp's first 16 x 16 block starts, in bytes.
   static FLASH_EXT_DEVICE int own_piece(int warp_row) {
     const int lane = threadIdx.x % 32;
-    using Swizzle = cute::Swizzle<kPanelWidth == 64 ? 3 : 2, 4, 3>;
-    return Swizzle::apply(((warp_row + lane % 16) * kPanelWidth + lane / 16 * 8) * 2);
+    return offset_of(warp_row + lane % 16, lane / 16 * 8);
+  }
+
+  // The 16 bytes at column `step + col`, where `step` is a multiple of 32 and `col` is below that.
+  FLASH_EXT_DEVICE uint4 piece(int row, int col, int step) {
+    return reinterpret_cast<const uint4&>(piece_at(offset_of(row, col), step));
   }
 
   // Copies a warp's 16 rows into its registers, ready to be a left operand.
@@ -75,6 +79,11 @@ struct alignas(1024) SharedTile {
   }
 
  private:
+  static FLASH_EXT_DEVICE int offset_of(int row, int col) {
+    using Swizzle = cute::Swizzle<kPanelWidth == 64 ? 3 : 2, 4, 3>;
+    return Swizzle::apply((row * kPanelWidth + col) * 2);
+  }
+
   FLASH_EXT_DEVICE cute::uint128_t& piece_at(int own_piece, int col) {
     char* const panel = reinterpret_cast<char*>(&elements[col / kPanelWidth * kPanelWidth * kHeight]);
     return *reinterpret_cast<cute::uint128_t*>(panel + (own_piece ^ (col % kPanelWidth * 2)));

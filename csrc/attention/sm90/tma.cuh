@@ -22,9 +22,9 @@ FLASH_EXT_DEVICE void load_box(void* destination, const CUtensorMap& map, Barrie
                                head, batch, int{kWrapIndex});
 }
 
-template <DType kType, int kHeight, int kWidth>
-FLASH_EXT_DEVICE void load(SharedTile<kType, kHeight, kWidth>& tile, const CUtensorMap& map, TileAddress from,
-                           Barrier& barrier) {
+template <DType kType, int kHeight, int kWidth, int kPanelWidth>
+FLASH_EXT_DEVICE void load(SharedTile<kType, kHeight, kWidth, kPanelWidth>& tile, const CUtensorMap& map,
+                           TileAddress from, Barrier& barrier) {
 #pragma unroll
   for (int col = 0; col < kWidth; col += tile.kPanelWidth) {
     load_box(&tile.elements[col * kHeight], map, barrier, from.batch, from.head, from.row, col);

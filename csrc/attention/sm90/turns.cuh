@@ -7,23 +7,25 @@ namespace flash_ext::attention::sm90 {
 
 // Consumers start their products one after another, so that one's exponentials run under the next one's
 // products. Consumer i waits on named barrier i + 1 for the consumer before it to pass the turn.
+// Where turns are not `taken`, both calls do nothing.
 template <int kConsumers>
 class Turns {
  public:
-  FLASH_EXT_DEVICE explicit Turns(int consumer)
-      : own_(consumer + 1), next_(consumer + 1 == kConsumers ? 1 : consumer + 2) {
+  FLASH_EXT_DEVICE Turns(int consumer, bool taken)
+      : taken_(taken), own_(consumer + 1), next_(consumer + 1 == kConsumers ? 1 : consumer + 2) {
     if (consumer + 1 == kConsumers) pass();
   }
 
   FLASH_EXT_DEVICE void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kThreads) : "memory");
+    if (taken_) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kThreads) : "memory");
   }
   FLASH_EXT_DEVICE void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kThreads) : "memory");
+    if (taken_) asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kThreads) : "memory");
   }
 
  private:
   static constexpr int kThreads = 2 * kWarpgroupThreads;
+  bool taken_;
   int own_;
   int next_;
 };

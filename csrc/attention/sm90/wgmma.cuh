@@ -76,9 +76,9 @@ FLASH_EXT_DEVICE void issue_slices(Accumulator<kWidth>& result, bool accumulate,
   }
 }
 
-template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, class View>
+template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, int kPanelWidth, class View>
 FLASH_EXT_DEVICE void issue_slices(Accumulator<kWidth>& result, bool accumulate,
-                                   const SharedTile<kType, kWarpgroupRows, kDepth>& left_tile,
+                                   const SharedTile<kType, kWarpgroupRows, kDepth, kPanelWidth>& left_tile,
                                    const View& right_view) {
   const auto left = slice_descriptors<gmma::Major::K>(left_tile.view());
   const auto right = slice_descriptors<kMajor>(right_view);

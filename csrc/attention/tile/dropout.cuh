@@ -21,6 +21,7 @@ class KeptWeights {
         uint64_t{static_cast<uint32_t>(uniform(words.y))} << 32 | static_cast<uint32_t>(uniform(words.x));
 #pragma unroll
     for (int r = 0; r < kHeight / 8; r += 2) {
+      PhiloxWords by_row{{0, 0, 0, 0}};
 #pragma unroll
       for (int run = 0; run < kRuns; run += 2) {
         const uint32_t rows = tile.warp_row / 4 + 2 * r + lane / 8;
@@ -28,16 +29,16 @@ class KeptWeights {
         const PhiloxWords counter = {
             ScoreTile::kRowsAreQueries ? cols : rows, ScoreTile::kRowsAreQueries ? rows : cols,
             static_cast<uint32_t>(tile.head), static_cast<uint32_t>(tile.block.sequence)};
-        PhiloxWords by_row = philox(counter, seed);
-        if constexpr (!ScoreTile::kRowsAreQueries) by_row = transposed(by_row);
+        const PhiloxWords bytes = philox(counter, seed);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint32_t even_row = by_row.words[2 * half], odd_row = by_row.words[2 * half + 1];
-          const uint32_t received = __shfl_xor_sync(kWholeWarp, odd ? even_row : odd_row, 4);
-          uint32_t& flags = flags_[r + half];
-          flags = (run == 0 ? 0 : flags) | compare(odd ? received : even_row, tile.options.dropout) >> run;
-          if (run + 1 < kRuns) flags |= compare(odd ? odd_row : received, tile.options.dropout) >> (run + 1);
-        }
+        for (int i = 0; i < 4; ++i) by_row.words[i] |= compare(bytes.words[i], tile.options.dropout) >> run;
+      }
+      if constexpr (!ScoreTile::kRowsAreQueries) by_row = transposed(by_row);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t even_row = by_row.words[2 * half] >> odd, odd_row = by_row.words[2 * half + 1] >> odd;
+        flags_[r + half] =
+            (odd ? odd_row : even_row) | __shfl_xor_sync(kWholeWarp, odd ? even_row : odd_row, 4);
       }
     }
   }

@@ -1,6 +1,7 @@
 // What the general tier does to scores before the softmax: softcap, then ALiBi and bias, then the masks.
 #pragma once
 
+#include "attention/tile/bias.cuh"
 #include "attention/tile/mask.cuh"
 #include "attention/tile/softmax.cuh"
 
@@ -26,7 +27,7 @@ FLASH_EXT_DEVICE void cap_scores(Scores& scores, float factor) {
   }
 }
 
-// This and the next first multiply the scores by `factor`.
+// It first multiplies the scores by `factor`.
 template <class Scores, class ScoreTile>
 FLASH_EXT_DEVICE void add_alibi(Scores& scores, const ScoreTile& tile, float factor) {
   const AlibiSlopes& slopes = tile.options.slopes;
@@ -40,59 +41,24 @@ FLASH_EXT_DEVICE void add_alibi(Scores& scores, const ScoreTile& tile, float fac
   });
 }
 
-template <class Scores, class ScoreTile>
-FLASH_EXT_DEVICE void add_bias(Scores& scores, const ScoreTile& tile, float factor) {
-  const Bias& bias = tile.options.bias;
-  const auto add = [&](float& score, float entry) {
-    score = fmaf(entry <= bias.lowest ? 0.f : score, factor, entry);
-  };
-  if (bias.dtype == DType::kFloat32) {
-    tile.template with_entries<float>(scores, bias, add);
-  } else if (bias.dtype == DType::kBFloat16) {
-    tile.template with_entries<uint16_t>(
-        scores, bias, [&](float& score, uint16_t bits) { add(score, widen(bits, DType::kBFloat16)); });
-  } else {
-    tile.template with_entries<uint16_t>(
-        scores, bias, [&](float& score, uint16_t bits) { add(score, widen(bits, DType::kFloat16)); });
-  }
-}
-
-// Brings 16 queries' bias for a later tile into L2. A large one would else stall each step on memory.
-template <int kCols>
-FLASH_EXT_DEVICE void prefetch_bias(const ScoreTile<true>& tile, int col) {
-  constexpr int kBytesPerRequest = 64;
-  const Bias& bias = tile.options.bias;
-  if (!bias.in_pairs || col < 0) return;
-  const int query = clamped<int>(tile.warp_row + threadIdx.x % 16, 0, tile.block.band.rows - 1);
-  const int64_t first = tile.block.sequence * bias.batch_stride + tile.head * bias.head_stride +
-                        query * bias.query_stride + col;
-  const int size = bias.dtype == DType::kFloat32 ? 4 : 2;
-  const char* const row = static_cast<const char*>(bias.data) + first * size;
-  for (int byte = threadIdx.x % 32 / 16 * kBytesPerRequest; byte < kCols * size;
-       byte += 2 * kBytesPerRequest) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
-  }
-  __syncwarp();
-}
-
 // The steps after the cap.
-template <class Scores, class ScoreTile>
-FLASH_EXT_DEVICE void add_and_mask(Scores& scores, const ScoreTile& tile) {
+template <class Scores, class ScoreTile, class BiasSource = BiasInMemory>
+FLASH_EXT_DEVICE void add_and_mask(Scores& scores, const ScoreTile& tile, const BiasSource& bias = {}) {
   const Options& options = tile.options;
   const bool has_alibi = options.slopes.data != nullptr;
   if (has_alibi) add_alibi(scores, tile, options.to_logits);
-  if (options.bias.data != nullptr) add_bias(scores, tile, has_alibi ? 1.f : options.to_logits);
+  if (options.bias.data != nullptr) bias.add_to(scores, tile, has_alibi ? 1.f : options.to_logits);
   apply_masks(scores, tile);
 }
 
 // Leaves scores that need only Params::scale to be logits.
-template <Tier kTier, class Scores, class ScoreTile>
-FLASH_EXT_DEVICE void apply_options(Scores& scores, const ScoreTile& tile) {
+template <Tier kTier, class Scores, class ScoreTile, class BiasSource = BiasInMemory>
+FLASH_EXT_DEVICE void apply_options(Scores& scores, const ScoreTile& tile, const BiasSource& bias = {}) {
   if constexpr (kTier == Tier::kPlain) {
     apply_masks(scores, tile);
   } else {
     if (tile.options.cap_factor != 0.f) cap_scores(scores, tile.options.cap_factor);
-    add_and_mask(scores, tile);
+    add_and_mask(scores, tile, bias);
   }
 }
 

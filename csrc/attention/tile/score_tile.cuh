@@ -26,11 +26,14 @@ struct ScoreTile : Tile {
   FLASH_EXT_DEVICE int real_col(int c) const { return min_of(coords().col(c), block.band.cols - 1); }
 
   // Where this thread's row r starts in a mask or a bias.
+  FLASH_EXT_DEVICE int64_t start_of_row(const ScoreTensor& tensor, int r) const {
+    const int64_t row_stride = kRowsAreQueries ? tensor.query_stride : tensor.key_stride;
+    return (block.sequence * tensor.batch_stride + head * tensor.head_stride) + real_row(r) * row_stride;
+  }
+
   template <class Entry>
   FLASH_EXT_DEVICE const Entry* row_of(const ScoreTensor& tensor, int r) const {
-    const int64_t row_stride = kRowsAreQueries ? tensor.query_stride : tensor.key_stride;
-    return static_cast<const Entry*>(tensor.data) +
-           (block.sequence * tensor.batch_stride + head * tensor.head_stride) + real_row(r) * row_stride;
+    return static_cast<const Entry*>(tensor.data) + start_of_row(tensor, r);
   }
 
   // Calls apply(score, entry) with each score's entry of a mask or a bias.

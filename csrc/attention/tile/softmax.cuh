@@ -14,12 +14,6 @@ FLASH_EXT_DEVICE float fast_exp2(float x) {
   return result;
 }
 
-FLASH_EXT_DEVICE float fast_reciprocal(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
 // score * scale - max * scale is one instruction, but it is off by the rounding of max * scale. Past this
 // size that matters, and the maximum is subtracted first. An empty row's -inf counts as huge too.
 FLASH_EXT_DEVICE bool is_huge(float scaled_max) { return fabsf(scaled_max) > 1024.f; }
@@ -126,8 +120,15 @@ struct OnlineSoftmax {
     }
   }
 
-  // After `finish`.
-  FLASH_EXT_DEVICE RowStats stats(int r) const { return {max[r], __log2f(sum[r])}; }
+  // After `finish`. Indexing by a row that is not a constant would move the arrays out of registers.
+  FLASH_EXT_DEVICE RowStats stats(int row) const {
+    float row_max = max[0], row_sum = sum[0];
+#pragma unroll
+    for (int r = 1; r < kRows; ++r) {
+      if (r == row) row_max = max[r], row_sum = sum[r];
+    }
+    return {row_max, __log2f(row_sum)};
+  }
 
  private:
   // Of this thread's columns.

@@ -127,11 +127,12 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
   for (float& factor : factors.of_row) factor *= params.options.dropout.scale;
 
   const auto coords = to.coords();
-#pragma unroll
-  for (int r = 0; r < out.kRows; ++r) {
-    if (coords.first_col != 0 || !to.has_row(coords.row(r))) continue;
-    const int64_t index = row_index(problem, to.origin, head, coords.row(r));
-    const RowStats stats = softmax.stats(r);
+  // The four threads of a row have the same statistics, and each writes those of another of their rows.
+  static_assert(kHeight / 8 <= 4);
+  const int own = coords.first_col / 2;
+  if (own < out.kRows && to.has_row(coords.row(own))) {
+    const int64_t index = row_index(problem, to.origin, head, coords.row(own));
+    const RowStats stats = softmax.stats(own);
     const float top = stats.max == sink_score(sink, params.scale) ? sink : stats.max * params.scale.natural;
     params.lse[index] = fmaf(stats.log2_sum, kLn2, top);
     if (params.row_stats != nullptr) params.row_stats[index] = stats;
