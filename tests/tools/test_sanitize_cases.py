@@ -63,9 +63,9 @@ def test_nan_stops_the_workload(monkeypatch):
         workload.run("rows", "cpu", "")
 
 
-def plans_of(name):
-    """On an H100, at head dim 128."""
-    case = dict(attention_cases.attention_cases(Maker("cpu", torch.float16), (128, 128)))[name]
+def plans_of(name, dims=(128, 128)):
+    """On an H100."""
+    case = dict(attention_cases.attention_cases(Maker("cpu", torch.float16), dims))[name]
     with mock.patch.object(attention_cases, "attn_fwd", wraps=attention_cases.attn_fwd) as attn_fwd:
         case()
     (q, k, _), options = attn_fwd.call_args
@@ -73,6 +73,7 @@ def plans_of(name):
         batch=len(q),
         lengths=(q.shape[1], k.shape[1]),
         heads=(q.shape[2], k.shape[2]),
+        dims=dims,
         window=(-1, 0 if options.get("causal") else -1),
         general="softcap" in options,
         mask_axes=(False, True, True, True) if "mask" in options else None,
@@ -88,5 +89,6 @@ def test_shapes_reach_the_planners_other_paths(monkeypatch, family):
     assert plans_of("split keys' gradients")[1].splits > 1
     if family == "90":
         assert plans_of("more blocks than SMs")[0].order.draws_tickets
+        assert plans_of("terms made with dq", (64, 64))[1].launches[0].makes_terms
         for name in ("summed dq", "summed dq, general"):
             assert len(plans_of(name)[1].launches) == 1

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -66,6 +67,23 @@ def test_a_hang_is_named_and_its_processes_are_ended(sanitize, tmp_path):
     assert "FAILED: timed out in 'stuck'" in result.stdout
     with (tmp_path / "held").open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)  # This waits for as long as the script's child lives.
+    assert time.monotonic() - start < 50
+
+
+def test_jobs_run_side_by_side(sanitize, tmp_path):
+    meet = f'touch "{tmp_path}/$2.here"; until [ $(ls "{tmp_path}" | grep -c here) = 4 ]; do sleep 0.1; done'
+    result = sanitize(
+        f'{meet}; echo "{RAN}{NO_ERRORS}"', "--groups", "rows", "--jobs", "4", "--timeout", "30"
+    )
+    assert result.stdout.splitlines()[-1].startswith("4 clean.")
+
+
+def test_ending_the_command_ends_its_runs(sanitize, tmp_path):
+    script = f"flock '{tmp_path}/held' sh -c \"kill $PPID; sleep 60\" & wait"
+    start = time.monotonic()
+    assert sanitize(script, "--jobs", "2").returncode == 128 + signal.SIGTERM
+    with (tmp_path / "held").open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
     assert time.monotonic() - start < 50
 
 

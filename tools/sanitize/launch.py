@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -35,18 +37,19 @@ def command_for(sanitizer: str, tool: str, group: str, cases: str) -> list[str]:
     return [sanitizer, *flags, *workload]
 
 
-def run_logged(command: list[str], log: Path, timeout: float) -> int | None:
-    """The exit status, or None after a timeout."""
+def run_logged(command: list[str], log: Path, timeout: float, leaving: threading.Event) -> int | None:
+    """The exit status, or None after a timeout or once `leaving` is set."""
     # torch's cache would make many tensors one allocation, and reuse memory that counts as written.
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     with log.open("w") as file:
         process = subprocess.Popen(
             command, cwd=ROOT, env=env, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
         )
+    deadline = time.monotonic() + timeout
     try:
-        return process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        return None
+        while process.poll() is None and time.monotonic() < deadline and not leaving.wait(0.05):
+            pass
+        return process.returncode
     finally:
         # The workload is the sanitizer's child, and would go on holding the GPU.
         with contextlib.suppress(ProcessLookupError):
