@@ -1,5 +1,7 @@
 """Makes stray reads and writes visible, and measures memory."""
 
+import gc
+
 import pytest
 import torch
 
@@ -71,6 +73,7 @@ def far_apart(tensors, dim):
 
 def peak_gpu_bytes(function):
     """Calls `function`. Returns its result and the most memory that it asked for at one time."""
+    gc.collect()  # Older tensors that were freed during the call would lower the figure.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     result = function()
