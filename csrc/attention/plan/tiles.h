@@ -70,9 +70,8 @@ constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
     if (dims.qk == 128) return {2, 64, 1, 4, 3, false};
     return {2, plain ? 48 : 32, 1, 4, 4, false};
   }
-  if (gradients == Gradients::kValue) {
-    if (dims.qk == 192) return plain ? Tiles{2, 128, 1, 2, 1, false} : Tiles{2, 96, 1, 2, 2, false};
-    return {2, plain ? 80 : 64, 1, 2, 2, false};
+  if (gradients == Gradients::kValue) {  // Its steps overlap, so one buffer of dO would stall them.
+    return dims.qk == 192 ? Tiles{2, 64, 1, 4, 3, false} : Tiles{2, 64, 1, 2, 2, false};
   }
   if (dims.qk == 64) return {3, plain ? 96 : 64, 2, 4, 4, false};
   if (dims.qk == 96) return {2, plain ? 128 : 96, 1, 3, 3, false};

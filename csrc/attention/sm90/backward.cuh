@@ -78,12 +78,12 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE void run_steps() {
     if (task.steps.left == 0) release_held_unread();
     for (; task.steps.left-- > 0; Shared::advance(task.steps, args)) {
-      if (!task.seen.overlaps({task.steps.position, task.steps.position + kCols})) {
+      if (!sees(task.steps)) {
         skip_step();
       } else if constexpr (Shared::kMakesDqk) {
         step();
       } else {
-        dv_step();
+        dv_steps();
       }
     }
   }
@@ -159,9 +159,7 @@ struct BackwardConsumer {
       wait_for<1>(scores);
       make_probabilities(scores, terms);
       if constexpr (kReadsEarly) terms.read(kDelta);
-      // ptxas would move the wait for dP above the exponentials, but not above this repeated wait.
-      pin(scores);
-      v_reader.wait(shared.v_ring);
+      keep_above_next_wait(scores);
       wait_for<0>(gradient);
       if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
       softmax_gradient(gradient, scores, terms);
@@ -182,6 +180,12 @@ struct BackwardConsumer {
     }
   }
 
+  // ptxas would move the wait for a product above the exponentials, but not above this repeated wait.
+  FLASH_EXT_DEVICE void keep_above_next_wait(Scores& probabilities) {
+    pin(probabilities);
+    v_reader.wait(shared.v_ring);
+  }
+
   FLASH_EXT_DEVICE void start_dv(Rounded& probabilities) {
     start_accumulation(v_gradient, probabilities, shared.streamed_v[v_reader.stage]);
   }
@@ -190,32 +194,63 @@ struct BackwardConsumer {
     start_accumulation(qk_gradient, gradient, shared.streamed_qk[qk_reader.stage]);
   }
 
+  template <int kNewer>
+  FLASH_EXT_DEVICE void finish_dv() {
+    wait_for<kNewer>(v_gradient);
+    v_reader.release(shared.v_ring);
+  }
+
   FLASH_EXT_DEVICE void finish_step() {
-    if constexpr (Shared::kMakesDv) {
-      wait_for<1>(v_gradient);
-      v_reader.release(shared.v_ring);
-    }
+    if constexpr (Shared::kMakesDv) finish_dv<1>();
     wait_for<0>(qk_gradient);
     qk_reader.release(shared.qk_ring);
   }
 
-  // The step of a launch that makes dV alone, which needs neither dP nor dS.
-  FLASH_EXT_DEVICE void dv_step() {
+  // A launch for dV alone needs neither dP nor dS, so a step has no product to run under its exponentials.
+  // The previous step's does. This takes the present step and the seen ones that follow it.
+  FLASH_EXT_DEVICE void dv_steps() {
     Scores scores;
-    Rounded rounded_probabilities;
+    Rounded probabilities;
     qk_reader.wait(shared.qk_ring);
-    const auto terms = current_terms<false>();
     start_scores(scores);
-    wait_for<0>(scores);
-    if (task.steps.left == 0) release_held();
-    make_probabilities(scores, terms);
-    pack_weights<Config::kTier>(rounded_probabilities, scores, own());
+    finish_probabilities<0>(scores);
+    pack_weights<Config::kTier>(probabilities, scores, own());
+
+    while (advance_if_seen()) {
+      qk_reader.wait(shared.qk_ring);
+      start_scores(scores);
+      v_reader.wait(shared.v_ring);
+      start_dv(probabilities);
+      finish_probabilities<1>(scores);
+      finish_dv<0>();
+      pack_weights<Config::kTier>(probabilities, scores, own());
+    }
 
     v_reader.wait(shared.v_ring);
-    start_dv(rounded_probabilities);
-    qk_reader.release(shared.qk_ring);  // Only now is it certain that the terms have been read.
-    wait_for<0>(v_gradient);
-    v_reader.release(shared.v_ring);
+    start_dv(probabilities);
+    finish_dv<0>();
+  }
+
+  template <int kNewer>
+  FLASH_EXT_DEVICE void finish_probabilities(Scores& scores) {
+    wait_for<kNewer>(scores);
+    if (task.steps.left == 0) release_held();
+    make_probabilities(scores, current_terms<false>());
+    if constexpr (kNewer > 0) keep_above_next_wait(scores);
+    finish_shared_accesses();  // No product has used the terms yet.
+    qk_reader.release(shared.qk_ring);
+  }
+
+  FLASH_EXT_DEVICE bool advance_if_seen() {
+    Steps next = task.steps;
+    Shared::advance(next, args);
+    if (next.left-- == 0 || !sees(next)) return false;
+    task.steps = next;
+    return true;
+  }
+
+  FLASH_EXT_DEVICE bool sees(const Steps& steps) const {
+    return task.seen.overlaps({steps.position, steps.position + kCols});
   }
 
   // Keeps the rings moving for the consumers that do see this tile.
