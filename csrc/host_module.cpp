@@ -125,7 +125,8 @@ void bind_planner(py::module_& module) {
       .def_property_readonly("takes_turns", [](const LaunchPlan& plan) { return plan.schedule.takes_turns; })
       .def_readonly("ctas", &LaunchPlan::ctas)
       .def_property_readonly("parts", [](const LaunchPlan& plan) {
-        return present({{"ticket_counter", plan.ticket_counter},
+        return present({{"has_work", plan.has_work},
+                        {"ticket_counter", plan.ticket_counter},
                         {"places", plan.places},
                         {"ranges", plan.ranges},
                         {"hulls", plan.hulls},
@@ -147,12 +148,14 @@ void bind_planner(py::module_& module) {
                                return std::vector(plan.launches.begin(),
                                                   plan.launches.begin() + plan.launch_count);
                              })
+      .def_readonly("deltas", &BackwardPlan::deltas)
       .def_readonly("splits", &BackwardPlan::splits)
       .def_readonly("passes", &BackwardPlan::passes)
       .def_property_readonly("parts",
                              [](const BackwardPlan& plan) {
                                const BackwardParts& parts = plan.parts;
                                return present({{"terms", parts.terms},
+                                               {"summed_deltas", parts.summed_deltas},
                                                {"dq_sums", parts.dq_sums},
                                                {"dk_partials", parts.dk_partials},
                                                {"dv_partials", parts.dv_partials}});
@@ -185,7 +188,8 @@ auto segments_of(const Problem& problem, const DecodePlan& plan, const std::vect
   DecodeParams params{};
   params.problem = problem;
   params.window_left = params.window_right = -1;
-  params.lengths = lengths.data();
+  params.indices.capacity = problem.seqlen_k();
+  params.indices.lengths = lengths.data();
   int64_t cost = 0;
   for (int sequence = 0; sequence < problem.batch; ++sequence) cost += cost_of(params.held_by(sequence).seen);
   const Splits& splits = plan.splits;

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.attention.accuracy import EAGER, OURS_PRECISE, SDPA, Errors, error_table, errors_against_fp64
+from benchmarks.attention.accuracy import EAGER, SDPA, Errors, error_table, errors_against_fp64
 from benchmarks.attention.cases import Inputs
 from benchmarks.attention.contenders import OURS
 from benchmarks.attention.report import failure_notes
@@ -23,7 +23,7 @@ from benchmarks.reporting import describe_machine, machine_facts
 from .pretrained import DEFAULT_MODEL, load_model
 from .text import TEXT_HELP, describe_text, load_text
 
-COMPARISONS = [("out", OURS, SDPA), ("dq", OURS, SDPA), ("dq", OURS_PRECISE, EAGER)]
+COMPARISONS = [("out", OURS, SDPA), ("dq", OURS, SDPA), ("dq", OURS, EAGER)]
 
 
 def spread_over_depth(depth: int, count: int) -> list[int]:

@@ -1,7 +1,15 @@
 """Fused attention and row operations for PyTorch."""
 
 from . import nn
-from .attention import attn_fwd, attn_kvcache, attn_varlen, explain, merge_attn, scaled_dot_product_attention
+from .attention import (
+    attn_fwd,
+    attn_kvcache,
+    attn_varlen,
+    check,
+    explain,
+    merge_attn,
+    scaled_dot_product_attention,
+)
 from .glu import geglu, swiglu
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from .integrations import patch, register
@@ -15,6 +23,7 @@ __all__ = [
     "attn_fwd",
     "attn_kvcache",
     "attn_varlen",
+    "check",
     "dequantize_int4",
     "empty_int4",
     "explain",

@@ -14,7 +14,7 @@ def is_active() -> bool:
 
 
 def refuse_if_active() -> None:
-    """For the functions that stand in for PyTorch's, which the ring would have served."""
+    """The ring passes keys round only for PyTorch's own function."""
     if is_active():
         raise NotImplementedError(
             "under context_parallel flash_ext would see only its own rank's keys. Use PyTorch's attention "

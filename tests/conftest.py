@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+import flash_ext
+
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = pytest.param("cuda", marks=NEEDS_GPU)
 FAULTED_IN = pytest.StashKey[str]()
@@ -54,3 +56,4 @@ def _leave_the_gpu_usable(request):
         raise
     if torch.cuda.memory_reserved() > 2 << 30:  # Workers share one GPU.
         torch.cuda.empty_cache()
+    flash_ext.check()  # Or a wrong index would fail the next test.

@@ -1,6 +1,5 @@
 """The error of each implementation against fp64, on given inputs."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,13 +8,8 @@ from .cases import Inputs
 from .contenders import OURS, Attend, eager, noting_failure, ours, sdpa
 from .measure import Results, pass_call
 
-EAGER, SDPA, OURS_PRECISE = "eager", "SDPA", f"{OURS}, precise_grad"
-CONTENDERS: dict[str, Attend] = {
-    EAGER: eager,
-    SDPA: sdpa,
-    OURS: ours,
-    OURS_PRECISE: functools.partial(ours, precise_grad=True),
-}
+EAGER, SDPA = "eager", "SDPA"
+CONTENDERS: dict[str, Attend] = {EAGER: eager, SDPA: sdpa, OURS: ours}
 
 
 @dataclass

@@ -30,6 +30,7 @@ Status with_gradients(Gradients gradients, Run run) {
     constexpr Gradients kSummed = kDkAndDvTogether ? Gradients::kAll : Gradients::kQueryAndKey;
     if (gradients == kSummed) return run(std::integral_constant<Gradients, kSummed>{});
   }
+  if (gradients == Gradients::kDeltas) return run(std::integral_constant<Gradients, Gradients::kDeltas>{});
   if (gradients == Gradients::kQuery) return run(std::integral_constant<Gradients, Gradients::kQuery>{});
   if constexpr (kDkAndDvTogether) {
     return run(std::integral_constant<Gradients, Gradients::kKeyAndValue>{});

@@ -21,6 +21,15 @@ Status for_each_launch(const BackwardPlan& plan, Visit visit) {
   return {};
 }
 
+Counters counters_of(const BackwardPlan& plan, char* workspace) {
+  Counters counters{plan.parts.any_shift.in<int>(workspace), plan.deltas.has_work.in<int>(workspace),
+                    plan.deltas.ticket_counter.in<int>(workspace)};
+  for (int index = 0; index < plan.launch_count; ++index) {
+    counters.pointers[3 + index] = plan.launches[index].ticket_counter.in<int>(workspace);
+  }
+  return counters;
+}
+
 }  // namespace
 
 Status run_forward(const ForwardParams& params, const ForwardPlan& plan, ForwardLauncher launch_main,
@@ -36,12 +45,13 @@ Status run_forward(const ForwardParams& params, const ForwardPlan& plan, Forward
 Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
                     cudaStream_t stream) {
   const BackwardTensors tensors = plan.parts.in(params);
-  Counters counters{tensors.any_shift};
-  for (int index = 0; index < plan.launch_count; ++index) {
-    counters.pointers[index + 1] = plan.launches[index].ticket_counter.in<int>(params.workspace);
-  }
-  FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters, stream));
+  FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters_of(plan, params.workspace), stream));
   FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.passes.schedule_in(params.workspace), stream));
+  if (plan.deltas.ctas > 0) {
+    FLASH_EXT_RETURN_IF_ERROR(find_sensitive_rows(params, plan, stream));
+    FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.deltas.schedule_in(params.workspace), stream));
+    FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan.deltas, tensors, stream));
+  }
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(plan, [&](const BackwardLaunchPlan& launch) {
     return fill_tables(params, launch.schedule_in(params.workspace), stream);
   }));

@@ -30,7 +30,7 @@ class Divisor {
     return {quotient, value - quotient * divisor_};
   }
 
-  uint32_t value() const { return divisor_; }
+  FLASH_EXT_HOST_DEVICE uint32_t value() const { return divisor_; }
 
  private:
   uint32_t divisor_ = 1, multiplier_ = 1, shift_ = 0;

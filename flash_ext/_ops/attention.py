@@ -38,8 +38,6 @@ def attend(
         return _attn_fwd(q, k, v, *options)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    if options.bias is not None and transforms.may_require_grad(options.bias):
-        precise_grad = True  # The rounding of out would add up over the queries that share a bias.
     inputs = (q, k, v, *options, deterministic, precise_grad)
     if transformed or torch.compiler.is_compiling():
         return _attn_fwd_train(*inputs)[:2]
@@ -83,12 +81,9 @@ def _may_need_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bo
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     out, _, row_stats, out_residual = output
-    precise_grad = inputs[-1]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(
-        *inputs[:3], out, row_stats, out_residual if precise_grad else None, *inputs[3:_SCALE_INPUT]
-    )
-    ctx.scalars = inputs[_SCALE_INPUT:-1]
+    ctx.save_for_backward(*inputs[:3], out, row_stats, out_residual, *inputs[3:_SCALE_INPUT])
+    ctx.scalars = inputs[_SCALE_INPUT:]
 
 
 def _gradients(
@@ -165,9 +160,16 @@ def _record(tensors: tuple[Tensor | None, ...], inputs: tuple[Any, ...]) -> tupl
 
 def _forward_train(forward: Callable[..., tuple[Tensor, Tensor]], *inputs: Any) -> tuple[Tensor, ...]:
     """Adds row_stats and out_residual. The reference has no use for them, so on the CPU they stay zero."""
-    *arguments, _deterministic, precise_grad = inputs
+    *arguments, _deterministic, _precise_grad = inputs
     out, lse = forward(*arguments)
-    return out, lse, lse.new_zeros((*lse.shape, 2)), out.new_zeros(out.shape if precise_grad else (0,))
+    residual = out.new_zeros(residual_shape(lse, out.shape[3]), dtype=torch.uint8)
+    return out, lse, lse.new_zeros((*lse.shape, 2)), residual
+
+
+def residual_shape(lse: Tensor, v_dim: int) -> tuple[int, ...]:
+    """As csrc/attention/tile/residual.cuh lays it out."""
+    batch, heads, queries = lse.shape
+    return batch, heads, (v_dim + 31) // 32, queries, 32
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -189,7 +191,9 @@ def _parse_options(arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Options]
 
 
 def _parse_backward(inputs: tuple[Any, ...]) -> tuple[Any, Sequence[Tensor], Options, bool]:
-    dout, dlse, q, k, v, _out, _row_stats, _out_residual, *rest, _deterministic, bias_grad = inputs
+    dout, dlse, q, k, v, _out, _row_stats, _out_residual, *rest, _deterministic, _precise_grad, bias_grad = (
+        inputs
+    )
     return (dout, dlse, q, k, v), *_parse_options(rest), bias_grad
 
 

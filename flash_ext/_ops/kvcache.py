@@ -13,14 +13,16 @@ _append = ops.kvcache_append.default
 _attend = ops.attn_kvcache.default
 
 
-def append(k: Stored, v: Stored, k_new: Tensor, v_new: Tensor, options: Options) -> None:
-    _append(
-        *k, *v, k_new, v_new, options.cache_seqlens, options.block_table,
-        options.k_group_size, options.v_group_size, options.heads_first,
+def append(k: Stored, v: Stored, k_new: Tensor, v_new: Tensor, queries: int, options: Options) -> Tensor:
+    """Returns `wrong_sequences`."""
+    wrong_sequences = _append(
+        *k, *v, k_new, v_new, options.cache_seqlens, options.block_table, options.cache_starts, queries,
+        options.k_group_size, options.v_group_size, options.window_left, options.heads_first, options.caller,
     )  # fmt: skip
     # A custom op's write is hidden from autograd, which may have saved the cache for another op's backward.
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version([x for x in (*k, *v) if x is not None])
+    return wrong_sequences
 
 
 def attend(q: Tensor, k: Stored, v: Stored, options: Options) -> tuple[Tensor, Tensor]:
@@ -33,10 +35,16 @@ def _parse(inputs: tuple[Any, ...]) -> tuple[Stored, Stored, tuple[Any, ...]]:
     return Stored(*inputs[:3]), Stored(*inputs[3:6]), inputs[6:]
 
 
-def _cpu_append(*inputs: Any) -> None:
-    k, v, (k_new, v_new, lengths, table, k_group_size, v_group_size, heads_first) = _parse(inputs)
+def _cpu_append(*inputs: Any) -> Tensor:
+    k, v, (k_new, v_new, lengths, table, _, _, k_group_size, v_group_size, _, heads_first, _) = _parse(inputs)
     reference.append(k, k_new, lengths, table, k_group_size, heads_first)
     reference.append(v, v_new, lengths, table, v_group_size, heads_first)
+    return _fake_append(*inputs).zero_()
+
+
+def _fake_append(*inputs: Any) -> Tensor:
+    _, _, (k_new, *_) = _parse(inputs)
+    return k_new.new_empty(k_new.shape[0], dtype=torch.bool)
 
 
 def _cpu_attend(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
@@ -53,5 +61,5 @@ def _fake_attend(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
     return out, q.new_empty(lse_shape, dtype=torch.float32)
 
 
-register(_append, _cpu_append, lambda *_: None)
+register(_append, _cpu_append, _fake_append)
 register(_attend, _cpu_attend, _fake_attend)

@@ -6,5 +6,14 @@ from .kvcache import attn_kvcache
 from .merge import merge_attn
 from .sdpa import scaled_dot_product_attention
 from .varlen import attn_varlen
+from .wrong_indices import check
 
-__all__ = ["attn_fwd", "attn_kvcache", "attn_varlen", "explain", "merge_attn", "scaled_dot_product_attention"]
+__all__ = [
+    "attn_fwd",
+    "attn_kvcache",
+    "attn_varlen",
+    "check",
+    "explain",
+    "merge_attn",
+    "scaled_dot_product_attention",
+]

@@ -2,11 +2,13 @@
 
 import math
 import numbers
-import os
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+
+from .._ops.indices import as_int32
+from .wrong_indices import are_checked_at_once
 
 MAX_HEAD_DIM = 256
 MAX_SEQ_LEN = 1 << 30
@@ -17,6 +19,11 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (*HALF_TYPES, torch.float32, torch.float64)
 INDEX_TYPES = (torch.int32, torch.int64)
 _FP32_MAX = torch.finfo(torch.float32).max
+# The kernels work with the scale, the softcap, their ratio and its inverse in fp32.
+_LARGEST_FACTOR = 1e37
+_SMALLEST_SOFTCAP = 1e-20
+# Sinks are divided by the scale. One that is smaller is multiplied into q instead.
+SMALLEST_SCALE = 1e-20
 
 
 class Sizes(NamedTuple):
@@ -158,7 +165,27 @@ def number(name: str, value: Any, low: float = -_FP32_MAX, high: float = _FP32_M
 
 
 def scale(value: float | None, head_dim: int) -> float:
-    return 1 / math.sqrt(head_dim) if value is None else number("scale", value)
+    return (
+        1 / math.sqrt(head_dim)
+        if value is None
+        else number("scale", value, -_LARGEST_FACTOR, _LARGEST_FACTOR)
+    )
+
+
+def softcap(value: float | None, scale: float) -> float:
+    """0 is off."""
+    cap = 0.0 if value is None else number("softcap", value, low=0.0)
+    if cap:
+        factor = abs(scale) if abs(scale) >= SMALLEST_SCALE else 1.0
+        low, high = max(factor / _LARGEST_FACTOR, _SMALLEST_SOFTCAP), min(factor, 1.0) * _LARGEST_FACTOR
+        if not low <= cap <= high:
+            refuse(
+                ValueError,
+                "softcap",
+                f"between {low:g} and {high:g} at this scale, or None for no cap",
+                value,
+            )
+    return cap
 
 
 def window(value: Any) -> tuple[int, int]:
@@ -183,18 +210,9 @@ def key_range(value: Tensor, size: Sizes, device: torch.device) -> Tensor:
     tensor("key_range", value, INDEX_TYPES, device)
     if value.dim() != 3 or value.shape[0] not in (1, size.batch) or value.shape[1:] != (size.q_len, 2):
         refuse(ValueError, "key_range", f"(batch or 1, Sq, 2) = ({size.batch} or 1, {size.q_len}, 2)", value)
-    if values_are_checked():
+    if are_checked_at_once(value):
         key_range_values(value, size.k_len)
     return as_int32(value)
-
-
-def values_are_checked() -> bool:
-    """Whether to read index tensors on the host, which waits for the GPU."""
-    return not torch.compiler.is_compiling() and os.environ.get("FLASH_EXT_CHECK") == "1"
-
-
-def as_int32(positions: Tensor) -> Tensor:
-    return positions if positions.dtype == torch.int32 else positions.clamp(0, MAX_SEQ_LEN).int()
 
 
 def key_range_values(value: Tensor, k_len: int | Tensor) -> None:

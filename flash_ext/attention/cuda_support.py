@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._ops.attention import Options
+from ..reference.attention import narrowed
 from ..reference.kvcache import Options as CacheOptions
 from ..reference.kvcache import Stored, value_width
-from .checks import Sizes
+from .checks import SMALLEST_SCALE, Sizes
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -17,8 +18,6 @@ AnyOptions = TypeVar("AnyOptions", Options, CacheOptions)
 
 _PIECE_BYTES = 16  # in which rows are loaded
 HEAD_DIM_MULTIPLE = _PIECE_BYTES // 2
-# Sinks are divided by the scale, and must stay finite.
-_SMALLEST_SCALE = 1e-20
 
 
 def padded(dim: int) -> int:
@@ -31,7 +30,7 @@ def fit(
     """The same problem with a positive scale, padded head dims and no fp64. Its output is padded as V is."""
     q, options = _with_usable_scalars(q, options)
     if options.bias is not None and options.bias.dtype == torch.float64:
-        options = options._replace(bias=options.bias.float())
+        options = options._replace(bias=_bias_in_fp32(options.bias))
     if size.head_dim % HEAD_DIM_MULTIPLE:
         extra = (0, padded(size.head_dim) - size.head_dim)
         q, k = pad(q, extra), pad(k, extra)
@@ -50,6 +49,12 @@ def fit_to_cache(
     return pad(q, (0, extra)) if extra else q, k, v, options._replace(v_padding=0)
 
 
+def _bias_in_fp32(bias: Tensor) -> Tensor:
+    """An entry that is too large for fp32 keeps its gradient, which clamping would take."""
+    values = narrowed(bias.detach(), torch.float32)
+    return values + (bias - bias.detach()).nan_to_num(0.0).float()
+
+
 def _padded_cache(cache: Stored) -> Stored:
     extra = -cache.data.shape[3] % (_PIECE_BYTES // cache.data.element_size())
     return cache._replace(data=pad(cache.data, (0, extra))) if extra else cache
@@ -57,9 +62,9 @@ def _padded_cache(cache: Stored) -> Stored:
 
 def _with_usable_scalars(q: Tensor, options: AnyOptions) -> tuple[Tensor, AnyOptions]:
     scale = options.scale
-    if scale <= -_SMALLEST_SCALE:
+    if scale <= -SMALLEST_SCALE:
         q, options = -q, options._replace(scale=-scale)
-    elif scale < _SMALLEST_SCALE:
+    elif scale < SMALLEST_SCALE:
         q, options = q * scale, options._replace(scale=1.0)
     if options.sink_logits is not None and options.sink_logits.dtype == torch.float64:
         options = options._replace(sink_logits=options.sink_logits.float())

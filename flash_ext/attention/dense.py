@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _context_parallel
 from .._ops.attention import Options, attend
 from . import checks, cuda_support
 from .checks import Sizes
@@ -50,11 +51,11 @@ def attn_fwd(
         alibi_slopes: fp32 (heads,) or (batch, heads). Adds -slope * abs(i + Sk - Sq - j).
         softcap: scores become softcap * tanh(score / softcap).
         sink_logits: (heads,). One more logit in each row's softmax, with no value.
-        dropout_p: the share of weights to drop, rounded to a multiple of 1/256.
+        dropout_p: the share of weights to drop.
         dropout_seed: an int64 tensor of one element, by default drawn from torch's generator.
         deterministic: bitwise repeatable gradients. None follows torch.use_deterministic_algorithms.
-        precise_grad: keeps dq accurate when keys and values have large common offsets. Always on when
-            bias requires a gradient.
+        precise_grad: gives every query the slower, exact backward that by default goes to those whose keys
+            and values have large common offsets.
         layout: "bshd" as above, or "bhsd" for (batch, heads, seq, dim).
         return_lse: also return each row's log-sum-exp, fp32 (batch, heads, Sq).
 
@@ -107,6 +108,7 @@ def validate(
     return_lse: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Options, Sizes]:
     """Checks attn_fwd's arguments, alike on every device, and puts them in the form that the ops take."""
+    _context_parallel.refuse_if_active()
     heads_first = checks.heads_first(layout)
     q, k, v = checks.qkv(q, k, v)
     size = checks.sizes(q, k, v, heads_first)
@@ -117,6 +119,7 @@ def validate(
     if deterministic is not None:
         checks.flag("deterministic", deterministic)
     left, right = (-1, -1) if window is None else checks.window(window)
+    scale = checks.scale(scale, size.head_dim)
     options = Options(
         None if key_range is None else checks.key_range(key_range, size, q.device),
         None if mask is None else checks.per_score("mask", mask, (torch.bool,), size, q.device),
@@ -124,10 +127,10 @@ def validate(
         None if alibi_slopes is None else checks.alibi_slopes(alibi_slopes, size, q.device),
         None if sink_logits is None else checks.sink_logits(sink_logits, size, q.device),
         None if dropout_seed is None else checks.dropout_seed(dropout_seed, q.device),
-        checks.scale(scale, size.head_dim),
+        scale,
         left,
         0 if causal else right,
-        0.0 if softcap is None else checks.number("softcap", softcap, low=0.0),
+        checks.softcap(softcap, scale),
         checks.number("dropout_p", dropout_p, 0.0, 1.0),
         heads_first,
     )

@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _context_parallel
 from .._ops import kvcache as ops
 from ..int4 import Int4Tensor
 from ..reference.int4 import CODES_PER_WORD
-from ..reference.kvcache import Options
+from ..reference.kvcache import Caller, Options
 from . import checks, cuda_support, kvcache_checks
 from .dense import Window
-from .kvcache_checks import Cache, as_indices
+from .kvcache_checks import Cache
 
 
 def attn_kvcache(
@@ -38,6 +39,9 @@ def attn_kvcache(
     For inference only. Options mean what they do in attn_fwd, with the last query aligned with each
     sequence's last token. Slots that no query sees may hold anything.
 
+    A wrong index on the host raises ValueError. With one on the GPU its sequence writes nothing and gets NaN,
+    and a later call or `check` raises.
+
     Args:
         q: (batch, Sq, heads, dim).
         k_cache: (batch, capacity, kv_heads, dim), or with block_table (pages, page_size, kv_heads, dim).
@@ -56,6 +60,34 @@ def attn_kvcache(
     Returns:
         out, or (out, lse). out is contiguous and shaped like q, with v_dim last.
     """
+    return attend_to_cache(
+        Caller.KVCACHE, q, k_cache, v_cache, cache_seqlens, k_new, v_new, block_table, cache_starts, causal,
+        num_splits, scale, window, alibi_slopes, softcap, sink_logits, layout, return_lse,
+    )  # fmt: skip
+
+
+def attend_to_cache(
+    caller: Caller,
+    q: Tensor,
+    k_cache: Cache,
+    v_cache: Cache,
+    cache_seqlens: Tensor,
+    k_new: Tensor | None,
+    v_new: Tensor | None,
+    block_table: Tensor | None,
+    cache_starts: Tensor | None,
+    causal: bool,
+    num_splits: int | None,
+    scale: float | None,
+    window: Window | None,
+    alibi_slopes: Tensor | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    layout: str,
+    return_lse: bool,
+) -> Any:
+    """attn_kvcache, for any of the functions that offer it."""
+    _context_parallel.refuse_if_active()
     heads_first = checks.heads_first(layout)
     q = kvcache_checks.query(q)
     k, v = kvcache_checks.cache("k_cache", k_cache, q), kvcache_checks.cache("v_cache", v_cache, q)
@@ -71,38 +103,35 @@ def attn_kvcache(
     checks.flag("causal", causal)
     checks.flag("return_lse", return_lse)
     left, right = (-1, -1) if window is None else checks.window(window)
+    scale = checks.scale(scale, size.head_dim)
     options = Options(
         cache_seqlens,
         block_table,
         cache_starts,
+        None,
         None if alibi_slopes is None else checks.alibi_slopes(alibi_slopes, size, q.device),
         None if sink_logits is None else checks.sink_logits(sink_logits, size, q.device),
         0 if new is None else new[0].shape[2 if heads_first else 1],
         _group_size(k_cache),
         _group_size(v_cache),
         -size.v_dim % CODES_PER_WORD if isinstance(v_cache, Int4Tensor) else 0,
-        checks.scale(scale, size.head_dim),
+        scale,
         left,
         0 if causal else right,
-        0.0 if softcap is None else checks.number("softcap", softcap, low=0.0),
+        checks.softcap(softcap, scale),
         0 if num_splits is None else kvcache_checks.num_splits(num_splits),
         heads_first,
+        int(caller),
     )
     kvcache_checks.countable(size, options)
     for name, x in (("q", q), ("k_new", k_new), ("v_new", v_new), ("sink_logits", sink_logits)):
         kvcache_checks.no_gradient(name, x)
     kvcache_checks.no_gradient("k_cache", *k)
     kvcache_checks.no_gradient("v_cache", *v)
-    if checks.values_are_checked():
-        kvcache_checks.index_values(options, size, k_cache)
 
-    options = options._replace(
-        cache_seqlens=as_indices(cache_seqlens, q.device),
-        block_table=None if block_table is None else as_indices(block_table, q.device),
-        cache_starts=None if cache_starts is None else as_indices(cache_starts, q.device),
-    )
+    options = kvcache_checks.with_indices_on(q.device, options, size, k_cache)
     if new is not None:
-        ops.append(k, v, *new, options)
+        options = options._replace(wrong_sequences=ops.append(k, v, *new, size.q_len, options))
     if q.is_cuda:
         out, lse = ops.attend(*cuda_support.fit_to_cache(q, k, v, options))
         out = cuda_support.unpadded(out, size)

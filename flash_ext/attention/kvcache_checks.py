@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from .._ops import transforms
+from .._ops.indices import as_int32, cache_indices
 from ..int4 import Int4Tensor
-from ..reference.kvcache import Options, Stored, first_seen
-from . import checks
+from ..reference.kvcache import Options, Stored
+from . import checks, wrong_indices
 from .checks import Sizes, refuse
 
 Cache = Tensor | Int4Tensor
 
-_INT32 = torch.iinfo(torch.int32)
 _MOST_SPLITS = 256  # as in csrc/attention/plan/decode_plan.h
 
 
@@ -115,11 +115,31 @@ def per_sequence(name: str, value: Tensor, batch: int, device: torch.device) -> 
         refuse(ValueError, name, f"(batch,) = ({batch},)", value)
 
 
-def as_indices(value: Tensor, device: torch.device) -> Tensor:
-    """A value that is out of range stays so: as 0, a page id of -1 would overwrite the first page."""
-    if value.dtype != torch.int32:
-        value = value.clamp(_INT32.min, _INT32.max).int()
-    return value.contiguous().to(device, non_blocking=True)
+def with_indices_on(device: torch.device, options: Options, size: Sizes, k_cache: Cache) -> Options:
+    """With the indices as the ops take them. Those on the host are checked here, the others by kernels."""
+    given = (options.cache_seqlens, options.block_table, options.cache_starts)
+    lengths, table, starts = on_host = [wrong_indices.on_host(x) for x in given]
+    moved: Any = given
+    if lengths is not None or table is not None or starts is not None:
+        pages, page_size, _, _ = _in_order(k_cache.shape, options.heads_first)
+        # Without the starts the host cannot tell which slots are seen, only which are appended to.
+        queries = size.q_len if starts is not None or options.cache_starts is None else 0
+        moved = cache_indices(
+            lengths, table, starts, pages, page_size, size.k_len, queries, options.appended,
+            options.window_left, options.caller, device,
+        )  # fmt: skip
+    ready = [
+        checked if host is not None else None if x is None else as_int32(x)
+        for x, host, checked in zip(given, on_host, moved, strict=True)
+    ]
+    return Options(*ready, *options[3:])  # type: ignore[arg-type, call-arg]
+
+
+def lengths_on(device: torch.device, lengths: Tensor, appended: int, capacity: int) -> Tensor:
+    """The same for the lengths alone."""
+    if not lengths.is_cpu:
+        return lengths
+    return cache_indices(lengths, None, None, 0, 0, capacity, 0, appended, -1, 0, device)[0]
 
 
 def num_splits(value: Any) -> int:
@@ -152,41 +172,6 @@ def no_gradient(name: str, *tensors: Tensor | None) -> None:
                 f"{name} needs a gradient, but attention over a KV cache is for inference only. "
                 "Call it under torch.no_grad(), detach the tensor, or train with attn_fwd."
             )
-
-
-def index_values(options: Options, size: Sizes, k_cache: Cache) -> None:
-    """Reads the indices on the host, and names the first that the ops would clamp or drop."""
-    appended, capacity = options.appended, size.k_len
-    lengths = options.cache_seqlens.tolist()
-    starts = [0] * size.batch if options.cache_starts is None else options.cache_starts.tolist()
-    for sequence, (start, held) in enumerate(zip(starts, lengths, strict=True)):
-        if not 0 <= held <= capacity - appended:
-            room = f"the capacity is {capacity}, and {appended} tokens are appended"
-            wanted = f"between 0 and {capacity - appended} ({room})"
-            refuse(ValueError, f"cache_seqlens[{sequence}]", wanted, held)
-        if not 0 <= start <= held + appended:
-            wanted = f"between 0 and the sequence's length, {held + appended}"
-            refuse(ValueError, f"cache_starts[{sequence}]", wanted, start)
-    if options.block_table is None:
-        return
-
-    pages, page_size, _, _ = _in_order(k_cache.shape, options.heads_first)
-    written: dict[tuple[int, int], int] = {}
-    for sequence, row in enumerate(options.block_table.tolist()):
-        held, end = lengths[sequence], lengths[sequence] + appended
-        first = min(held, first_seen(starts[sequence], end, size.q_len, options.window_left))
-        for column in range(first // page_size, (end - 1) // page_size + 1) if first < end else ():
-            if not 0 <= row[column] < pages:
-                wanted = f"a page between 0 and {pages - 1}"
-                refuse(ValueError, f"block_table[{sequence}, {column}]", wanted, row[column])
-        for slot in range(held, end):
-            place = row[slot // page_size], slot % page_size
-            if place in written:
-                raise ValueError(
-                    f"block_table must give each new token a slot of its own, but sequences {written[place]} "
-                    f"and {sequence} both append to slot {place[1]} of page {place[0]}"
-                )
-            written[place] = sequence
 
 
 def _in_order(shape: Any, heads_first: bool) -> tuple[Any, Any, Any, Any]:

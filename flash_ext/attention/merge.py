@@ -17,7 +17,8 @@ def merge_attn(
     Args:
         outs: each part's output, in `layout`, or packed as (tokens, heads, dim).
         lses: each part's log-sum-exp, (batch, heads, Sq), or (heads, tokens) when packed. Where it is -inf,
-            the part saw no key and its output is ignored. A sink must be in exactly one part.
+            or FlashAttention's +inf, the part saw no key and its output is ignored. A sink
+            must be in exactly one part.
         layout: "bshd" or "bhsd". Packed outputs ignore it.
 
     Returns:
@@ -29,6 +30,7 @@ def merge_attn(
     dtype = torch.promote_types(outs[0].dtype, torch.float32)
 
     logits = torch.stack([lse.to(dtype) for lse in lses])
+    logits = logits.masked_fill(logits == math.inf, -math.inf)
     # The result does not depend on the peak, so no gradient goes through it.
     peak = logits.detach().amax(0)
     nothing_seen = peak == -math.inf

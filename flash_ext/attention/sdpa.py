@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
         key: (..., kv_heads, Sk, dim).
         value: (..., kv_heads, Sk, v_dim).
         attn_mask: broadcastable to (..., heads, Sq, Sk). If bool, True is visible; else added to the scores.
-        dropout_p: the share of weights to drop, rounded to a multiple of 1/256.
+        dropout_p: the share of weights to drop.
         is_causal: query i sees key j when j <= i. This is top-left, unlike attn_fwd's causal.
         scale: 1 / sqrt(dim) by default.
         enable_gqa: lets kv_heads be any divisor of heads.

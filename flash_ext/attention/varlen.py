@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._ops.attention import attend_packed
-from . import checks, cuda_support
+from .._ops.indices import as_int32, packed_offsets
+from . import checks, cuda_support, wrong_indices
 from .dense import Window, seeded, validate
 
 
@@ -34,6 +35,9 @@ def attn_varlen(
 
     Options mean what they do in attn_fwd, with positions counted within each sequence. Sequences may be
     empty. A row that is in no sequence has output 0, lse -inf and gradient 0.
+
+    A wrong offset on the host raises ValueError. With one on the GPU the sequences on both sides of it get
+    NaN, and a later call or `check` raises.
 
     Args:
         q: (tokens, heads, dim).
@@ -104,23 +108,17 @@ def _offsets(name: str, value: Tensor, tokens: int, device: torch.device) -> Ten
     checks.index_tensor(name, value, device)
     if value.dim() != 1 or value.shape[0] == 0:
         checks.refuse(ValueError, name, "(sequences + 1,)", value)
-    if checks.values_are_checked():
-        low = 0
-        for index, offset in enumerate(value.tolist()):
-            if not low <= offset <= tokens:
-                wanted = f"between {low} and {tokens} (offsets never decrease, and end within the tokens)"
-                checks.refuse(ValueError, f"{name}[{index}]", wanted, offset)
-            low = offset
-    return checks.as_int32(value).contiguous().to(device, non_blocking=True)
+    on_host = wrong_indices.on_host(value)
+    return as_int32(value) if on_host is None else packed_offsets(on_host, name, tokens, device)
 
 
 def _key_range(value: Tensor, offsets: tuple[Tensor, Tensor], tokens: int, device: torch.device) -> Tensor:
     checks.tensor("key_range", value, checks.INDEX_TYPES, device)
     if value.shape != (tokens, 2):
         checks.refuse(ValueError, "key_range", f"(tokens, 2) = ({tokens}, 2)", value)
-    if checks.values_are_checked():
+    if wrong_indices.are_checked_at_once(value):
         q_offsets, k_offsets = offsets
         k_lens = value.new_full((tokens,), checks.MAX_SEQ_LEN)  # for the rows that are in no sequence
         k_lens[q_offsets[0] : q_offsets[-1]] = k_offsets.diff().repeat_interleave(q_offsets.diff())
         checks.key_range_values(value, k_lens)
-    return checks.as_int32(value).unsqueeze(0)
+    return as_int32(value).unsqueeze(0)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import attn_fwd, attn_kvcache, attn_varlen, checks, kvcache_checks
+from ..attention import attn_fwd, attn_varlen, checks, kvcache_checks
+from ..attention.kvcache import attend_to_cache
+from ..reference.kvcache import Caller
 from . import _rotary
 
 _DENSE, _PACKED = ("batch", "seq"), ("tokens",)
@@ -185,8 +187,7 @@ def flash_attn_with_kvcache(
         out, or with return_softmax_lse (out, lse). lse is +inf for a query that sees no key.
     """
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, False)
-    del options["dropout_p"], options["deterministic"]
-    options["return_lse"] = _flag("return_softmax_lse", return_softmax_lse)
+    return_lse = _flag("return_softmax_lse", return_softmax_lse)
     interleaved = _flag("rotary_interleaved", rotary_interleaved)
     q = kvcache_checks.query(q)
     kvcache_checks.cache("k_cache", k_cache, q)
@@ -205,21 +206,43 @@ def flash_attn_with_kvcache(
         kvcache_checks.no_gradient("k", k)
         kvcache_checks.no_gradient("v", v)
     lengths = _cache_lengths(cache_seqlens, None if k is None else k.shape[1], size, q.device)
+    if block_table is not None and cache_batch_idx is None:
+        _check_table_holds(lengths, 0 if k is None else k.shape[1], size.k_len)
 
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:
             checks.refuse(ValueError, "k", "given with rotary_cos and rotary_sin, which rotate it", k)
         cos, sin = _rotary.tables(rotary_cos, rotary_sin, size, q.device)
-        first = kvcache_checks.as_indices(lengths, q.device)
+        first = kvcache_checks.lengths_on(q.device, lengths, k.shape[1], size.k_len)
         ordered = options["causal"] or max(options["window"]) >= 0
         q = _rotary.rotate(q, cos, sin, first, ordered, interleaved)
         k = _rotary.rotate(k, cos, sin, first, True, interleaved)
 
-    result = attn_kvcache(
-        q, k_cache, v_cache, lengths, k_new=k, v_new=v, block_table=block_table, cache_starts=cache_leftpad,
-        num_splits=None if isinstance(num_splits, _INTEGERS) and num_splits <= 0 else num_splits, **options,
+    result = attend_to_cache(
+        Caller.FLASH_KVCACHE if cache_batch_idx is None else Caller.FLASH_KVCACHE_BY_BATCH_INDEX,
+        q, k_cache, v_cache, lengths, k, v, block_table, cache_leftpad, options["causal"],
+        None if isinstance(num_splits, _INTEGERS) and num_splits <= 0 else num_splits,
+        options["scale"], options["window"], alibi_slopes, options["softcap"], None, "bshd", return_lse,
     )  # fmt: skip
-    return _result(result)[:2] if options["return_lse"] else result
+    return _result(result)[:2] if return_lse else result
+
+
+class _BeyondTableError(RuntimeError, ValueError):
+    """FlashAttention's callers expect the first, and every other wrong index raises the second."""
+
+
+def _check_table_holds(lengths: Tensor, appended: int, capacity: int) -> None:
+    """FlashAttention raises this from the same call, and waits for the GPU to do so."""
+    traced = torch.compiler.is_compiling() or lengths.is_meta
+    if traced or len(lengths) == 0 or (lengths.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    longest = int(lengths.max())
+    if longest + appended > capacity:
+        raise _BeyondTableError(
+            f"cache_seqlens[{int(lengths.argmax())}] must be between 0 and {capacity - appended} "
+            f"(block_table holds {capacity} slots for a sequence, and {appended} tokens are appended), "
+            f"got {longest}"
+        )
 
 
 def _cache_lengths(value: Any, appended: int | None, size: checks.Sizes, device: torch.device) -> Tensor:

@@ -105,6 +105,12 @@ def backward(
     )
 
 
+def narrowed(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `dtype`, where nothing overflows. Only -inf stays infinite, since it means that a key is hidden."""
+    limit = torch.finfo(dtype).max
+    return logits.to(dtype).clamp(-limit, limit).masked_fill(logits == -math.inf, -math.inf)
+
+
 class _Block:
     """The softmax of some query rows, over the key columns that their windows reach."""
 
@@ -146,6 +152,8 @@ class _Block:
             scores -= options.alibi_slopes[..., None, None].to(scores.dtype) * lead.abs()
         if options.bias is not None:
             bias = self.cut(options.bias)
+            if bias.dtype == torch.float64:
+                bias = narrowed(bias, scores.dtype)
             # In eager attention the lowest number of a type swallows the score. fp16's would not in fp32.
             scores.masked_fill_(bias <= torch.finfo(bias.dtype).min, 0.0)
             scores += bias.to(scores.dtype)
@@ -167,7 +175,7 @@ class _Block:
         sinks = self.options.sink_logits
         sink = scores.new_full((*scores.shape[:3], 1), -math.inf)
         if sinks is not None:
-            sink.copy_(sinks[:, None, None])
+            sink.copy_(narrowed(sinks, sink.dtype)[:, None, None])
         peak = torch.maximum(scores.amax(-1, keepdim=True), sink) if scores.shape[3] else sink
         empty = peak == -math.inf
         peak = peak.masked_fill(empty, 0.0)

@@ -3,6 +3,9 @@
 One Philox call yields 16 bytes, for four queries by four keys. The four are those of a run of 16 that one
 thread holds in a tensor-core accumulator (0, 1, 8, 9, then 2, 3, 10, 11 and so on). Queries and keys are
 grouped alike, so a transposed tile costs a kernel no more calls.
+
+A weight is dropped when the low seven bits of its byte are below a threshold. Each call takes one of two
+neighbouring thresholds at random, so that the mean rate is p.
 """
 
 import torch
@@ -14,16 +17,9 @@ _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _WORD = 0xFFFFFFFF
 
 
-def drop_threshold(p: float) -> int:
-    """A weight is dropped when its random byte is below this."""
-    nearest = int(p * 256 + 0.5)
-    return min(max(nearest, 1), 255) if 0 < p < 1 else nearest
-
-
 def keep_scale(p: float) -> float:
-    """The inverse of the keep rate really applied, or 0 when nothing is kept."""
-    kept = 256 - drop_threshold(p)
-    return 256 / kept if kept else 0.0
+    """The inverse of the keep rate, or 0 when nothing is kept."""
+    return 1 / (1 - p) if p < 1 else 0.0
 
 
 def keep_mask(seed: Tensor, p: float, entries: Tensor, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
@@ -37,9 +33,12 @@ def keep_mask(seed: Tensor, p: float, entries: Tensor, heads: int, queries: Tens
         entries.view(-1, 1, 1, 1),
     )
     seed = seed.reshape(())
-    words = torch.stack(philox(counter, (seed & _WORD, (seed >> 32) & _WORD)), dim=3)
-    word = words[:, :, group_of_query, _slot(queries)][..., group_of_key]
-    return (word >> (8 * _slot(keys))) & 0xFF >= drop_threshold(p)
+    words = philox(counter, (seed & _WORD, (seed >> 32) & _WORD))
+    lower, higher_chance = divmod(int(p * 2 ** (7 + 32)), 2**32)
+    # This choice is independent of any one word, and so of each weight's own bits.
+    thresholds = lower + (words[0] ^ words[1] ^ words[2] < higher_chance)
+    word = torch.stack(words, dim=3)[:, :, group_of_query, _slot(queries)][..., group_of_key]
+    return (word >> (8 * _slot(keys))) & 0x7F >= thresholds[:, :, group_of_query][..., group_of_key]
 
 
 def philox(counter: tuple[Tensor, ...], key: tuple[Tensor, Tensor], rounds: int = _ROUNDS) -> list[Tensor]:

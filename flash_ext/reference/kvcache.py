@@ -1,11 +1,23 @@
-"""Appending to a KV cache and attending to it. Only the slots that some query sees are ever read."""
+"""Appending to a KV cache and attending to it. Only the slots that some query sees are ever read.
 
+The indices have been checked.
+"""
+
+import enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import attention, int4
+
+
+class Caller(enum.IntEnum):
+    """The function whose names an error gives the arguments. As in csrc/attention/model/wrong_index.h."""
+
+    KVCACHE = 0
+    FLASH_KVCACHE = 1
+    FLASH_KVCACHE_BY_BATCH_INDEX = 2
 
 
 class Stored(NamedTuple):
@@ -22,6 +34,7 @@ class Options(NamedTuple):
     cache_seqlens: Tensor
     block_table: Tensor | None
     cache_starts: Tensor | None
+    wrong_sequences: Tensor | None  # what appending found on a GPU
     alibi_slopes: Tensor | None
     sink_logits: Tensor | None
     appended: int
@@ -34,6 +47,7 @@ class Options(NamedTuple):
     softcap: float
     num_splits: int  # It divides a kernel's work, and means nothing here.
     heads_first: bool
+    caller: int
 
 
 def value_width(v: Stored, padding: int) -> int:
@@ -41,7 +55,7 @@ def value_width(v: Stored, padding: int) -> int:
     return width if v.scale is None else width * int4.CODES_PER_WORD - padding
 
 
-def first_seen(start: int, end: int, q_len: int, window_left: int) -> int:
+def _first_seen(start: int, end: int, q_len: int, window_left: int) -> int:
     """The first slot that any query of a sequence sees."""
     return start if window_left < 0 else max(start, end - q_len - window_left)
 
@@ -57,17 +71,13 @@ def append(
     if heads_first:
         cache, new = _transposed(cache), new.transpose(1, 2)
     table = _page_table(block_table, new.shape[0])
-    page_count, page_size = cache.data.shape[:2]
+    page_size = cache.data.shape[1]
     slots = cache_seqlens.long()[:, None] + torch.arange(new.shape[1], device="cpu")
-    sequences, tokens = ((slots >= 0) & (slots < table.shape[1] * page_size)).nonzero(as_tuple=True)
-    slots = slots[sequences, tokens]
-    pages = table[sequences, slots // page_size]
-    exists = (pages >= 0) & (pages < page_count)
-
-    rows = new[sequences[exists], tokens[exists]]
-    parts = (rows,) if cache.scale is None else int4.quantize_int4(rows, group_size, symmetric=False)
+    places = table.gather(1, slots // page_size), slots % page_size
+    # The new tokens may be a view of the cache.
+    parts = (new.clone(),) if cache.scale is None else int4.quantize_int4(new, group_size, symmetric=False)
     for target, part in zip((x for x in cache if x is not None), parts, strict=True):
-        target[pages[exists], slots[exists] % page_size] = part
+        target[places] = part
 
 
 def attend(q: Tensor, k: Stored, v: Stored, options: Options) -> tuple[Tensor, Tensor]:
@@ -79,14 +89,14 @@ def attend(q: Tensor, k: Stored, v: Stored, options: Options) -> tuple[Tensor, T
     batch, q_len, heads, dim = q.shape
     lse = q.new_empty((batch, heads, q_len), dtype=torch.float32)
     table = _page_table(options.block_table, batch)
-    page_count, page_size = k.data.shape[:2]
+    page_size = k.data.shape[1]
     starts = [0] * batch if options.cache_starts is None else options.cache_starts.tolist()
 
     for sequence, (start, held) in enumerate(zip(starts, options.cache_seqlens.tolist(), strict=True)):
-        end = min(max(held + options.appended, 0), table.shape[1] * page_size)
-        first = first_seen(min(max(start, 0), end), end, q_len, options.window_left)
+        end = held + options.appended
+        first = _first_seen(start, end, q_len, options.window_left) if q_len else end
         slots = torch.arange(first, end, device="cpu")
-        places = table[sequence, slots // page_size].clamp(0, page_count - 1), slots % page_size
+        places = table[sequence, slots // page_size], slots % page_size
         keys = _read(k, places, -dim % int4.CODES_PER_WORD, options.k_group_size)
         values = _read(v, places, options.v_padding, options.v_group_size)
         own = slice(sequence, sequence + 1)

@@ -26,7 +26,7 @@ def forward(
     _, tokens, heads, _ = q.shape
     out = q.new_zeros(1, tokens, heads, v.shape[3])
     lse = q.new_full((1, heads, tokens), -math.inf, dtype=torch.float32)
-    for sequences, queries, keys, own_options in _batches(q, k, offsets, options):
+    for sequences, queries, keys, own_options in _batches(q, offsets, options):
         part, part_lse = attention.forward(q[0, queries], k[0, keys], v[0, keys], own_options, sequences)
         out[0, queries], lse.mT[0, queries] = part, part_lse.mT
     return out, lse
@@ -47,7 +47,7 @@ def backward(
         options = options._replace(sink_logits=sinks.double())
     dsinks = q.new_zeros(q.shape[2], dtype=torch.float64)
 
-    for sequences, queries, keys, own_options in _batches(q, k, offsets, options):
+    for sequences, queries, keys, own_options in _batches(q, offsets, options):
         own_dlse = None if dlse is None else dlse.mT[0, queries].mT
         part = attention.backward(
             dout[0, queries], own_dlse, q[0, queries], k[0, keys], v[0, keys], own_options, False, sequences
@@ -58,8 +58,8 @@ def backward(
     return Gradients(dq, dk, dv, None, None if sinks is None else dsinks.to(sinks.dtype))
 
 
-def _batches(q: Tensor, k: Tensor, offsets: Sequence[Tensor], options: Options) -> Iterator[_Batch]:
-    q_offsets, k_offsets = _clamped(offsets[0], q.shape[1]), _clamped(offsets[1], k.shape[1])
+def _batches(q: Tensor, offsets: Sequence[Tensor], options: Options) -> Iterator[_Batch]:
+    q_offsets, k_offsets = offsets[0].long(), offsets[1].long()
     by_lengths = defaultdict(list)
     for sequence, lengths in enumerate(
         zip(q_offsets.diff().tolist(), k_offsets.diff().tolist(), strict=True)
@@ -76,8 +76,3 @@ def _batches(q: Tensor, k: Tensor, offsets: Sequence[Tensor], options: Options) 
             alibi_slopes=slopes if slopes is None or slopes.dim() == 1 else slopes[sequences],
         )
         yield _Batch(sequences, queries, keys, own_options)
-
-
-def _clamped(offsets: Tensor, tokens: int) -> Tensor:
-    """Within the tensor, and never decreasing."""
-    return offsets.long().clamp(0, tokens).cummax(0).values

@@ -153,6 +153,7 @@ def assert_meet_rule(results, exact, yardstick):
                 factor=factor,
                 floor=floor,
                 axes=AXES.get(name),
+                rows=1 if name in AXES else -2,
             )
 
     accuracy.assert_all(*(functools.partial(check_one, name) for name in results))

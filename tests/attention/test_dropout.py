@@ -1,5 +1,7 @@
 """Dropout: its exact pattern, its rate, and gradients that use the same pattern."""
 
+import math
+
 import pytest
 import torch
 from support.accuracy import assert_within
@@ -34,13 +36,15 @@ def scalar_philox(counter, key):
     return counter
 
 
-def random_byte(seed, batch, head, query, key):
+def is_kept(seed, p, batch, head, query, key):
     def group_and_slot(i):
         return (i // 16) * 4 + (i % 8) // 2, i % 2 + 2 * ((i % 16) // 8)
 
     (query_group, word), (key_group, byte) = group_and_slot(query), group_and_slot(key)
     words = scalar_philox([key_group, query_group, head, batch], [seed % 2**32, (seed >> 32) % 2**32])
-    return words[word].to_bytes(4, "little")[byte]
+    lower, share = divmod(128 * p, 1)
+    threshold = lower + (words[0] ^ words[1] ^ words[2] < share * 2**32)
+    return words[word].to_bytes(4, "little")[byte] % 128 >= threshold
 
 
 @pytest.mark.parametrize(
@@ -60,15 +64,26 @@ def test_the_pattern(device, seed):
     shape = (2, 3, 35, 41)
     kept = observed_factors(device, shape, dropout_p=0.3, dropout_seed=seed_tensor(seed, device)) != 0
     indices = torch.cartesian_prod(*map(torch.arange, shape)).tolist()
-    assert kept.flatten().tolist() == [random_byte(seed, *index) >= 77 for index in indices]
+    assert kept.flatten().tolist() == [is_kept(seed, 0.3, *index) for index in indices]
 
 
-@pytest.mark.parametrize(("p", "dropped"), [(1e-6, 1), (0.1, 26), (0.5, 128), (0.9999, 255)])
-def test_the_scale_uses_the_rate_really_applied(device, p, dropped):
+@pytest.mark.parametrize("p", [1e-6, 0.1, 0.5, 0.999])
+def test_kept_weights_are_scaled_by_the_rate_asked_for(device, p):
     factors = observed_factors(device, (2, 4, 256, 256), dropout_p=p)
-    rate = 1 - dropped / 256
-    assert (factors != 0).float().mean().item() == pytest.approx(rate, abs=0.007 * (rate * (1 - rate)) ** 0.5)
-    assert_within("factors", factors, (factors != 0) / rate, 1e-3 / rate)
+    assert factors.any()
+    assert_within("factors", factors, (factors != 0) / (1 - p), 1e-3 / (1 - p))
+
+
+@pytest.mark.parametrize("p", [0.0001, 0.001, 0.01, 0.1, 0.9, 0.999])
+def test_the_rate_is_the_one_asked_for(device, p):
+    """Of the rarer event, within 1% or, where the CPU has time for too few, four standard deviations."""
+    rarer = min(p, 1 - p)
+    calls, shape = (96, (8, 8, 2048, 256)) if device == "cuda" else (1, (2, 4, 2048, 256))
+    seen = sum(
+        int(((observed_factors(device, shape, dropout_p=p) == 0) == (p < 0.5)).sum()) for _ in range(calls)
+    )
+    expected = rarer * calls * math.prod(shape)
+    assert seen == pytest.approx(expected, rel=0.01, abs=0 if device == "cuda" else 4 * expected**0.5)
 
 
 def test_dropping_everything(device):

@@ -7,6 +7,7 @@ import torch
 from support.memory import Guarded
 
 from flash_ext import merge_attn
+from flash_ext.flash_attn import flash_attn_func
 
 from .harness import (
     assert_meet_rule,
@@ -98,6 +99,20 @@ def test_a_size_of_zero(device, shape):
     out = torch.zeros(shape, device=device)
     lse = out.sum(-1).mT
     assert [x.shape for x in merge_attn([out, out], [lse, lse])] == [out.shape, lse.shape]
+
+
+def test_flash_attentions_lse_marks_a_part_that_sees_no_key(device):
+    q, k, v = make_qkv(device, lengths=(4, 5))
+    parts = [
+        flash_attn_func(q, k[:, :2], v[:, :2], causal=True, return_attn_probs=True),
+        flash_attn_func(q, k[:, 2:], v[:, 2:], return_attn_probs=True),
+    ]
+    outs, lses, _ = zip(*parts, strict=True)
+    assert lses[0].isposinf().any()
+    mask = torch.ones(4, 5, dtype=torch.bool, device=device)
+    mask[:, :2] = mask[:, :2].tril(-2)
+    results = dict(zip(("out", "lse"), merge_attn(outs, lses), strict=True))
+    assert_meet_rule(results, *expectations(q, k, v, mask=mask))
 
 
 def test_export(device):

@@ -229,9 +229,9 @@ def check_ops(q, k, v, options, precise_grad):
     torch.library.opcheck(ops.attn_fwd.default, inference)
 
     out, lse, row_stats, residual = ops.attn_fwd_train(*inference, True, precise_grad)
-    saved = (q, k, v, out, row_stats, residual if precise_grad else None)
+    saved = (q, k, v, out, row_stats, residual)
     torch.library.opcheck(
-        ops.attn_bwd.default, (out, lse, *saved, *inference[3:], True, options.bias is not None)
+        ops.attn_bwd.default, (out, lse, *saved, *inference[3:], True, precise_grad, options.bias is not None)
     )
 
     leaves = (x.detach().requires_grad_() for x in (q, k, v))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.accuracy import assert_identical, assert_within, relative_error
+from support.accuracy import assert_identical, assert_within
 
 from .harness import (
     AXES,
@@ -85,7 +85,7 @@ def test_huge_logits_that_are_equal(device, function, half_dtype, dims, sign, ba
     results = run(q, k, v, dout, function=function, causal=True, poison=True)
     if backward:
         assert results["dq"].isfinite().all()
-        results["dq"][..., 0] = 0  # Rounding error times the offset, which only precise_grad bounds.
+        results["dq"][..., 0] = 0  # The rounding of dS times the offset, which the yardstick here lacks.
     assert_meet_rule(results, exact, yardstick)
 
 
@@ -203,27 +203,47 @@ def test_gradient_through_lse_alone(device, half_dtype, causal):
     assert_within("dv", results["dv"], torch.zeros_like(v), 0.0)
 
 
-@pytest.mark.parametrize("offsets", [(0, 0), (8, 0), (8, 4)], ids=lambda pair: "k+{}-v+{}".format(*pair))
-def test_precise_dq_is_at_least_as_accurate_as_eager(device, half_dtype, offsets, causal):
-    q, k, v = make_qkv(device, half_dtype, batch=1, lengths=(1024, 1024), heads=(4, 4))
-    k, v = k + offsets[0], v + offsets[1]
-    dout = make_dout(q, v)
-    exact, eager = expectations(q, k, v, dout, causal=causal)
-    results = run(q, k, v, dout, causal=causal, precise_grad=True, poison=True)
-    ours, theirs = relative_error(results["dq"], exact["dq"]), relative_error(eager["dq"], exact["dq"])
-    assert ours <= theirs, f"dq is off by {ours:.2%}, and eager attention's by {theirs:.2%}"
-    assert_meet_rule(results, exact, eager)
+def test_a_sink_that_outweighs_every_score(device, backward):
+    q, k, v = make_qkv(device, lengths=(70, 300), heads=(4, 2))
+    sinks = torch.tensor([3e38, -3e38, 1e30, 2.0], device=device)
+    dout = make_dout(q, v) if backward else None
+    assert_meet_rule(run(q, k, v, dout, sink_logits=sinks), *expectations(q, k, v, dout, sink_logits=sinks))
+    few = (q[:, :1], k, v)  # They take the decoding kernel.
+    assert_meet_rule(run(*few, sink_logits=sinks), *expectations(*few, sink_logits=sinks))
 
 
-@each_kernel
-def test_precise_grad_on_every_kernel(device, half_dtype, dims):
-    q, k, v = make_qkv(device, half_dtype, lengths=(333, 270), heads=(4, 2), dims=dims)
-    check(q, k + 8, v + 4, backward=True, through_lse=True, causal=True, precise_grad=True)
+def test_a_sink_beyond_fp32_takes_every_weight(device):
+    q, k, v = make_qkv(device)
+    sinks = torch.tensor([1e300, -1e300], dtype=torch.float64, device=device)
+    out = run(q, k, v, sink_logits=sinks)["out"]
+    assert not out[:, :, 0].any() and torch.equal(out[:, :, 1], run(q, k, v)["out"][:, :, 1])
 
 
-def test_precise_grad_with_a_padded_head_dim_and_heads_first(device):
-    q, k, v = make_qkv(device, lengths=(150, 270), dims=(44, 20))
-    k, v, dout = k + 8, v + 4, make_dout(q, v)
-    results = run(*(x.transpose(1, 2) for x in (q, k, v, dout)), layout="bhsd", precise_grad=True)
-    results = {name: x if name == "lse" else x.transpose(1, 2) for name, x in results.items()}
-    assert_meet_rule(results, *expectations(q, k, v, dout))
+@pytest.mark.parametrize("softcap", [1e-20, 1e-6, 1e12, 1e36])
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_softcap_of_any_size(device, softcap, queries, backward):
+    q, k, v = make_qkv(device, lengths=(queries, 300))
+    tensors = (q, k, v, make_dout(q, v) if backward else None)
+    options = {"softcap": softcap, "sink_logits": torch.tensor([0.5, 3.0], device=device)}
+    # 16 bits cannot hold the cap, so the yardstick has none, or one that is as good as 0.
+    _, yardstick = expectations(
+        *tensors, **options | {"softcap": None, "scale": None if softcap > 1 else 0.0}
+    )
+    assert_meet_rule(run(*tensors, **options), expectations(*tensors, **options)[0], yardstick)
+
+
+@pytest.mark.parametrize(("name", "value"), [("softcap", 3e38), ("softcap", 1e-46), ("scale", 3e38)])
+def test_a_factor_that_fp32_cannot_work_with_is_refused(device, name, value):
+    with pytest.raises(ValueError, match=f"{name} must be between"):
+        run(*make_qkv(device), **{name: value})
+
+
+@pytest.mark.parametrize("lowest", [torch.finfo(torch.float64).min, -1e300, -1e39])
+def test_a_row_of_an_fp64_bias_below_fp32_is_uniform(device, lowest, backward):
+    q, k, v = make_qkv(device, lengths=(20, 30))
+    bias = torch.randn(20, 30, dtype=torch.float64, device=device)
+    bias[3], bias[5, 10:], bias[7] = lowest, lowest, -math.inf
+    tensors = (q, k, v, make_dout(q, v) if backward else None)
+    results = run(*tensors, bias=bias)
+    assert results.pop("lse")[..., 3].isfinite().all()
+    assert_meet_rule(results, *expectations(*tensors, bias=bias))

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from support.accuracy import assert_repeats
-from support.memory import Guarded, far_apart, skip_without_gpu_memory
+from support.memory import far_apart, skip_without_gpu_memory
 from torch.autograd import forward_ad
 
 from flash_ext import attn_varlen
@@ -229,30 +229,6 @@ def test_slices_of_one_projection_and_the_gradient_of_a_sum(device):
     attend = functools.partial(run, function=packed, **offsets(device, Q_OFFSETS, None))
     ones = dout.new_ones(()).expand(dout.shape)
     assert_same(attend(*torch.stack(qkv, dim=2).unbind(2), ones), attend(*qkv, ones.contiguous()))
-
-
-BAD_OFFSETS = [([0, 20, 2**32 + 5], 2), ([0, 41, 41], 1), ([0, 30, 10], 2), ([-3, 20, 40], 0)]
-
-
-@pytest.mark.parametrize("bad", [row[0] for row in BAD_OFFSETS], ids=str)
-def test_bad_offsets_touch_nothing_out_of_bounds(device, bad):
-    guarded = [Guarded(x) for x in make_tensors(device, True, lengths=(40, 40))]
-    given = torch.tensor(bad, device=device)
-    results = run(*(x.tensor for x in guarded), function=packed, poison=True, cu_seqlens_q=given)
-    assert not any(x.isnan().any() for x in results.values())
-    for x in guarded:
-        x.assert_intact()
-
-
-@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
-@pytest.mark.parametrize(("bad", "index"), BAD_OFFSETS, ids=str)
-def test_checking_mode_names_a_bad_offset(device, name, bad, index, monkeypatch):
-    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
-    given = offsets(device, [0, 20, 40], [0, 20, 40]) | {name: torch.tensor(bad, device=device)}
-    with pytest.raises(
-        ValueError, match=rf"{name}\[{index}\] must be between \d+ and 40 .*, got {bad[index]}"
-    ):
-        packed(*make_tensors(device, lengths=(40, 40)), **given)
 
 
 def test_checking_mode_holds_a_key_range_to_its_own_sequence(device, monkeypatch):

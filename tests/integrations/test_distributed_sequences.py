@@ -71,9 +71,14 @@ def check_ring(device, dtype):
             results = harness.run(*tensors, function=attend)
         with pytest.raises(NotImplementedError, match="dropout_p must be 0 under context_parallel"):
             attend(*tensors[:3], dropout_p=0.5)
-        for stand_in_for_pytorch in (attention.attend, flash_ext.scaled_dot_product_attention):
+        for function in (
+            attention.attend,
+            flash_ext.scaled_dot_product_attention,
+            harness.ours,
+            harness.as_packed,
+        ):
             with pytest.raises(NotImplementedError, match="only its own rank's keys"):
-                stand_in_for_pytorch(*tensors[:3])
+                function(*tensors[:3])
     assert attention.attend(*tensors[:3]).shape == tensors[0].shape
 
     del results["lse"]

@@ -1,12 +1,16 @@
 """flash_ext behind PyTorch's scaled_dot_product_attention."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn import attention, functional
+from torch.utils.checkpoint import checkpoint
 
 import flash_ext
 from flash_ext.integrations import pytorch
 from tests.attention import harness
+from tests.attention.test_offsets import assert_dq_is_accurate, with_offsets
 
 from .flash_op import activated, counted_ops
 
@@ -67,8 +71,29 @@ def test_output_and_gradients(device, active, order, shape, options):
     tensors = [stored_as(order, x) for x in harness.make_tensors(device, True, **shape)]
     with counted_ops() as counts:
         results = run(*tensors, **options)
-    assert counts == {"attn_fwd": 1, "attn_bwd": 1}
+    decodes = {"attn_fwd": 1} if shape["lengths"][0] == 1 else {}
+    assert counts == decodes | {"attn_fwd_train": 1, "attn_bwd": 1}
     harness.assert_meet_rule(results, *harness.expectations(*tensors, **options))
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "checkpointed", "offloaded"])
+def test_dq_stays_accurate_with_offsets(device, active, how):
+    def offloaded(**inputs):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+            return sdpa(**inputs)
+
+    function = {
+        "eager": sdpa,
+        "compiled": torch.compile(sdpa, backend="inductor" if device == "cuda" else "aot_eager"),
+        "checkpointed": functools.partial(checkpoint, sdpa, use_reentrant=False),
+        "offloaded": offloaded,
+    }[how]
+    tensors = with_offsets(device)
+    run(*tensors, function=function)
+    with counted_ops() as counts:
+        results = run(*tensors, function=function)
+    assert_dq_is_accurate(results["dq"], *harness.expectations(*tensors))
+    assert counts["attn_fwd_train"] == (2 if how in ("checkpointed", "offloaded") else 1)
 
 
 @pytest.mark.parametrize("order", [*ORDERS, "packed"])
@@ -124,7 +149,7 @@ def test_compiled_graphs_run_the_override(device, active):
     with counted_ops() as counts:
         run(*tensors, function=compiled, causal=True)
     torch.compiler.reset()
-    assert counts == {"attn_fwd": 1, "attn_bwd": 1}
+    assert counts == {"attn_fwd_train": 1, "attn_bwd": 1}
     harness.assert_same(results, run(*tensors, causal=True))
 
 

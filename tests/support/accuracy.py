@@ -6,24 +6,55 @@ import torch
 
 OUTPUT_FACTOR = 2
 GRADIENT_FACTOR = 3
+BLOCK_ROWS = 16
 
 
-def assert_accurate(name, actual, exact, yardstick, *, factor=OUTPUT_FACTOR, floor=1e-5, axes=None):
-    """The largest error is at most `factor` times the yardstick's, plus one rounding step and `floor`.
+def assert_accurate(name, actual, exact, yardstick, *, factor=OUTPUT_FACTOR, floor=1e-5, axes=None, rows=-2):
+    """The error is at most `factor` times the yardstick's, plus one rounding step and `floor`.
+
+    That holds for the largest error, and in the 2-norm for each block of rows along dimension `rows`, so that
+    small rows are not judged by the errors of large ones.
 
     `exact` is the formula in fp64 and `yardstick` is the formula in the inputs' type. `floor` suits
     inputs of unit scale. `axes` names the dimensions in a failure message. NaN never passes.
     """
     assert exact.shape == yardstick.shape, f"{name}: the test's own results differ in shape"
-    allowed = floor
-    if exact.numel():
-        exact = exact.detach().double()
-        yardstick_error, largest = torch.stack(
-            [_error(yardstick, exact).max(), exact.nan_to_num(posinf=0, neginf=0).abs().max()]
-        ).tolist()
-        assert math.isfinite(yardstick_error), f"{name}: the yardstick is not finite, so it bounds nothing"
-        allowed += factor * yardstick_error + rounding_step(largest, actual.dtype)
-    assert_within(name, actual, exact, allowed, axes=axes)
+    exact = exact.detach().double()
+    if not exact.numel():
+        return assert_within(name, actual, exact, floor)
+    yardstick_error, size = _error(yardstick, exact), exact.nan_to_num(posinf=0, neginf=0).abs()
+    worst, largest = torch.stack([yardstick_error.max(), size.max()]).tolist()
+    assert math.isfinite(worst), f"{name}: the yardstick is not finite, so it bounds nothing"
+    assert_within(
+        name, actual, exact, floor + factor * worst + rounding_step(largest, actual.dtype), axes=axes
+    )
+
+    error, yardstick_error, size = (
+        _by_block(x, rows) for x in (_error(actual, exact), yardstick_error, size)
+    )
+    info = torch.finfo(actual.dtype)
+    allowed = floor / 4 + factor * yardstick_error + info.eps * size.clamp(min=info.tiny)
+    if (bad := error > allowed).any():
+        at = (error / allowed).argmax()
+        error, yardstick_error, size = (x.flatten()[at].item() for x in (error, yardstick_error, size))
+        raise AssertionError(
+            f"{name} {tuple(bad.shape)}: the worst block of rows has values of {size:.3g} and errors of "
+            f"{error:.3g}, where the yardstick's are {yardstick_error:.3g}. Wrong in {_locate(bad, axes)}"
+        )
+
+
+def _by_block(x, rows):
+    """Gives each element the root mean square of its block. Rows too few for a block join another."""
+    if x.dim() < 2:
+        return x.square().mean().sqrt().expand(x.shape)
+    squares = x.movedim(rows, -2).square().mean(-1)
+    shape = squares.shape
+    if shape[-1] < BLOCK_ROWS:
+        squares = squares.flatten()
+    count = squares.shape[-1]
+    block = (torch.arange(count, device=x.device) // BLOCK_ROWS).clamp(max=max(count // BLOCK_ROWS - 1, 0))
+    means = torch.zeros_like(squares).index_add_(-1, block, squares)[..., block] / block.bincount()[block]
+    return means.sqrt().reshape(*shape, 1).movedim(-2, rows).expand(x.shape)
 
 
 def assert_within(name, actual, expected, allowed, *, axes=None):

@@ -1,5 +1,6 @@
 """Cases for one type and pair of head dims. Lengths end inside a tile, where accesses go wrong."""
 
+import contextlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ext import Int4Tensor, attn_fwd, attn_kvcache, attn_varlen, merge_attn, quantize_int4
+from flash_ext import Int4Tensor, attn_fwd, attn_kvcache, attn_varlen, check, merge_attn, quantize_int4
 
 from .tensors import Case, Maker, both_passes
 
@@ -33,6 +34,11 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "every score option", partial(_score_options, make, dims)
     yield "packed", partial(_packed, make, dims)
     yield "packed, general", partial(_packed, make, dims, softcap=5.0)
+    yield "summed deltas, packed", partial(_packed, make, dims, precise_grad=True)
+    yield "summed deltas, every score option", partial(_score_options, make, dims, precise_grad=True)
+    yield "summed deltas for some blocks", partial(_one_head_with_offsets, make, dims)
+    yield "wrong offsets", partial(_wrong_offsets, make, dims)
+    yield "wrong cache indices", partial(_wrong_cache_indices, make, dims)
     yield "merged parts", partial(_merged, make, dims)
     yield "few queries", partial(dense, (1, 300))
     yield "few queries, wide CTAs", partial(_few_queries, make, dims, 2)
@@ -70,8 +76,8 @@ def _mask(make: Maker, dims: Dims) -> list[Tensor]:
     return _dense(make, dims, (200, 530), mask=mask.to(make.device), deterministic=True)
 
 
-def _score_options(make: Maker, dims: Dims) -> list[Tensor]:
-    options: dict[str, Any] = {"softcap": 5.0, "dropout_p": 0.25, "causal": True, "return_lse": True}
+def _score_options(make: Maker, dims: Dims, **options: Any) -> list[Tensor]:
+    options |= {"softcap": 5.0, "dropout_p": 0.25, "causal": True, "return_lse": True}
     slopes = make.randn(2, dtype=torch.float32)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, sinks: Tensor) -> Any:
@@ -88,6 +94,48 @@ def _packed(make: Maker, dims: Dims, **options: Any) -> list[Tensor]:
         return attn_varlen(q[0], k[0], v[0], *offsets, causal=True, **options)
 
     return both_passes(attend, *_qkv(make, dims, (200, 330)))
+
+
+def _one_head_with_offsets(make: Maker, dims: Dims) -> list[Tensor]:
+    q, k, v = _qkv(make, dims, (300, 330), (2, 2))
+    offset = make.randn(2, 1).zero_()
+    offset[1] = 8
+    mask = (torch.rand(300, 330) < 0.5).to(make.device)
+    return both_passes(lambda q, k, v: attn_fwd(q, k + offset, v + offset, mask=mask), q, k, v)
+
+
+def _forget_wrong_index() -> None:
+    with contextlib.suppress(ValueError):
+        check()
+
+
+def _wrong_offsets(make: Maker, dims: Dims) -> list[Tensor]:
+    if make.device == "cpu":  # There the call raises.
+        return []
+    offsets = make.indices([-5, 70, 999, 100, 140, 20]), make.indices([0, 70, 80, 100, 330, 2**31 - 1])
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        out = attn_varlen(q[0], k[0], v[0], *offsets)
+        _forget_wrong_index()
+        return out
+
+    return [x.nan_to_num() for x in both_passes(attend, *_qkv(make, dims, (200, 330)))]
+
+
+def _wrong_cache_indices(make: Maker, dims: Dims) -> list[Tensor]:
+    """A wrong page, length and start, and two sequences that append to one slot."""
+    if make.device == "cpu":
+        return []
+    q, (k, v) = make.randn(6, 1, 4, dims[0]), (make.randn(24, 15, 2, dim) for dim in dims)
+    table = torch.arange(24).view(6, 4)
+    table[0, 1], table[4] = 2**31 - 1, table[3]
+    lengths, starts = make.indices([50, 61, 9, 20, 20, 30]), make.indices([0, 0, -1, 0, 0, 0])
+    attend = partial(attn_kvcache, q, k, v, lengths, block_table=make.indices(table), cache_starts=starts)
+    outs = []
+    for new in ({}, {"k_new": make.randn(6, 1, 2, dims[0]), "v_new": make.randn(6, 1, 2, dims[1])}):
+        outs.append(attend(**new).nan_to_num())  # type: ignore[arg-type]
+        _forget_wrong_index()
+    return outs
 
 
 def _merged(make: Maker, dims: Dims) -> list[Tensor]:

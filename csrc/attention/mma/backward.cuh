@@ -15,6 +15,7 @@
 #include "attention/mma/query_gradient.cuh"
 #include "attention/mma/stream.cuh"
 #include "attention/plan/tiles.h"
+#include "attention/tile/delta_sums.cuh"
 
 namespace flash_ext::attention::mma {
 
@@ -25,7 +26,7 @@ struct Side {
 
 struct BackwardArgs {
   Side held, streamed;
-  Params params;
+  BackwardParams params;
   Schedule schedule;
   BackwardTensors tensors;
   int group_size;
@@ -34,8 +35,10 @@ struct BackwardArgs {
 // Config gives Arch, kFamily, kType, kDims, kTier, kGradients and kTiles.
 template <class Config>
 struct BackwardShared {
-  static constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
-  static constexpr bool kMakesDqk = Config::kGradients != Gradients::kValue;
+  static constexpr bool kHoldsQueries = holds_queries(Config::kGradients);
+  static constexpr bool kSumsDeltas = Config::kGradients == Gradients::kDeltas;
+  static constexpr bool kMakesDp = Config::kGradients != Gradients::kValue;
+  static constexpr bool kMakesDqk = kMakesDp && !kSumsDeltas;
   static constexpr bool kMakesDv = makes_dv(Config::kGradients);
   static constexpr bool kSumsDq = sums_dq(Config::kGradients);
 
@@ -43,7 +46,7 @@ struct BackwardShared {
   static constexpr int kInRegisters = Config::kTiles.held_in_registers;
   using HeldQk = Held<Config, Config::kDims.qk, (kInRegisters > 0 && !kSumsDq)>;
   // dV alone needs no dP, and so no room for V.
-  using HeldV = Held<Config, Config::kDims.v, (kInRegisters > (kSumsDq ? 0 : 1)) || !kMakesDqk>;
+  using HeldV = Held<Config, Config::kDims.v, (kInRegisters > (kSumsDq ? 0 : 1)) || !kMakesDp>;
   using StreamedQk = StreamedTiles<Config, Config::kDims.qk>;
   using StreamedV = StreamedTiles<Config, Config::kDims.v>;
 
@@ -116,7 +119,7 @@ struct BackwardWarp {
 
   const BackwardArgs& args;
   Shared& shared;
-  const Params& params = args.params;
+  const BackwardParams& params = args.params;
   const HeadDims& dims = params.problem.dims;
   const Block& block = shared.block;
   WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
@@ -124,6 +127,7 @@ struct BackwardWarp {
   typename Shared::HeldQk held_qk{shared.held_qk};
   typename Shared::HeldV held_v{shared.held_v};
   TermsByRow<kWarpRows / 8> held_terms;
+  DeltaSums<kWarpRows / 8> delta_sums;
   Fragment<kWarpRows, Config::kDims.qk> qk_gradient;  // dQ or dK
   Fragment<kWarpRows, Config::kDims.v> v_gradient;
 
@@ -135,7 +139,7 @@ struct BackwardWarp {
       shared.any_shift = *args.tensors.any_shift;
       shared.first_terms = args.tensors.terms.at(queries_origin(), query_head(0), 0);
     };
-    if (!find_block<Config>(args.schedule, shared.block, prepare)) return;
+    if (is_idle() || !find_block<Config>(args.schedule, shared.block, prepare) || !is_needed()) return;
     rows.find(block, Shared::kSumsDq);
     Steps<Config> steps(args, block);
     auto stream = open(steps.source());
@@ -149,7 +153,7 @@ struct BackwardWarp {
       steps.advance();
       stream.wait_for_first(current, steps.source());
       if constexpr (Shared::kSumsDq) add_to_dq((stream.stage() + 1) % Config::kTiles.stages);
-      if constexpr (Shared::kMakesDqk) {
+      if constexpr (Shared::kMakesDp) {
         step(stream, tile, current.heads_on, steps);
       } else {
         value_step(stream, tile, current.heads_on, steps);
@@ -161,6 +165,7 @@ struct BackwardWarp {
       add_to_dq(stream.stage());
     }
 
+    if constexpr (Shared::kSumsDeltas) delta_sums.write([&](int r) { return terms_of_row(r); });
     const int split = Shared::kHoldsQueries ? kNoSplit : block.member;
     if constexpr (Shared::kMakesDqk) {
       store_gradient<Config::kType>(qk_gradient, params.gradient_scale,
@@ -197,8 +202,10 @@ struct BackwardWarp {
         softmax_gradient(gradient, scores, terms);
       } else {
         if (drops) kept.draw(own(tile, member));
-        general_gradient<true>(gradient, scores, kept, terms, own(tile, member), params.scale.base2);
+        general_gradient<!Shared::kSumsDeltas>(gradient, scores, kept, terms, own(tile, member),
+                                               params.scale.base2);
       }
+      if constexpr (Shared::kSumsDeltas) delta_sums.add(gradient, scores);
       rounded_gradient.pack(gradient);
       if constexpr (Shared::kMakesDv) {
         Rounded rounded_probabilities;
@@ -218,7 +225,7 @@ struct BackwardWarp {
       stream.wait_for_readers_of_first();
       stream.replace_first(next.source());
     }
-    if (visible) accumulate<Config>(qk_gradient, rounded_gradient, streamed_qk, dims.qk);
+    if (Shared::kMakesDqk && visible) accumulate<Config>(qk_gradient, rounded_gradient, streamed_qk, dims.qk);
   }
 
   FLASH_EXT_DEVICE void add_to_dq(int stage) {
@@ -243,6 +250,20 @@ struct BackwardWarp {
     stream.wait_for_second();
     stream.replace_first(next.source());
     if (visible) accumulate<Config>(v_gradient, probabilities, shared.streamed_v[stage], dims.v);
+  }
+
+  // A launch for deltas takes only the sensitive blocks, and mostly there are none.
+  FLASH_EXT_DEVICE bool is_idle() const {
+    if constexpr (Shared::kSumsDeltas) wait_for_earlier_kernels();
+    return Shared::kSumsDeltas && args.schedule.is_idle();
+  }
+  FLASH_EXT_DEVICE bool is_needed() const {
+    return !Shared::kSumsDeltas ||
+           needs_summed_deltas<Config::kTiles.rows()>(params.problem, args.tensors, block, held_head());
+  }
+
+  FLASH_EXT_DEVICE QueryTerms terms_of_row(int r) const {
+    return {params, args.tensors, block, held_head(), FragmentCoords::of_warp(rows.first(block), 0).row(r)};
   }
 
   // `member` counts only when queries are streamed.
@@ -270,7 +291,7 @@ struct BackwardWarp {
     } else {
       const StreamedQueries<Config> queries(qk, shared.streamed_terms, args.tensors.terms,
                                             shared.first_terms);
-      if constexpr (Shared::kMakesDqk) {
+      if constexpr (Shared::kMakesDp) {
         return open_stream<Config>(v, queries, source);
       } else {
         return open_stream<Config>(queries, v, source);
@@ -282,10 +303,12 @@ struct BackwardWarp {
     const Head head{block.row_origin, held_head()};
     const TileSource source{0, block.first_row, block.band.rows};
     TermCopy<Config, Config::kTiles.rows()> term_copy(args.tensors.terms, shared.first_terms);
-    if constexpr (Shared::kHoldsQueries) term_copy.start(shared.held_terms(), source);
-    if constexpr (Shared::kMakesDqk) held_v.load(args.held.v, dims.v, head, source);
+    constexpr bool kCopiesTerms = Config::kGradients == Gradients::kQuery;
+    if constexpr (kCopiesTerms) term_copy.start(shared.held_terms(), source);
+    if constexpr (Shared::kMakesDp) held_v.load(args.held.v, dims.v, head, source);
     held_qk.load(args.held.qk, dims.qk, head, source);
-    if constexpr (Shared::kHoldsQueries) {
+    if constexpr (Shared::kSumsDeltas) delta_sums.start(held_terms, [&](int r) { return terms_of_row(r); });
+    if constexpr (kCopiesTerms) {
       term_copy.finish(shared.held_terms());
       Config::Arch::wait_for_copies();
       __syncthreads();  // A warp's terms were copied by other warps.

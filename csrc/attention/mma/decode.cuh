@@ -76,9 +76,10 @@ struct DecodeWarp {
         if (!shared.segments.next(params, found)) found.sequence = -1;
         record(found);
       }
-      __syncthreads();  // Every warp waits for the queries and the next segment.
+      // Every warp waits for the queries, the next segment and the others' checks.
+      const bool wrong = __syncthreads_or(finds_wrong_index(segment));
       if (next.sequence >= 0) shared.queries.prefetch(params, next.sequence);
-      attend(segment);
+      attend(segment, wrong);
       start_loads(next);
       finish(segment);
     }
@@ -119,26 +120,42 @@ struct DecodeWarp {
 
   FLASH_EXT_DEVICE bool keeps_records() const { return splits.parts != nullptr && member == 0; }
 
+  // This thread's share of the checks. Their loads wait beside those of the first keys.
+  FLASH_EXT_DEVICE bool finds_wrong_index(const Segment& segment) const {
+    if (params.wrong_sequences != nullptr) return params.wrong_sequences[segment.sequence];
+    const CacheIndices& indices = params.indices;
+    const WrongIndex wrong = indices.slots_of(segment.sequence).wrong;
+    if (wrong.exists() && threadIdx.x == 0) indices.reporter.report(wrong);
+    const int first = segment.held.first_slot;
+    return wrong.exists() ||
+           indices.has_wrong_page(segment.sequence, {first + segment.keys.begin, first + segment.keys.end});
+  }
+
   FLASH_EXT_DEVICE void start_loads(const Segment& segment) {
     if (segment.sequence < 0) return;
     const Range range = shared.queries.keys_in(segment);
     const int key = range.begin + warp * kKeys;
     if (key >= range.end) return;
-    const Place place = params.pages.nearest(locate(segment, key, range));
+    const Place place = locate(segment, key, range);
     next_place = locate(segment, key + round, range);
+    if (!__all_sync(kWholeWarp, params.indices.pages.has(place.page))) return;  // The checks come later.
     keys.load(place, shared.queries.kv_head, true);
     values.load(place, shared.queries.kv_head, true);
   }
 
-  FLASH_EXT_DEVICE void attend(const Segment& segment) {
+  FLASH_EXT_DEVICE void attend(const Segment& segment, bool wrong) {
     const Range range = shared.queries.keys_in(segment);
     const int head = shared.queries.kv_head;
     softmax.clear();
     out.clear();
+    if (wrong) {
+      for (float& sum : softmax.sum) sum = NAN;  // It spreads to every result of the sequence.
+      return;
+    }
     for (int key = range.begin + warp * kKeys; key < range.end; key += round) {
       const bool more = key + round < range.end;
       keys.arrive();
-      const Place place = params.pages.nearest(next_place);
+      const Place place = next_place;
       next_place = locate(segment, key + 2 * round, range);
       Scores scores = score();
       keys.load(place, head, more);
@@ -154,10 +171,11 @@ struct DecodeWarp {
   // This lane's key of a step. Past the end the last key repeats, so unused slots are never read.
   FLASH_EXT_DEVICE Place locate(const Segment& segment, int first_key, Range range) const {
     const int key = min(first_key + static_cast<int>(threadIdx.x % kKeys), range.end - 1);
-    const auto [entry, row] = params.pages.find(segment.sequence, segment.held.first_slot + key);
+    const Pages& pages = params.indices.pages;
+    const auto [entry, row] = pages.find(segment.sequence, segment.held.first_slot + key);
     // With a plain `?:`, writing the other value would wait for all loads in flight.
     uint32_t page[] = {static_cast<uint32_t>(segment.sequence)};
-    load_once(page, params.pages.table + entry, params.pages.table != nullptr);
+    load_once(page, pages.table + entry, pages.table != nullptr);
     return {static_cast<int>(page[0]), row};
   }
 

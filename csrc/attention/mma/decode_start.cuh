@@ -38,9 +38,8 @@ FLASH_EXT_DEVICE void prefetch_first_keys(const DecodeParams& params, const Segm
   const int begin = segment.keys.begin + worker % 5 * 16 * warps_of_cta();
   const int end = min(segment.keys.end, begin + kKeysPerWarp * warps_of_cta());
   for (int key = begin + threadIdx.x - 32; key < end; key += blockDim.x - 32) {
-    const auto [entry, row] = params.pages.find(segment.sequence, segment.held.first_slot + key);
-    const int* const table = params.pages.table;
-    const Place place = params.pages.nearest({table != nullptr ? table[entry] : segment.sequence, row});
+    const Place place = params.indices.pages.place_of(segment.sequence, segment.held.first_slot + key);
+    if (!params.indices.pages.has(place.page)) continue;
     const auto prefetch = [&](const HalfTensor& tensor, int width) {
       asm volatile(
           "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(row_at(tensor, place, head)),

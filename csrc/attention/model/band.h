@@ -59,6 +59,10 @@ struct Band {
             sees_last ? seqlen_k : shift + static_cast<int>(right) + 1};
   }
 
+  // Of a packed sequence that has a wrong offset. It sees nothing, and its results are NaN.
+  static FLASH_EXT_HOST_DEVICE Band wrong(int rows) { return {rows, 0, 0, -kMaxLength}; }
+  FLASH_EXT_HOST_DEVICE bool is_wrong() const { return hi == -kMaxLength; }
+
   FLASH_EXT_HOST_DEVICE Band transposed() const { return {cols, rows, 1 - hi, 1 - lo}; }
 
   FLASH_EXT_HOST_DEVICE bool is_full() const { return lo <= 1 - rows && hi >= cols; }

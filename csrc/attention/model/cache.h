@@ -1,4 +1,4 @@
-// A KV cache, and which of its slots a sequence uses. Its indices are the user's, and may be anything.
+// A KV cache, and which of its slots a sequence uses.
 #pragma once
 
 #include "attention/model/params.h"
@@ -29,9 +29,59 @@ struct Pages {
     return {int64_t{sequence} * columns + parts.quotient, static_cast<int>(parts.remainder)};
   }
 
-  FLASH_EXT_HOST_DEVICE Place nearest(Place place) const {
-    return {clamped(place.page, 0, count - 1), place.row};
+  FLASH_EXT_HOST_DEVICE Place place_of(int sequence, int slot) const {
+    const Slot found = find(sequence, slot);
+    return {table != nullptr ? table[found.entry] : sequence, found.row};
   }
+
+  FLASH_EXT_HOST_DEVICE int page_size() const { return static_cast<int>(size.value()); }
+  FLASH_EXT_HOST_DEVICE int column_of(int slot) const { return static_cast<int>(size.divide(slot).quotient); }
+  FLASH_EXT_HOST_DEVICE const int* row_of(int sequence) const { return table + int64_t{sequence} * columns; }
+  FLASH_EXT_HOST_DEVICE bool has(int page) const { return page >= 0 && page < count; }
+};
+
+// The user's indices, which may be anything.
+struct CacheIndices {
+  Pages pages;
+  int capacity;
+  const int* lengths = nullptr;  // before the append; without them every sequence is full
+  const int* starts = nullptr;
+  int appended = 0;
+  IndexReporter reporter = {};
+
+  struct Slots {
+    Range held;  // after the append; none if an index is wrong
+    WrongIndex wrong;
+  };
+
+  FLASH_EXT_HOST_DEVICE bool has_room(int length) const {
+    return length >= 0 && length <= capacity - appended;
+  }
+
+  FLASH_EXT_HOST_DEVICE Slots slots_of(int sequence) const {
+    const int length = lengths != nullptr ? lengths[sequence] : capacity;
+    const int start = starts != nullptr ? starts[sequence] : 0;
+    if (!has_room(length)) return {{0, 0}, {IndexKind::kLength, {}, sequence, length, capacity - appended}};
+    const int end = length + appended;
+    if (start < 0 || start > end) return {{0, 0}, {IndexKind::kStart, {}, sequence, start, end}};
+    return {{start, end}, {IndexKind::kNone, {}, 0, 0, 0}};
+  }
+
+#ifdef __CUDACC__
+  // The threads of a CTA share the pages under some slots. Each tells of its own, and reports one of them.
+  FLASH_EXT_DEVICE bool has_wrong_page(int sequence, Range slots) const {
+    if (pages.table == nullptr || slots.empty()) return false;
+    const int* const row = pages.row_of(sequence);
+    int wrong = -1;
+#pragma unroll 4
+    for (int column = pages.column_of(slots.begin) + threadIdx.x; column <= pages.column_of(slots.end - 1);
+         column += blockDim.x) {
+      if (!pages.has(row[column])) wrong = column;
+    }
+    if (wrong >= 0) reporter.report({IndexKind::kPage, {}, sequence, row[wrong], wrong});
+    return wrong >= 0;
+  }
+#endif
 };
 
 // A channel's group is its index shifted right, and no head is wider than one group of this shift.
@@ -57,19 +107,15 @@ struct HeldKeys {
 // codes, an element is four of those.
 struct DecodeParams : ForwardParams {
   int64_t window_left, window_right;
-  Pages pages;
-  const int* lengths = nullptr;  // before the append; without them every sequence is full
-  const int* starts = nullptr;
-  int appended = 0;
+  CacheIndices indices;
+  const bool* wrong_sequences = nullptr;  // after an append, which has checked every index
   Coding k_coding = {}, v_coding = {};
 
   FLASH_EXT_HOST_DEVICE HeldKeys held_by(int sequence) const {
-    const int queries = problem.seqlen_q(), capacity = problem.seqlen_k();
-    const int end =
-        lengths != nullptr ? clamped(lengths[sequence], -appended, capacity - appended) + appended : capacity;
-    const int start = starts != nullptr ? clamped(starts[sequence], 0, end) : 0;
-    const Band band = Band::of_window(queries, end - start, window_left, window_right);
-    return {start, band, band.seen_by_any({0, queries}) & hull_of_key_ranges(sequence)};
+    const int queries = problem.seqlen_q();
+    const Range held = indices.slots_of(sequence).held;
+    const Band band = Band::of_window(queries, held.end - held.begin, window_left, window_right);
+    return {held.begin, band, band.seen_by_any({0, queries}) & hull_of_key_ranges(sequence)};
   }
 
  private:

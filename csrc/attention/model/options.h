@@ -1,9 +1,11 @@
 // The data of attention's options. A null pointer turns one off.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "attention/model/band.h"
+#include "attention/model/wrong_index.h"
 #include "common/dtype.h"
 
 namespace flash_ext::attention {
@@ -13,6 +15,7 @@ struct Packing {
   const int* query_offsets;
   const int* key_offsets;
   int64_t window_left, window_right;  // within each sequence
+  IndexReporter reporter;
 };
 
 // The keys that each query may see.
@@ -49,15 +52,18 @@ struct Sinks {
   DType dtype;
 };
 
+// A weight is dropped when its seven random bits are below a threshold. Each 16 weights take one of two
+// neighbouring thresholds at random, so that the mean rate is p.
 struct Dropout {
   const uint64_t* seed;
-  uint32_t kept_bytes;  // of the 256 values of a weight's random byte, the highest so many keep it
-  float scale = 1.f;    // the inverse of that rate
+  uint32_t threshold;      // the lower one
+  uint32_t higher_chance;  // out of 2^32
+  float scale = 1.f;
 
   static Dropout of(const uint64_t* seed, double p) {
-    const int nearest = static_cast<int>(p * 256 + 0.5);
-    const uint32_t kept = 256 - (p < 1 ? clamped(nearest, 1, 255) : 256);
-    return {seed, kept, kept > 0 ? 256.f / kept : 0.f};
+    const auto mean_threshold = static_cast<uint64_t>(std::ldexp(p, 7 + 32));
+    return {seed, static_cast<uint32_t>(mean_threshold >> 32), static_cast<uint32_t>(mean_threshold),
+            p < 1 ? static_cast<float>(1 / (1 - p)) : 0.f};
   }
 };
 

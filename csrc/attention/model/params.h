@@ -49,9 +49,9 @@ struct Params {
   Scale scale;           // from what the options make of the scores to logits
   float gradient_scale;  // the caller's scale, which dQ and dK take
   HalfTensor q, k, v, out;
-  HalfTensor out_residual;  // optional: what rounding took from `out`
-  RowStats* row_stats;      // (batch, heads_q, seqlen_q); optional in forward
-  char* workspace;          // laid out by the plan
+  uint8_t* out_residual;  // optional; see tile/residual.cuh
+  RowStats* row_stats;    // (batch, heads_q, seqlen_q); optional in forward
+  char* workspace;        // laid out by the plan
 
   // `softcap` is 0 for none. Bias and ALiBi must be in `options` by now.
   void set_scale(double caller_scale, double softcap) {
@@ -74,6 +74,13 @@ struct BackwardParams : Params {
   ScoreTensor dbias = {};       // optional, of the bias's type
   void* dsinks = nullptr;       // with sinks, of their type
 };
+
+// The output's residual holds its channels in groups of this many.
+inline constexpr int kResidualGroup = 32;
+
+FLASH_EXT_HOST_DEVICE int residual_groups(const Problem& problem) {
+  return ceil_div(problem.dims.v, kResidualGroup);
+}
 
 // Where a query's entry is in `lse`, `dlse` and `row_stats`.
 FLASH_EXT_HOST_DEVICE int64_t row_index(const Problem& problem, int origin, int head, int row) {

@@ -16,6 +16,10 @@ struct ScoreAxes {
   bool batch, head, query, key;
 };
 
+// For which queries backward sums delta from P and dP (tile/delta_sums.cuh). It cannot where the keys are
+// only some of those that the output covers.
+enum class SummedDeltas { kNever, kWhereSensitive, kAlways };
+
 struct Problem {
   DType dtype;
   int batch;
@@ -33,6 +37,7 @@ struct Problem {
   ScoreAxes mask_axes = {};
   Tier tier = Tier::kPlain;
   bool deterministic = false;
+  SummedDeltas summed_deltas = SummedDeltas::kWhereSensitive;
 
   FLASH_EXT_HOST_DEVICE int seqlen_q() const { return band.rows; }
   FLASH_EXT_HOST_DEVICE int seqlen_k() const { return band.cols; }

@@ -23,11 +23,15 @@ struct Schedule {
   bool makes_terms;        // backward's row terms, in place of the pass before it
   bool takes_turns;        // at the tensor cores, among forward's consumers
 
+  const int* has_work;  // for a launch that is mostly not needed, whether it is; else null
   int* ticket_counter;
   BlockPlace* places;   // by slot, when sequences are packed
   BlockRanges* ranges;  // by slot, with a key range
   Range* hulls;         // with a key range, when rows are keys
   MaskTable mask;
+
+  // Then neither the launch nor the passes that fill its tables do anything.
+  FLASH_EXT_HOST_DEVICE bool is_idle() const { return has_work != nullptr && *has_work == 0; }
 
   FLASH_EXT_HOST_DEVICE BlockPlace place_of(int slot) const {
     if (places != nullptr) return places[slot];

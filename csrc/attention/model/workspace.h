@@ -47,6 +47,9 @@ inline int padded_queries(const Problem& problem) {
                         : round_up(problem.seqlen_q(), kQueryAlignment);
 }
 
+// Runs of this many queries, counted from a sequence's first, are judged sensitive or not together.
+inline constexpr int kSensitiveRun = 256;
+
 // Where a query's share of its sink's gradient is: (head, origin, row).
 FLASH_EXT_HOST_DEVICE int64_t sink_share_index(const Problem& problem, int origin, int head, int row) {
   const int64_t queries = problem.seqlen_q();
@@ -66,11 +69,13 @@ struct BackwardTensors {
   HeadTensor<float> terms;    // (padded origin, head, RowTerm, query)
   HeadTensor<float> dq_sums;  // by padded origin; each 16 queries are in the order of a warp's fragment
   GradientTensor dq, dk, dv;
-  float* sink_shares;  // with sinks
+  float* sink_shares;    // with sinks
+  float* summed_deltas;  // optional, and laid out as lse is; NaN for a query that is not sensitive
 };
 
 struct BackwardParts {
   Part any_shift, terms, dq_sums, dk_partials, dv_partials, sink_shares;
+  Part summed_deltas = {};
 
   // With `splits` > 1, that many CTAs share a key block's queries and each leaves an fp32 partial sum.
   static BackwardParts of(const Problem& problem, int splits, bool sums_dq, Workspace& workspace) {
@@ -101,7 +106,8 @@ struct BackwardParts {
             {params.dq, {}, 0, width},
             of_keys(params.dk, dk_partials, width),
             of_keys(params.dv, dv_partials, problem.dims.v),
-            sink_shares.in<float>(params.workspace)};
+            sink_shares.in<float>(params.workspace),
+            summed_deltas.in<float>(params.workspace)};
   }
 
  private:

@@ -1,5 +1,9 @@
-// A warp appends one head of one token: its key or its value.
+// Checks the indices of a batch, and appends the tokens of the sequences whose indices are sound.
+//
+// A CTA takes a few sequences. Where those have many tokens, several CTAs take them, and each checks for
+// itself: a kernel for the checks alone would add its latency to every step of decoding.
 #include "attention/passes/cache_passes.h"
+#include "attention/passes/shared_slots.cuh"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
 #include "int4/format.cuh"
@@ -7,12 +11,15 @@
 namespace flash_ext::attention {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 16, kThreads = kWarps * kWarpSize;
+constexpr int kCtasPerSm = 2;
+constexpr int kChannelsPerLane = (1 << kWholeHeadShift) / kWarpSize;
 
 // A lane makes one word of codes, so a warp spans the widest head.
 template <DType kType>
 FLASH_EXT_DEVICE void quantize_head(const Appended& side, Place from, Place to, int head) {
-  const int first = threadIdx.x * kVectorSize, count = min(side.width - first, kVectorSize);
+  const int lane = threadIdx.x % kWarpSize;
+  const int first = lane * kVectorSize, count = min(side.width - first, kVectorSize);
   const Vector values =
       make_vector([&](int i) { return i < count ? widen(side.tokens(from, head, first + i), kType) : 0.f; });
   Floats<2> bounds = {-INFINITY, -INFINITY};
@@ -26,40 +33,91 @@ FLASH_EXT_DEVICE void quantize_head(const Appended& side, Place from, Place to, 
 
   GroupCoding coding = coding_for(-bounds[0], bounds[1], false);
   coding.scale = unpack_pair<kType>(pack_pair<kType>(coding.scale, 0.f)).x;
-  side.words(to, head, threadIdx.x) = encode(values, coding) & ~0u >> (kVectorSize - count) * kCodeBits;
+  side.words(to, head, lane) = encode(values, coding) & ~0u >> (kVectorSize - count) * kCodeBits;
   if (first % group_size != 0) return;
   store_parameter(&side.scale(to, head, first / group_size), 0, kType, coding.scale);
   store_parameter(&side.offset(to, head, first / group_size), 0, kType, coding.offset);
 }
 
+// All loads come before the first store, so that they wait together.
+FLASH_EXT_DEVICE void copy_head(const Appended& side, Place from, Place to, int head) {
+  const auto for_each_channel = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kChannelsPerLane; ++i) {
+      const int channel = i * kWarpSize + threadIdx.x % kWarpSize;
+      if (channel < side.width) visit(i, channel);
+    }
+  };
+  uint16_t values[kChannelsPerLane];
+  for_each_channel([&](int i, int channel) { values[i] = side.tokens(from, head, channel); });
+  for_each_channel([&](int i, int channel) { side.rows(to, head, channel) = values[i]; });
+}
+
+// By the whole CTA. `wrong` has an entry for each of its sequences.
+FLASH_EXT_DEVICE void check_indices(const AppendParams& params, Range sequences, bool* wrong) {
+  const CacheIndices& indices = params.indices;
+  if (const int sequence = sequences.begin + threadIdx.x; sequence < sequences.end) {
+    const WrongIndex found = indices.slots_of(sequence).wrong;
+    if (found.exists()) indices.reporter.report(found);
+    wrong[threadIdx.x] = found.exists();
+  }
+  __syncthreads();  // Everyone waits for the first verdicts, which the pages can only make worse.
+  if (indices.pages.table == nullptr) return;
+
+  for (int sequence = sequences.begin; sequence < sequences.end; ++sequence) {
+    const Range held = indices.slots_of(sequence).held;
+    const int first_seen =
+        held.begin +
+        Band::of_window(params.queries, held.end - held.begin, params.window_left, -1).seen_by(0).begin;
+    const int first_used = min(params.queries > 0 ? first_seen : held.end, held.end - indices.appended);
+    if (indices.has_wrong_page(sequence, {max(first_used, 0), held.end}))
+      wrong[sequence - sequences.begin] = true;
+  }
+  find_shared_slots<kThreads>(indices, params.batch, sequences,
+                              [&](int sequence) { wrong[sequence - sequences.begin] = true; });
+  __syncthreads();  // Everyone waits for the last verdicts.
+}
+
 template <DType kType>
-__global__ void append_kernel(const __grid_constant__ AppendParams params) {
-  const int index = blockIdx.x * kWarps + threadIdx.y, head = index % params.heads;
-  const Place from{index / params.heads / params.tokens, index / params.heads % params.tokens};
-  const Appended& side = params.k_and_v[blockIdx.y];
+__global__ void __launch_bounds__(kThreads, kCtasPerSm)
+    append_kernel(const __grid_constant__ AppendParams params, int sequences_per_cta) {
+  __shared__ bool wrong[kThreads];
+  const CacheIndices& indices = params.indices;
+  const int first = blockIdx.x * sequences_per_cta, count = min(sequences_per_cta, params.batch - first);
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  if (from.page >= params.batch) return;
+  check_indices(params, {first, first + count}, wrong);
+  if (blockIdx.y == 0 && threadIdx.x < count)
+    params.wrong_sequences[first + threadIdx.x] = wrong[threadIdx.x];
 
-  const int64_t slot = int64_t{params.lengths[from.page]} + from.row;
-  if (slot < 0 || slot >= params.capacity) return;
-  const auto [entry, row] = params.pages.find(from.page, static_cast<int>(slot));
-  const Place to{params.pages.table != nullptr ? params.pages.table[entry] : from.page, row};
-  if (to.page < 0 || to.page >= params.pages.count) return;
-
-  if (side.words.data != nullptr) return quantize_head<kType>(side, from, to, head);
-  for (int channel = threadIdx.x; channel < side.width; channel += kWarpSize) {
-    side.rows(to, head, channel) = side.tokens(from, head, channel);
+  // A warp appends one head of one token: its key or its value.
+  const unsigned tasks = count * indices.appended * params.heads * 2u;
+  for (unsigned task = blockIdx.y * kWarps + threadIdx.x / kWarpSize; task < tasks;
+       task += gridDim.y * kWarps) {
+    const int head = task / 2 % params.heads, token = task / 2 / params.heads;
+    const Place from{first + token / indices.appended, token % indices.appended};
+    if (wrong[from.page - first]) continue;
+    const Place to = indices.pages.place_of(from.page, indices.lengths[from.page] + from.row);
+    const Appended& side = params.k_and_v[task % 2];
+    if (side.words.data != nullptr) {
+      quantize_head<kType>(side, from, to, head);
+    } else {
+      copy_head(side, from, to, head);
+    }
   }
 }
 
 }  // namespace
 
-Status append_to_cache(const AppendParams& params, cudaStream_t stream) {
-  const LaunchShape shape{dim3(ceil_div(params.batch * params.tokens * params.heads, kWarps), 2),
-                          dim3(kWarpSize, kWarps)};
+Status append_to_cache(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream) {
+  const int resident = kCtasPerSm * device.sm_count;
+  const int sequences_per_cta = min_of(ceil_div(params.batch, resident), kThreads);
+  const int groups = ceil_div(params.batch, sequences_per_cta);
+  const int rows = sequences_per_cta * params.indices.appended * params.heads;
+  const int ctas_per_group = max_of(min_of(ceil_div(rows, kWarps / 2), 2 * resident / groups), 1);
   return with_half_type(params.dtype, [&](auto type) {
-    return launch<append_kernel<decltype(type)::value>>(shape, stream, params);
+    return launch<append_kernel<decltype(type)::value>>({dim3(groups, ctas_per_group), kThreads}, stream,
+                                                        params, sequences_per_cta);
   });
 }
 

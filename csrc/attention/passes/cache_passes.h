@@ -29,14 +29,17 @@ struct Appended {
 
 struct AppendParams {
   DType dtype;
-  int batch, tokens, heads, capacity;
-  const int* lengths;
-  Pages pages;
+  int batch, heads;
+  int queries;  // With the window, they say which of the earlier slots need a page.
+  int64_t window_left;
+  CacheIndices indices;
   Appended k_and_v[2];
+  bool* wrong_sequences;  // a result
 };
 
-// Drops a token whose slot or page does not exist.
-Status append_to_cache(const AppendParams& params, cudaStream_t stream);
+// Checks every index that the append or the attention after it uses. A sequence with a wrong one writes
+// nothing.
+Status append_to_cache(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream);
 
 // Finishes the sequences that have several parts, joining those in a fixed order.
 Status merge_splits(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream);

@@ -13,11 +13,14 @@ Status summarize_key_ranges(const Params& params, const Schedule& schedule, cuda
 Status summarize_mask(const Params& params, const Schedule& schedule, cudaStream_t stream);
 
 struct Counters {
-  int* pointers[BackwardPlan::kMaxLaunches + 1];  // may be null
+  int* pointers[BackwardPlan::kMaxLaunches + 3];  // may be null
 };
 
 // A kernel and not a memset, so that the launches on both sides of it can overlap their start-up.
 Status clear_counters(const Counters& counters, cudaStream_t stream);
+
+// Marks the queries whose delta is to be summed, and tells the launch for that whether it has work.
+Status find_sensitive_rows(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
 
 // Writes each query's row terms, and clears the sums of dQ.
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);

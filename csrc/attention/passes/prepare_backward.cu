@@ -5,25 +5,28 @@
 namespace flash_ext::attention {
 namespace {
 
-constexpr int kLanesPerRow = 8;  // which read 128 adjacent bytes
+constexpr int kLanesPerRow = 4;  // which read one group of the residual
 constexpr int kThreads = kLanesPerRow * kPassRows;
 constexpr int kLoadsInFlight = 2;
 
-// This lane's share of the dot product of two rows.
+// This lane's share of a query's rowsum(dO * O).
 template <DType kType>
-FLASH_EXT_DEVICE float partial_dot(const uint16_t* a, const uint16_t* b, int width) {
+FLASH_EXT_DEVICE float partial_product(const BackwardParams& params, const QueryTerms& query) {
   constexpr int kStride = kLanesPerRow * kChannelsPerPiece;
+  const int own = threadIdx.x % kLanesPerRow * kChannelsPerPiece, width = params.problem.dims.v;
   float sum = 0.f;
-  for (int first = threadIdx.x % kLanesPerRow * kChannelsPerPiece; first < width;
-       first += kLoadsInFlight * kStride) {
-    uint4 left[kLoadsInFlight], right[kLoadsInFlight];
+  for (int first = 0; first < width; first += kLoadsInFlight * kStride) {
+    uint4 dout[kLoadsInFlight];
+    OutputPiece out[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      left[i] = piece_or_zero(a, first + i * kStride, width);
-      right[i] = piece_or_zero(b, first + i * kStride, width);
+      dout[i] = query.dout_piece(first + i * kStride + own);
+      out[i] = query.out_piece(first + i * kStride + own);
     }
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) sum += dot<kType>(left[i], right[i]);
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (first + i * kStride < width) sum += out[i].dot<kType>(dout[i], params.out_residual != nullptr);
+    }
   }
   return sum;
 }
@@ -42,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
   const int head = block % problem.heads_q;
   const BlockPlace place = schedule.place_of(block / problem.heads_q);
   if (!place.exists()) return;
-  QueryTerms terms(params, place, head, place.first_row + threadIdx.x / kLanesPerRow);
+  QueryTerms terms(params, tensors, place, head, place.first_row + threadIdx.x / kLanesPerRow);
 
   if (tensors.dq_sums.data != nullptr) {
     const int origin = padded_origin(problem, place.sequence, place.row_origin);
@@ -51,13 +54,9 @@ __global__ void __launch_bounds__(kThreads)
     for (int piece = threadIdx.x; piece < rows * problem.dims.qk / 4; piece += kThreads) sums[piece] = {};
   }
 
-  const uint16_t* dout = terms.row_of(params.dout);
-  float product = partial_dot<kType>(dout, terms.row_of(params.out), problem.dims.v);
-  if (params.out_residual.data != nullptr) {
-    product += partial_dot<kType>(dout, terms.row_of(params.out_residual), problem.dims.v);
-  }
-  terms.finish(sum_across_row(product + __shfl_xor_sync(kWholeWarp, product, 4)));
-  if (threadIdx.x % kLanesPerRow == 0) terms.write(tensors);
+  const float product = partial_product<kType>(params, terms);
+  terms.finish(sum_across_row(product));
+  if (threadIdx.x % kLanesPerRow == 0) terms.write();
 }
 
 }  // namespace

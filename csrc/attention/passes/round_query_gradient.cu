@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(kThreads)
   const BlockPlace place = schedule.place_of(index / problem.heads_q);
   const int row = place.first_row + threadIdx.x / 32 * 16;
   if (!place.exists() || row >= place.band.rows) return;
+  if (place.band.is_wrong()) scale = NAN;
 
   const float* pieces = sums.at(padded_origin(problem, place.sequence, place.row_origin), head, row) +
                         threadIdx.x % 32 * (in_fours ? 4 : 1);

@@ -76,7 +76,7 @@ __global__ void summarize_blocks_kernel(KeyRanges ranges, const __grid_constant_
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int slot = blockIdx.x * kWarps + threadIdx.y;
-  if (slot >= schedule.slots) return;
+  if (slot >= schedule.slots || schedule.is_idle()) return;
   const BlockPlace place = schedule.place_of(slot);
   if (!place.exists()) return;
   const Range rows{place.first_row, min(place.first_row + schedule.block_rows, place.band.rows)};

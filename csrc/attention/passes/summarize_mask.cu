@@ -99,6 +99,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
                           bool aligned) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
+  if (schedule.is_idle()) return;
   const MaskTable& table = schedule.mask;
   const int block = blockIdx.x % table.blocks;
   const int head = blockIdx.x / table.blocks % table.heads, batch = blockIdx.x / table.blocks / table.heads;

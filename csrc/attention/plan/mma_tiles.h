@@ -68,7 +68,7 @@ constexpr bool can_sum_dq(Family family, HeadDims dims, Tier tier) {
 constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
   if (dims.qk == 64) return {4, 16, 64, 1, 2, 2};
   if (dims.qk == 96) return {4, 16, 32, 1, 2, 2};
-  if (dims.qk == 128 && gradients == Gradients::kQuery) return {4, 16, 32, 1, 2, 2};
+  if (dims.qk == 128 && holds_queries(gradients)) return {4, 16, 32, 1, 2, 2};
   if (dims.qk <= 192) return {8, 16, 16, 1, 1, 1};
   return gradients == Gradients::kValue ? Tiles{4, 16, 16, 1, 0, 1} : Tiles{2, 16, 16, 1, 0, 1};
 }
@@ -96,7 +96,7 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   if (dims.qk == 128) return roomy ? Tiles{4, 32, 32, 1, 0, 2} : Tiles{4, 16, 64, 1, 2, 2};
   if (dims.qk == 192) return roomy ? Tiles{4, 16, 64, 1, 1, 2} : Tiles{4, 16, 32, 1, 1, 2};
   if (!roomy) return {4, 16, 32, 1, 0, 2};
-  return gradients == Gradients::kQuery ? Tiles{8, 16, 32, 2, 1, 1} : Tiles{8, 16, 32, 1, 0, 1};
+  return holds_queries(gradients) ? Tiles{8, 16, 32, 2, 1, 1} : Tiles{8, 16, 32, 1, 0, 1};
 }
 
 }  // namespace flash_ext::attention::mma

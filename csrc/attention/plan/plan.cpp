@@ -160,10 +160,21 @@ bool should_take_turns(const Band& band, BlockShape shape) {
   return !narrow_window || shape.rows <= 128;
 }
 
+void add_launch_for_deltas(BackwardPlan& plan, const Problem& problem, const DeviceInfo& device,
+                           BlockShape shape) {
+  if (problem.summed_deltas == SummedDeltas::kNever || problem.seqlen_k() == 0) return;
+  Workspace& workspace = plan.workspace;
+  plan.deltas = {plan_launch(problem, device, shape, true, workspace), Gradients::kDeltas};
+  plan.deltas.has_work = workspace.reserve<int>(1);
+  plan.parts.summed_deltas =
+      workspace.reserve<float>(int64_t{problem.batch} * problem.heads_q * problem.seqlen_q());
+}
+
 }  // namespace
 
 Schedule LaunchPlan::schedule_in(char* workspace) const {
   Schedule placed = schedule;
+  placed.has_work = has_work.in<int>(workspace);
   placed.ticket_counter = ticket_counter.in<int>(workspace);
   placed.places = places.in<BlockPlace>(workspace);
   placed.ranges = ranges.in<BlockRanges>(workspace);
@@ -189,11 +200,11 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
   plan.parts = BackwardParts::of(problem, plan.splits, sums_dq(last.gradients), plan.workspace);
   bool overlaps = false;
   for (const auto& [gradients, shape] : launches) {
-    const bool holds_queries = gradients == Gradients::kQuery;
+    const bool of_queries = holds_queries(gradients);
     BackwardLaunchPlan& launch = plan.launches[plan.launch_count++];
-    launch = {plan_launch(problem, device, shape, holds_queries, plan.workspace, plan.splits, overlaps),
+    launch = {plan_launch(problem, device, shape, of_queries, plan.workspace, plan.splits, overlaps),
               gradients};
-    launch.schedule.makes_terms = shape.persistent && holds_queries && should_make_terms(problem, launch);
+    launch.schedule.makes_terms = shape.persistent && of_queries && should_make_terms(problem, launch);
     overlaps = shape.persistent && !launch.schedule.makes_terms;
   }
   Problem every_query = problem;
@@ -215,7 +226,10 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, con
       if (hopper) return backward_tiles(kernel.dims, problem.tier, made);
       return mma::backward_tiles(kernel.family, kernel.dims, mma::tier_of(problem), made);
     };
-    return plan_backward(problem, device, {BackwardLaunch{gradients, shape_for(gradients)}...});
+    BackwardPlan result =
+        plan_backward(problem, device, {BackwardLaunch{gradients, shape_for(gradients)}...});
+    add_launch_for_deltas(result, problem, device, shape_for(Gradients::kDeltas));
+    return result;
   };
   const bool together = hopper ? makes_dk_and_dv_together(kernel.dims)
                                : mma::makes_dk_and_dv_together(kernel.family, kernel.dims);

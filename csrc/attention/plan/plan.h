@@ -42,7 +42,7 @@ struct BlockShape {
 struct LaunchPlan {
   Schedule schedule;  // but for its pointers
   int ctas;
-  Part ticket_counter, places, ranges, hulls, mask, mask_bits;
+  Part has_work, ticket_counter, places, ranges, hulls, mask, mask_bits;
 
   Schedule schedule_in(char* workspace) const;
 };
@@ -64,6 +64,7 @@ struct BackwardPlan {
 
   std::array<BackwardLaunchPlan, kMaxLaunches> launches;
   int launch_count;
+  BackwardLaunchPlan deltas;  // before those; it has no CTA if no delta is ever summed
   LaunchPlan passes;
   int splits;          // CTAs that share one key block's queries
   bool sums_in_fours;  // a lane's four sums of dQ are adjacent, as Hopper adds them, and not 32 apart
@@ -79,7 +80,7 @@ Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId&
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
 BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
 
-// The same for any tiles and launches.
+// The same for any tiles and launches, but with no launch for deltas.
 struct BackwardLaunch {
   Gradients gradients;
   BlockShape shape;

@@ -5,12 +5,17 @@
 
 namespace flash_ext::attention {
 
-// Which gradients one launch of the backward kernel makes.
-enum class Gradients { kQuery, kKey, kValue, kKeyAndValue, kQueryAndKey, kAll };
+// Which gradients one launch of the backward kernel makes. kDeltas makes none, only what they start from
+// (tile/delta_sums.cuh).
+enum class Gradients { kQuery, kKey, kValue, kKeyAndValue, kQueryAndKey, kAll, kDeltas };
 
 constexpr const char* name_of(Gradients gradients) {
-  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv", "dq, dk", "dq, dk, dv"};
+  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv", "dq, dk", "dq, dk, dv", "deltas"};
   return kNames[static_cast<int>(gradients)];
+}
+
+constexpr bool holds_queries(Gradients gradients) {
+  return gradients == Gradients::kQuery || gradients == Gradients::kDeltas;
 }
 
 constexpr bool makes_dv(Gradients gradients) {

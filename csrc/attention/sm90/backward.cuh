@@ -27,7 +27,7 @@ struct BackwardConsumer {
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   static constexpr int kSumRegisters =
       (Shared::kMakesDqk * Config::kDims.qk + Shared::kMakesDv * Config::kDims.v) / 2;
-  static constexpr bool kHeldVInRegisters = Config::kTiles.rows_in_registers && Shared::kMakesDqk;
+  static constexpr bool kHeldVInRegisters = Config::kTiles.rows_in_registers && Shared::kMakesDp;
   // Shared memory is slow to answer while products read it, so with registers to spare a step reads its terms
   // before it needs them.
   static constexpr bool kReadsEarly =
@@ -48,6 +48,7 @@ struct BackwardConsumer {
   BackwardTask task;  // its steps count down
   Tile tile;          // of the step
   TermsByRow<2> held_terms;
+  DeltaSums<2> delta_sums;
   RegisterOperand<kType, Config::kDims.v> held_v;
   bool any_shift;
   const int first_pair = kept(threadIdx.x % 4);
@@ -71,6 +72,7 @@ struct BackwardConsumer {
       }
       store_dv();
       store_dqk();
+      if constexpr (Shared::kSumsDeltas) delta_sums.write([&](int r) { return terms_of_row(r); });
     }
     shared.staging.drain();
   }
@@ -82,6 +84,8 @@ struct BackwardConsumer {
         skip_step();
       } else if constexpr (Shared::kMakesDqk) {
         step();
+      } else if constexpr (Shared::kSumsDeltas) {
+        delta_step();
       } else {
         dv_steps();
       }
@@ -137,13 +141,33 @@ struct BackwardConsumer {
     query_gradient.aim(task.steps.member, tile.col);
   }
 
-  // The first half of a step: S and dP, and from them P and dS, rounded for the next products.
-  FLASH_EXT_DEVICE void make_gradient(Rounded& rounded_probabilities, Rounded& rounded_gradient) {
-    Scores scores;    // S, then P
-    Scores gradient;  // dP, then dS
+  FLASH_EXT_DEVICE void delta_step() {
+    Scores probabilities, gradient;
     KeptWeights<16, kCols> kept;
-    const bool drops = !kPlain && args.params.options.dropout.seed != nullptr;
+    make_unrounded_gradient(probabilities, gradient, kept);
+    delta_sums.add(gradient, probabilities);
+    finish_shared_accesses();  // No product has used the tile's place.
+    qk_reader.release(shared.qk_ring);
+    if (task.steps.left == 0) release_held();
+  }
 
+  // The first half of a step: P and dS, rounded for the next products.
+  FLASH_EXT_DEVICE void make_gradient(Rounded& rounded_probabilities, Rounded& rounded_gradient) {
+    Scores probabilities, gradient;
+    KeptWeights<16, kCols> kept;
+    make_unrounded_gradient(probabilities, gradient, kept);
+    rounded_gradient.pack(gradient);
+    if constexpr (Shared::kMakesDv) {
+      pin(rounded_gradient);
+      rounded_probabilities.pack(probabilities);
+      if (drops()) kept.apply(rounded_probabilities);
+      pin(rounded_probabilities);
+    }
+  }
+
+  // `scores` becomes S and then P, and `gradient` dP and then dS.
+  FLASH_EXT_DEVICE void make_unrounded_gradient(Scores& scores, Scores& gradient,
+                                                KeptWeights<16, kCols>& kept) {
     qk_reader.wait(shared.qk_ring);
     auto terms = current_terms<kReadsEarly>();
     if constexpr (kReadsEarly) terms.read(kOffset);
@@ -164,19 +188,11 @@ struct BackwardConsumer {
       if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
       softmax_gradient(gradient, scores, terms);
     } else {
-      if (drops) kept.draw(own());
+      if (drops()) kept.draw(own());
       wait_for<0>(scores);
       pin(gradient);
       if constexpr (!Shared::kMakesDv) v_reader.release(shared.v_ring);
-      general_gradient<true>(gradient, scores, kept, terms, own(), args.params.scale.base2);
-    }
-    rounded_gradient.pack(gradient);
-
-    if constexpr (Shared::kMakesDv) {
-      pin(rounded_gradient);
-      rounded_probabilities.pack(scores);
-      if (drops) kept.apply(rounded_probabilities);
-      pin(rounded_probabilities);
+      general_gradient<!Shared::kSumsDeltas>(gradient, scores, kept, terms, own(), args.params.scale.base2);
     }
   }
 
@@ -283,6 +299,7 @@ struct BackwardConsumer {
     if (has_mask()) tile = shared.tiles[qk_reader.stage];
   }
 
+  FLASH_EXT_DEVICE bool drops() const { return !kPlain && args.params.options.dropout.seed != nullptr; }
   FLASH_EXT_DEVICE bool has_mask() const { return args.schedule.mask.data != nullptr; }
   FLASH_EXT_DEVICE const Block& block() const { return shared.blocks[task.block]; }
   FLASH_EXT_DEVICE int held_slot() const { return Shared::held_slot(consumer, held_reader.stage); }
@@ -305,8 +322,15 @@ struct BackwardConsumer {
     task = shared.tasks[held_slot()];
   }
 
+  FLASH_EXT_DEVICE QueryTerms terms_of_row(int r) const {
+    return {args.params, args.tensors, block(), Shared::query_head({}, block(), args),
+            FragmentCoords::of_warp(warp_row(), 0).row(r)};
+  }
+
   FLASH_EXT_DEVICE void take_terms() {
-    if (Shared::makes_terms(args)) {
+    if constexpr (Shared::kSumsDeltas) {
+      delta_sums.start(held_terms, [&](int r) { return terms_of_row(r); });
+    } else if (Shared::makes_terms(args)) {
       make_terms(held_terms, args, block(), Shared::query_head({}, block(), args),
                  rows_of(block(), consumer).begin, shared.held_v[held_slot()]);
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/sm90/backward_shared.cuh"
+#include "attention/tile/delta_sums.cuh"
 
 namespace flash_ext::attention::sm90 {
 
@@ -18,7 +19,9 @@ struct BackwardProducer {
   RingWriter<Config::kTiles.v_stages> v_writer;
 
   FLASH_EXT_DEVICE void run() {
+    if (Shared::kSumsDeltas && args.schedule.is_idle()) return dismiss_consumers();
     for_each_block<Config>(args.schedule, shared.blocks, [&](const Block& block, int slot) {
+      if (!is_needed(block)) return false;
       Steps steps = steps_of(block);
       // The first streamed tiles go ahead, since their buffers come free before the held ones do.
       if constexpr (Config::kTiles.row_stages == 1) prefetch_held(block);
@@ -28,8 +31,15 @@ struct BackwardProducer {
         if (steps.left > 0) stream(block, steps);
         if (first) hand_over(block, slot, steps);
       }
+      return true;
     });
     dismiss_consumers();
+  }
+
+  FLASH_EXT_DEVICE bool is_needed(const Block& block) const {
+    return !Shared::kSumsDeltas ||
+           needs_summed_deltas<Config::kTiles.rows()>(args.params.problem, args.tensors, block,
+                                                      Shared::query_head({}, block, args));
   }
 
   FLASH_EXT_DEVICE Steps steps_of(const Block& block) const {
@@ -78,30 +88,32 @@ struct BackwardProducer {
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const TileAddress from = held_address(block, rows_of(block, consumer).begin);
       prefetch<typename Shared::HeldQk>(args.held.qk, from);
-      if constexpr (Shared::kMakesDqk) prefetch<typename Shared::HeldV>(args.held.v, from);
+      if constexpr (Shared::kMakesDp) prefetch<typename Shared::HeldV>(args.held.v, from);
     }
   }
 
   FLASH_EXT_DEVICE void prefetch_for_terms(const Block& block) const {
-    constexpr int kStatsPerLine = 128 / sizeof(RowStats);
+    const BackwardParams& params = args.params;
     const int head = Shared::query_head({}, block, args);
-    const RowStats* const stats =
-        args.params.row_stats + row_index(args.params.problem, block.row_origin, head, 0);
     const Range rows =
         Range{block.first_row, block.first_row + Config::kTiles.rows()} & Range{0, block.band.rows};
 #pragma unroll 1
     for (int row = rows.begin; row < rows.end; row += kWarpgroupRows) {
       prefetch<typename Shared::HeldV>(args.terms, held_address(block, row));
-#pragma unroll
-      for (int step = 0; step < kWarpgroupRows; step += kStatsPerLine) {
-        prefetch_to_l2(stats + min_of(row + step, rows.end - 1));
-      }
+    }
+    const int count = rows.end - rows.begin;
+    const int64_t first = row_index(params.problem, block.row_origin, head, rows.begin);
+    prefetch_array(params.row_stats + first, count);
+    if (params.out_residual == nullptr) return;
+#pragma unroll 1
+    for (int group = 0; group < residual_groups(params.problem); ++group) {
+      prefetch_array(residual_of(params, block.row_origin, head, rows.begin, group, 0), 4 * count);
     }
   }
 
   FLASH_EXT_DEVICE void hand_over(const Block& block, int block_slot, const Steps& steps) {
-    const bool loads_terms = Shared::kHoldsQueries && !Shared::makes_terms(args);
-    const int bytes = sizeof(shared.held_qk[0]) + (Shared::kMakesDqk ? sizeof(shared.held_v[0]) : 0) +
+    const bool loads_terms = Config::kGradients == Gradients::kQuery && !Shared::makes_terms(args);
+    const int bytes = sizeof(shared.held_qk[0]) + (Shared::kMakesDp ? sizeof(shared.held_v[0]) : 0) +
                       (loads_terms ? Shared::Terms::kBytes : 0);
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
@@ -115,7 +127,7 @@ struct BackwardProducer {
       Barrier& landed = held_writer.expect(shared.held_ring[consumer], bytes);
       const TileAddress from = held_address(block, rows.begin);
       load(shared.held_qk[slot], args.held.qk, from, landed);
-      if constexpr (Shared::kMakesDqk) load(shared.held_v[slot], args.held.v, from, landed);
+      if constexpr (Shared::kMakesDp) load(shared.held_v[slot], args.held.v, from, landed);
       if (loads_terms) {
         load_terms(slot, block, block.row_origin, block.band.rows, from.head, rows.begin, landed);
       }

@@ -42,8 +42,10 @@ struct alignas(16) BackwardTask {
 template <class Config>
 struct BackwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;
-  static constexpr bool kHoldsQueries = Config::kGradients == Gradients::kQuery;
-  static constexpr bool kMakesDqk = Config::kGradients != Gradients::kValue;
+  static constexpr bool kHoldsQueries = holds_queries(Config::kGradients);
+  static constexpr bool kSumsDeltas = Config::kGradients == Gradients::kDeltas;
+  static constexpr bool kMakesDp = Config::kGradients != Gradients::kValue;
+  static constexpr bool kMakesDqk = kMakesDp && !kSumsDeltas;
   static constexpr bool kMakesDv = makes_dv(Config::kGradients);
   static constexpr bool kSumsDq = sums_dq(Config::kGradients);
   static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
@@ -63,7 +65,7 @@ struct BackwardLoads {
   HeldQk held_qk[kHeldTiles];
   StreamedQk streamed_qk[kTiles.qk_stages];
   StreamedV streamed_v[kTiles.v_stages];
-  std::conditional_t<kMakesDqk, HeldV, char> held_v[kHeldTiles];  // dV alone needs no dP
+  std::conditional_t<kMakesDp, HeldV, char> held_v[kHeldTiles];
   std::conditional_t<kSumsDq, DsTile, char> ds[kDsStages][kTiles.consumers];
   Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];  // they travel with Q
   Tile tiles[kTiles.qk_stages];                                // where each stage lies
@@ -86,7 +88,8 @@ struct BackwardLoads {
   }
 
   static FLASH_EXT_DEVICE bool makes_terms(const BackwardArgs& args) {
-    return kHoldsQueries && can_make_terms(Config::kDims) && args.schedule.makes_terms;
+    return Config::kGradients == Gradients::kQuery && can_make_terms(Config::kDims) &&
+           args.schedule.makes_terms;
   }
 
   static FLASH_EXT_DEVICE void advance(Steps& steps, const BackwardArgs& args) {
@@ -110,6 +113,6 @@ struct BackwardLoads {
 template <class Config>
 using BackwardShared =
     WithStaging<BackwardLoads<Config>, Staging<Config::kType, Config::kDims.qk, Config::kTiles.consumers>,
-                Config::kDims.qk == Config::kDims.v>;
+                Config::kDims.qk == Config::kDims.v && Config::kGradients != Gradients::kDeltas>;
 
 }  // namespace flash_ext::attention::sm90

@@ -93,6 +93,7 @@ struct ForwardProducer {
       stream(block, position);
       hand_over(block, slot);
       for (position -= kCols; position >= block.span.origin; position -= kCols) stream(block, position);
+      return true;
     });
     if (owes_values) load_values(behind);
     dismiss_consumers();

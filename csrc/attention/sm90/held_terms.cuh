@@ -16,35 +16,26 @@ FLASH_EXT_DEVICE void make_terms(TermsByRow<2>& made, const BackwardArgs& args, 
   const int lane = Destination::lane();
   const auto coords = FragmentCoords::of_warp(row_of_warp(), 0, lane);
   const int first_channel = lane % 4 * kChannelsPerPiece;
-  QueryTerms terms[] = {{params, place, head, first_row + coords.row(0)},
-                        {params, place, head, first_row + coords.row(1)}};
+  QueryTerms terms[] = {{params, args.tensors, place, head, first_row + coords.row(0)},
+                        {params, args.tensors, place, head, first_row + coords.row(1)}};
 
-  float products[2] = {};
-  const auto add_products = [&](const HalfTensor& out) {
-    uint4 pieces[2][kWidth / kStride];
+  OutputPiece out[2][kWidth / kStride];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
+  for (int r = 0; r < 2; ++r) {
 #pragma unroll
-      for (int i = 0; i < kWidth / kStride; ++i) {
-        pieces[r][i] =
-            piece_or_zero(terms[r].row_of(out), first_channel + i * kStride, params.problem.dims.v);
-      }
-    }
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-#pragma unroll
-      for (int i = 0; i < kWidth / kStride; ++i) {
-        products[r] += dot<kType>(pieces[r][i], dout.piece(coords.row(r), first_channel, i * kStride));
-      }
-    }
-  };
-  add_products(params.out);
-  if (params.out_residual.data != nullptr) add_products(params.out_residual);
+    for (int i = 0; i < kWidth / kStride; ++i) out[r][i] = terms[r].out_piece(first_channel + i * kStride);
+  }
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    terms[r].finish(sum_across_row(products[r]));
-    if (first_channel == 0) terms[r].write(args.tensors);
+    float product = 0.f;
+#pragma unroll
+    for (int i = 0; i < kWidth / kStride; ++i) {
+      product += out[r][i].template dot<kType>(dout.piece(coords.row(r), first_channel, i * kStride),
+                                               params.out_residual != nullptr);
+    }
+    terms[r].finish(sum_across_row(product));
+    if (first_channel == 0) terms[r].write();
   }
   __syncwarp();
   made.load([&](RowTerm term, int r) { return terms[r][term]; });

@@ -82,8 +82,8 @@ struct BlockRing {
   FLASH_EXT_DEVICE Block& operator[](int slot) { return blocks[slot]; }
 };
 
-// Calls visit(block, its slot in the ring). A CTA's first item is its own index. Later ones come by a fixed
-// stride, or from a counter that starts at 0.
+// Calls visit(block, its slot in the ring), which returns whether it gave the block to the consumers. A CTA's
+// first item is its own index. Later ones come by a fixed stride, or from a counter that starts at 0.
 template <class Config, class Ring, class Visit>
 FLASH_EXT_DEVICE void for_each_block(const Schedule& schedule, Ring& ring, Visit visit) {
   constexpr Tiles kTiles = Config::kTiles;
@@ -93,8 +93,7 @@ FLASH_EXT_DEVICE void for_each_block(const Schedule& schedule, Ring& ring, Visit
     Block& block = blocks[slot];
     schedule.find<kTiles.rows(), kTiles.cols>(index, block);
     if (block.sequence == Block::kPastTheEnd) return;
-    if (!block.exists()) continue;
-    visit(block, slot);
+    if (!block.exists() || !visit(block, slot)) continue;
     slot = slot + 1 == Ring::kSlots ? 0 : slot + 1;
   }
 }

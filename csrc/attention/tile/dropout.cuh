@@ -29,9 +29,9 @@ class KeptWeights {
         const PhiloxWords counter = {
             ScoreTile::kRowsAreQueries ? cols : rows, ScoreTile::kRowsAreQueries ? rows : cols,
             static_cast<uint32_t>(tile.head), static_cast<uint32_t>(tile.block.sequence)};
-        const PhiloxWords bytes = philox(counter, seed);
+        const PhiloxWords kept = compare(philox(counter, seed), tile.options.dropout);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) by_row.words[i] |= compare(bytes.words[i], tile.options.dropout) >> run;
+        for (int i = 0; i < 4; ++i) by_row.words[i] |= kept.words[i] >> run;
       }
       if constexpr (!ScoreTile::kRowsAreQueries) by_row = transposed(by_row);
 #pragma unroll
@@ -66,12 +66,16 @@ class KeptWeights {
   static constexpr int kRuns = kWidth / 16;
   static_assert(kRuns <= 8);
 
-  // A byte keeps its weight when adding `kept_bytes` to it carries. The carries land in the top bits.
-  static FLASH_EXT_DEVICE uint32_t compare(uint32_t bytes, const Dropout& dropout) {
-    constexpr uint32_t kLowBits = 0x7f7f7f7f;
-    const uint32_t addend = dropout.kept_bytes * 0x01010101;
-    const uint32_t low_sum = (bytes & kLowBits) + (addend & kLowBits);
-    return ((bytes & addend) | ((bytes | addend) & low_sum)) & ~kLowBits;
+  // Sets the top bit of each byte whose low seven bits reach the threshold, and clears all others.
+  static FLASH_EXT_DEVICE PhiloxWords compare(PhiloxWords bytes, const Dropout& dropout) {
+    constexpr uint32_t kEachByte = 0x01010101, kLowBits = 0x7f7f7f7f;
+    // It is independent of any one word, and so of each weight's own bits.
+    const uint32_t choice = bytes.words[0] ^ bytes.words[1] ^ bytes.words[2];
+    const uint32_t for_lower = (128 - dropout.threshold) * kEachByte;
+    const uint32_t addend = choice < dropout.higher_chance ? for_lower - kEachByte : for_lower;
+#pragma unroll
+    for (uint32_t& word : bytes.words) word = ((word & kLowBits) + addend) & ~kLowBits;
+    return bytes;
   }
 
   // Fills each byte with the top bit of the byte that its digit of `sources` names.

@@ -1,6 +1,7 @@
 // Softmax over a row that arrives one tile at a time, in base 2.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "attention/model/params.h"
@@ -18,9 +19,11 @@ FLASH_EXT_DEVICE float fast_exp2(float x) {
 // size that matters, and the maximum is subtracted first. An empty row's -inf counts as huge too.
 FLASH_EXT_DEVICE bool is_huge(float scaled_max) { return fabsf(scaled_max) > 1024.f; }
 
-// A sink's logit, in the units of the scores. Both passes must round it alike.
+// A sink's logit, in the units of the scores. Both passes must round it alike. One too large for those units
+// still outweighs every score as the largest float.
 FLASH_EXT_DEVICE float sink_score(float logit, const Scale& scale) {
-  return __fmul_rn(logit, fast_reciprocal(scale.natural));
+  const float score = __fmul_rn(logit, fast_reciprocal(scale.natural));
+  return isinf(score) && logit != -INFINITY ? copysignf(FLT_MAX, score) : score;
 }
 
 template <int kRows>

@@ -4,6 +4,7 @@
 #include "attention/model/block.h"
 #include "attention/model/workspace.h"
 #include "attention/tile/fragment.cuh"
+#include "attention/tile/residual.cuh"
 #include "attention/tile/softmax.cuh"
 
 namespace flash_ext::attention {
@@ -81,6 +82,21 @@ FLASH_EXT_DEVICE void store_exact(const Fragment<kHeight, kWidth>& values, const
   }
 }
 
+template <DType kType, int kHeight, int kWidth>
+FLASH_EXT_DEVICE void store_residual(const Fragment<kHeight, kWidth>& out, const Params& params,
+                                     const Destination& to) {
+  const auto coords = to.coords();
+  uint2* group = residual_of(params, to.origin, to.head, coords.row(0), 0, coords.first_col / 2);
+#pragma unroll
+  for (int col = 0; col < kWidth; col += kResidualGroup, group += int64_t{4} * params.problem.seqlen_q()) {
+#pragma unroll
+    for (int r = 0; r < out.kRows; ++r) {
+      const uint2 bytes{residual_word<kType>(out, r, col / 4), residual_word<kType>(out, r, col / 4 + 4)};
+      if (col < to.cols && to.has_row(coords.row(r))) group[r * 8 * 4] = bytes;
+    }
+  }
+}
+
 // The usual way out for a rounded result. A kernel may bring another.
 template <DType kType>
 struct DirectStore {
@@ -99,6 +115,7 @@ FLASH_EXT_DEVICE void store_gradient(Fragment<kHeight, kWidth>& values, float fa
                                      const GradientTensor& tensor, const Block& block, int head, int warp_row,
                                      int split, Store store = {}) {
   const Destination to{block.row_origin, head, warp_row, block.band.rows, tensor.width};
+  if (block.band.is_wrong()) factor = NAN;
   values.for_each([&](float& x, int, int) { x *= factor; });
   if (split == kNoSplit || tensor.partials.data == nullptr) {
     store(values, tensor.rounded, to);
@@ -117,6 +134,7 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
                                             const Block& block, int head, int warp_row, Store store = {}) {
   const Problem& problem = params.problem;
   const Destination to{block.row_origin, head, warp_row, block.band.rows, problem.dims.v};
+  for (float& sum : softmax.sum) sum = block.band.is_wrong() ? NAN : sum;
   auto factors = softmax.finish();
   const Sinks& sinks = params.options.sinks;
   float sink = -INFINITY;
@@ -141,11 +159,7 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
 
   factors.apply(out);
   store(out, params.out, to);
-
-  if (params.out_residual.data != nullptr) {
-    out.for_each([](float& x, int, int) { x -= unpack_pair<kType>(pack_pair<kType>(x, x)).x; });
-    store_rounded<kType>(out, params.out_residual, to);
-  }
+  if (params.out_residual != nullptr) store_residual<kType>(out, params, to);
   __syncwarp();  // As above.
 }
 

@@ -29,21 +29,25 @@ struct ForwardResults {
   OptionalTensor out_residual{};
 };
 
-ForwardResults forward(AttentionCall& call, ScalarType type, bool keep_stats, bool keep_residual) {
+ForwardResults forward(AttentionCall& call, ScalarType type, bool for_backward) {
   const DeviceScope& device = call.device;
   ForwardLauncher launcher = nullptr;
   throw_if_error(find_launcher(call.kernel, launcher));
   const auto [batch, heads, queries] = call.lse_shape();
   ForwardResults results{device.empty(call.out_shape(), type),
                          device.empty(call.lse_shape(), ScalarType::Float)};
-  if (keep_stats) results.row_stats = device.empty({batch, heads, queries, 2}, ScalarType::Float);
-  if (keep_residual) results.out_residual = device.empty(call.out_shape(), type);
+  if (for_backward) {
+    results.row_stats = device.empty({batch, heads, queries, 2}, ScalarType::Float);
+    results.out_residual = device.empty(call.residual_shape(), ScalarType::Byte);
+  }
   if (call.has_no_queries()) return results;
 
   ForwardParams params{call.params, static_cast<float*>(results.lse.data_ptr())};
   params.out = call.rows_of(results.out);
-  if (keep_stats) params.row_stats = static_cast<RowStats*>(results.row_stats->data_ptr());
-  if (keep_residual) params.out_residual = call.rows_of(*results.out_residual);
+  if (for_backward) {
+    params.row_stats = static_cast<RowStats*>(results.row_stats->data_ptr());
+    params.out_residual = static_cast<uint8_t*>(results.out_residual->data_ptr());
+  }
   const ForwardPlan plan = plan_forward(params.problem, device.info(), call.kernel);
   params.workspace = call.allocate(plan.workspace);
   throw_if_error(run_forward(params, plan, launcher, device.stream()));
@@ -60,7 +64,7 @@ struct Incoming {
 using FiveTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const Tensor& v, Offsets offsets,
-                     const AttentionOptions& options, bool deterministic, bool bias_grad) {
+                     const AttentionOptions& options, bool deterministic, bool precise_grad, bool bias_grad) {
   AttentionCall call(q, k, v, offsets, options);
   const DeviceScope& device = call.device;
   const ScalarType type = q.scalar_type();
@@ -68,7 +72,7 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
   call.require_tensor(in.out, type, call.out_shape());
   call.require_tensor(in.dout, type, call.out_shape());
   call.require_tensor(in.row_stats, ScalarType::Float, {batch, heads, queries, 2});
-  if (in.out_residual) call.require_tensor(*in.out_residual, type, call.out_shape());
+  if (in.out_residual) call.require_tensor(*in.out_residual, ScalarType::Byte, call.residual_shape());
   if (in.dlse) call.require_tensor(*in.dlse, ScalarType::Float, call.lse_shape());
   BackwardLauncher launcher = nullptr;
   throw_if_error(find_launcher(call.kernel, launcher));
@@ -86,9 +90,13 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
   BackwardParams params{call.params, call.rows_of(in.dout), call.rows_of(dq), call.rows_of(dk),
                         call.rows_of(dv)};
   params.problem.deterministic = deterministic;
+  params.problem.summed_deltas = precise_grad      ? SummedDeltas::kAlways
+                                 : in.out_residual ? SummedDeltas::kWhereSensitive
+                                                   : SummedDeltas::kNever;
+  params.options.packing.reporter = {};  // Forward has reported on the offsets.
   params.out = call.rows_of(in.out);
   params.row_stats = static_cast<RowStats*>(call.dense_data_of(in.row_stats));
-  if (in.out_residual) params.out_residual = call.rows_of(*in.out_residual);
+  if (in.out_residual) params.out_residual = static_cast<uint8_t*>(call.dense_data_of(*in.out_residual));
   if (in.dlse) params.dlse = static_cast<const float*>(call.dense_data_of(*in.dlse));
   if (options.sink_logits) params.dsinks = dsinks.data_ptr();
   if (bias_grad && params.problem.seqlen_k() == 0) {
@@ -109,29 +117,28 @@ struct Ops {
                                           Packed... offsets, OPTION_PARAMETERS) {
     AttentionCall call(q, k, v, {&offsets...}, OPTIONS);
     if (!mask && !bias && dropout_p == 0 && suits_decoding(call.params.problem, call.kernel)) {
-      const Pages one_each{nullptr, 1, call.params.problem.batch, Divisor(call.params.problem.seqlen_k())};
-      return call.decode({{}, window_left, window_right, one_each}, q.scalar_type(), 0);
+      const int keys = call.params.problem.seqlen_k();
+      const Pages one_each{nullptr, 1, call.params.problem.batch, Divisor(keys)};
+      return call.decode({{}, window_left, window_right, {one_each, keys}}, q.scalar_type(), 0);
     }
-    ForwardResults results = forward(call, q.scalar_type(), false, false);
+    ForwardResults results = forward(call, q.scalar_type(), false);
     return {std::move(results.out), std::move(results.lse)};
   }
 
-  // Forward is always deterministic, so that flag changes nothing here.
+  // Both flags are for backward.
   static std::tuple<Tensor, Tensor, Tensor, Tensor> train(const Tensor& q, const Tensor& k, const Tensor& v,
-                                                          Packed... offsets, OPTION_PARAMETERS, bool,
-                                                          bool precise_grad) {
+                                                          Packed... offsets, OPTION_PARAMETERS, bool, bool) {
     AttentionCall call(q, k, v, {&offsets...}, OPTIONS);
-    const ForwardResults results = forward(call, q.scalar_type(), true, precise_grad);
-    return {results.out, results.lse, *results.row_stats,
-            precise_grad ? *results.out_residual : call.device.empty({0}, q.scalar_type())};
+    const ForwardResults results = forward(call, q.scalar_type(), true);
+    return {results.out, results.lse, *results.row_stats, *results.out_residual};
   }
 
   static FiveTensors gradients(const Tensor& dout, const OptionalTensor& dlse, const Tensor& q,
                                const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& row_stats,
                                const OptionalTensor& out_residual, Packed... offsets, OPTION_PARAMETERS,
-                               bool deterministic, bool bias_grad) {
+                               bool deterministic, bool precise_grad, bool bias_grad) {
     return backward({dout, dlse, out, row_stats, out_residual}, q, k, v, {&offsets...}, OPTIONS,
-                    deterministic, bias_grad);
+                    deterministic, precise_grad, bias_grad);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "attention/run.h"
+#include "bindings/cuda/wrong_index.h"
 
 namespace flash_ext::bindings {
 
@@ -34,8 +35,9 @@ void require_attention_tensor(const Tensor& tensor, int gpu, ScalarType type, Si
   require(tensor.sizes().equals(shape), "the shapes of an attention call do not agree");
 }
 
-AttentionCall::AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, const AttentionOptions& options)
-    : device(q),
+AttentionCall::AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, const AttentionOptions& options,
+                             bool follows_append)
+    : device(q, follows_append),
       gpu_(q.get_device_index()),
       head_dim_(options.heads_first ? 1 : 2),
       row_dim_(options.heads_first ? 2 : 1) {
@@ -97,7 +99,7 @@ void AttentionCall::read_offsets(Offsets offsets, const AttentionOptions& option
   problem.sequences = static_cast<int>(count - 1);
   params.options.packing = {static_cast<const int*>(dense_data_of(*offsets.of_queries)),
                             static_cast<const int*>(dense_data_of(*offsets.of_keys)), options.window_left,
-                            options.window_right};
+                            options.window_right, index_reporter(Caller::kVarlen)};
 }
 
 void AttentionCall::read_options(const AttentionOptions& options) {
@@ -166,6 +168,11 @@ std::array<int64_t, 4> AttentionCall::out_shape() const {
 
 std::array<int64_t, 3> AttentionCall::lse_shape() const {
   return {params.problem.batch, params.problem.heads_q, params.problem.seqlen_q()};
+}
+
+std::array<int64_t, 5> AttentionCall::residual_shape() const {
+  const Problem& problem = params.problem;
+  return {problem.batch, problem.heads_q, residual_groups(problem), problem.seqlen_q(), kResidualGroup};
 }
 
 const Tensor& AttentionCall::keep_copy(const Tensor& tensor) {

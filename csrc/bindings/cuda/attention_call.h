@@ -42,7 +42,8 @@ class AttentionCall {
   AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, Offsets offsets,
                 const AttentionOptions& options);
   // Leaves the keys and values to the caller.
-  AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, const AttentionOptions& options);
+  AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, const AttentionOptions& options,
+                bool follows_append = false);
 
   const DeviceScope device;
   attention::Params params{};  // but for the results and the workspace
@@ -51,6 +52,7 @@ class AttentionCall {
   bool has_no_queries() const;
   std::array<int64_t, 4> out_shape() const;
   std::array<int64_t, 3> lse_shape() const;
+  std::array<int64_t, 5> residual_shape() const;
 
   void require_tensor(const Tensor& tensor, ScalarType type, Sizes shape) const {
     require_attention_tensor(tensor, gpu_, type, shape);

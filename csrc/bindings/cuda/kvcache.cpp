@@ -3,6 +3,7 @@
 #include "attention/registry.h"
 #include "bindings/cuda/attention_call.h"
 #include "bindings/cuda/group_size.h"
+#include "bindings/cuda/wrong_index.h"
 
 namespace flash_ext::bindings {
 namespace {
@@ -44,17 +45,30 @@ class CacheLayout {
              Divisor(max_of(page_size_, 1))};
     require(table ? pages.count > 0 : pages.count == batch,
             "a cache needs pages, or an entry for each sequence");
-    if (table) pages.table = indices(*table, {batch, pages.columns});
+    if (table) pages.table = data_of<int>(*table, {batch, pages.columns});
     capacity = as_size(int64_t{pages.columns} * page_size_);
   }
 
   int batch, heads, capacity;
   Pages pages;
 
-  const int* indices(const Tensor& tensor, Sizes shape) const {
-    require_tensor(tensor, ScalarType::Int, shape);
+  CacheIndices indices(const Tensor& lengths, const OptionalTensor& starts, int64_t appended,
+                       int64_t caller) const {
+    require(appended <= capacity, "k_new has more tokens than a sequence's capacity");
+    return {pages,
+            capacity,
+            data_of<int>(lengths, {batch}),
+            starts ? data_of<int>(*starts, {batch}) : nullptr,
+            as_size(appended),
+            index_reporter(static_cast<Caller>(caller))};
+  }
+
+  // Of int32 or bool.
+  template <class Element>
+  const Element* data_of(const Tensor& tensor, Sizes shape) const {
+    require_tensor(tensor, std::is_same_v<Element, bool> ? ScalarType::Bool : ScalarType::Int, shape);
     require(tensor.is_contiguous(), "the indices of a cache must be contiguous");
-    return static_cast<const int*>(tensor.data_ptr());
+    return static_cast<const Element*>(tensor.data_ptr());
   }
 
   void require_cache(const Stored& stored, int width) const {
@@ -110,51 +124,56 @@ class CacheLayout {
   int head_dim_, row_dim_, page_size_;
 };
 
-void append(const Tensor& k_cache, const OptionalTensor& k_scale, const OptionalTensor& k_offset,
-            const Tensor& v_cache, const OptionalTensor& v_scale, const OptionalTensor& v_offset,
-            const Tensor& k_new, const Tensor& v_new, const Tensor& cache_seqlens,
-            const OptionalTensor& block_table, int64_t k_group_size, int64_t v_group_size, bool heads_first) {
+Tensor append(const Tensor& k_cache, const OptionalTensor& k_scale, const OptionalTensor& k_offset,
+              const Tensor& v_cache, const OptionalTensor& v_scale, const OptionalTensor& v_offset,
+              const Tensor& k_new, const Tensor& v_new, const Tensor& cache_seqlens,
+              const OptionalTensor& block_table, const OptionalTensor& cache_starts, int64_t queries,
+              int64_t k_group_size, int64_t v_group_size, int64_t window_left, bool heads_first,
+              int64_t caller) {
+  const DeviceScope device(k_new);
   const CacheLayout cache(k_new, k_cache, block_table, heads_first);
   const int tokens = cache.tokens_in(k_new);
+  const Tensor wrong_sequences = device.empty({cache.batch}, ScalarType::Bool);
   const AppendParams params{dtype_of(k_new),
                             cache.batch,
-                            tokens,
                             cache.heads,
-                            cache.capacity,
-                            cache.indices(cache_seqlens, {cache.batch}),
-                            cache.pages,
+                            as_size(queries),
+                            window_left,
+                            cache.indices(cache_seqlens, cache_starts, tokens, caller),
                             {cache.appended(k_new, tokens, {k_cache, k_scale, k_offset, k_group_size}),
-                             cache.appended(v_new, tokens, {v_cache, v_scale, v_offset, v_group_size})}};
-  const double rows = 1.0 * cache.batch * tokens * cache.heads;
+                             cache.appended(v_new, tokens, {v_cache, v_scale, v_offset, v_group_size})},
+                            static_cast<bool*>(wrong_sequences.data_ptr())};
+  const double rows = 1.0 * cache.batch * tokens * max_of(cache.heads, 1);
   require(rows < kMaxLength, "batch * new tokens * heads must be below 2^30");
 
   // A call that will find no kernel to attend with must leave the cache as it was.
-  const DeviceScope device(k_new);
   const HeadDims dims{params.k_and_v[0].width, params.k_and_v[1].width};
   KernelId kernel{};
   DecodeLauncher launcher = nullptr;
   throw_if_error(
       choose_kernel({params.dtype, cache.batch, cache.heads, cache.heads, dims, {}}, device.info(), kernel));
   throw_if_error(find_launcher(kernel, launcher));
-  if (rows > 0) throw_if_error(append_to_cache(params, device.stream()));
+  if (cache.batch > 0) throw_if_error(append_to_cache(params, device.info(), device.stream()));
+  return wrong_sequences;
 }
 
 std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const OptionalTensor& k_scale,
                                   const OptionalTensor& k_offset, const Tensor& v_cache,
                                   const OptionalTensor& v_scale, const OptionalTensor& v_offset,
                                   const Tensor& cache_seqlens, const OptionalTensor& block_table,
-                                  const OptionalTensor& cache_starts, const OptionalTensor& alibi_slopes,
-                                  const OptionalTensor& sink_logits, int64_t appended, int64_t k_group_size,
-                                  int64_t v_group_size, int64_t v_padding, double scale, int64_t window_left,
-                                  int64_t window_right, double softcap, int64_t num_splits,
-                                  bool heads_first) {
+                                  const OptionalTensor& cache_starts, const OptionalTensor& wrong_sequences,
+                                  const OptionalTensor& alibi_slopes, const OptionalTensor& sink_logits,
+                                  int64_t appended, int64_t k_group_size, int64_t v_group_size,
+                                  int64_t v_padding, double scale, int64_t window_left, int64_t window_right,
+                                  double softcap, int64_t num_splits, bool heads_first, int64_t caller) {
   const CacheLayout cache(q, k_cache, block_table, heads_first);
   const Stored k{k_cache, k_scale, k_offset, k_group_size}, v{v_cache, v_scale, v_offset, v_group_size};
   const int64_t value_width = v.is_int4() ? v_cache.size(-1) * kCodesPerWord - v_padding : v_cache.size(-1);
   const OptionalTensor none;
   AttentionCall call(q, {cache.heads, cache.capacity, value_width}, {},
                      {none, none, none, alibi_slopes, sink_logits, none, scale, window_left, window_right,
-                      softcap, 0, heads_first});
+                      softcap, 0, heads_first},
+                     wrong_sequences.has_value());
 
   const auto read = [&](const Stored& stored, int width, HalfTensor& rows) {
     cache.require_cache(stored, width);
@@ -168,10 +187,8 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
   return call.decode({{},
                       window_left,
                       window_right,
-                      cache.pages,
-                      cache.indices(cache_seqlens, {cache.batch}),
-                      cache_starts ? cache.indices(*cache_starts, {cache.batch}) : nullptr,
-                      as_size(appended),
+                      cache.indices(cache_seqlens, cache_starts, appended, caller),
+                      wrong_sequences ? cache.data_of<bool>(*wrong_sequences, {cache.batch}) : nullptr,
                       read(k, dims.qk, call.params.k),
                       read(v, dims.v, call.params.v)},
                      q.scalar_type(), as_size(num_splits));

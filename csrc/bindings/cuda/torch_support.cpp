@@ -3,6 +3,8 @@
 #include <array>
 #include <vector>
 
+#include "bindings/cuda/out_of_memory.h"
+#include "bindings/cuda/wrong_index.h"
 #include "common/cuda_status.h"
 
 namespace flash_ext::bindings {
@@ -32,7 +34,9 @@ std::vector<DeviceInfo> query_devices() {
 
 }  // namespace
 
-DeviceScope::DeviceScope(const Tensor& tensor) : index_(tensor.get_device_index()), guard_(index_) {
+DeviceScope::DeviceScope(const Tensor& tensor, bool continues_call)
+    : index_(tensor.get_device_index()), guard_(index_) {
+  if (!continues_call) raise_wrong_index();
   // The guard does nothing when the index already matches, which leaves a new thread without a context.
   throw_if_error(cuda_status(cudaSetDevice(index_), "selecting the GPU"));
   void* stream = nullptr;
@@ -55,9 +59,14 @@ Tensor DeviceScope::empty(Sizes sizes, ScalarType type) const {
   }
   const auto shim_type = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(static_cast<int64_t>(sizes.size()), sizes.data(),
-                                                  strides.data(), shim_type, aoti_torch_device_type_cuda(),
-                                                  index_, &handle));
+  const auto allocate = [&] {
+    return aoti_torch_empty_strided(static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(),
+                                    shim_type, aoti_torch_device_type_cuda(), index_, &handle);
+  };
+  if (allocate() != AOTI_TORCH_SUCCESS) {
+    raise_if_out_of_memory(stride * aoti_torch_dtype_element_size(shim_type));
+    TORCH_ERROR_CODE_CHECK(allocate());  // Memory has come free since, or something else is wrong.
+  }
   return Tensor(handle);
 }
 

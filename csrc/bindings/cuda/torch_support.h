@@ -21,10 +21,11 @@ using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Makes a tensor's GPU the current one for the length of an op.
+// Makes a tensor's GPU the current one for the length of an op. Every op starts with one, so this is also
+// where an earlier call's wrong index is raised, unless the op only continues a call that has looked already.
 class DeviceScope {
  public:
-  explicit DeviceScope(const Tensor& tensor);
+  explicit DeviceScope(const Tensor& tensor, bool continues_call = false);
 
   cudaStream_t stream() const { return stream_; }
   const DeviceInfo& info() const;

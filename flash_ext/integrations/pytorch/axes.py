@@ -34,9 +34,10 @@ def _attention_inputs(call: Any) -> Description:
             "to_local() tensors, with a dropout_seed for each shard."
         )
     layout = "bh.." if call.heads_first else "b.h."
-    letters = dict.fromkeys(("dout", "q", "k", "v", "out", "out_residual"), layout) | {
+    letters = dict.fromkeys(("dout", "q", "k", "v", "out"), layout) | {
         "dlse": "bh.",
         "row_stats": "bh..",
+        "out_residual": "bh...",
         "key_range": "b..",
         "mask": "bh..",
         "bias": "bh..",
@@ -54,7 +55,7 @@ def _attention(call: Any, training: bool = False) -> Description:
     description = _attention_inputs(call)
     out = description.inputs["q"]
     lse = {axis: "bh".index(str(axis)) for axis in out}
-    description.outputs = [out, lse, lse, out if call.precise_grad else None] if training else [out, lse]
+    description.outputs = [out, lse, lse, lse] if training else [out, lse]
     return description
 
 
@@ -104,6 +105,7 @@ DESCRIPTIONS: dict[str, Callable[[Any], Description]] = {
     "attn_varlen_fwd": _attention,
     "attn_varlen_fwd_train": partial(_attention, training=True),
     "attn_varlen_bwd": _attention_backward,
+    "packed_offsets": lambda _: Description({}, [{}]),
     "rms_norm": partial(_row_op, names=("x",)),
     "rms_norm_no_grad": partial(_row_op, names=("x",)),
     "add_rms_norm": partial(_row_op, names=("x", "residual"), outputs=2),

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ from ... import _context_parallel
 from ..._ops.attention import Options
 from ..._ops.library import ops
 from ...attention import checks
+from . import carried
 
 _attn_fwd = ops.attn_fwd.default
+_attn_fwd_train = ops.attn_fwd_train.default
 _attn_bwd = ops.attn_bwd.default
 _LOG2_E = 1 / math.log(2)
+_MOST_DECODING_QUERIES = 16
 
 
 class Override:
@@ -57,10 +61,22 @@ def _forward(
     else:
         rng_state = query.new_empty(2, dtype=torch.uint64)
     options = _options(query, dropout_p, is_causal, scale, rng_state)
-    out, lse = _attn_fwd(*_in_layout(options, query, key, value), *options)
+    inputs = (*_in_layout(options, query, key, value), *options)
+    if _expects_backward(query):
+        out, lse, row_stats, residual = _attn_fwd_train(*inputs, False, False)
+        rng_state, unused = carried.pack(rng_state, row_stats, residual)
+    else:
+        out, lse = _attn_fwd(*inputs)
+        unused = rng_state.new_empty(())
     (out,) = _as_aten_returns(options, (out,), (query,))
-    unused, debug_mask = rng_state.new_empty(()), query.new_empty(0)
+    debug_mask = query.new_empty(0)
     return out, lse, None, None, query.shape[2], key.shape[2], rng_state, unused, debug_mask
+
+
+def _expects_backward(query: Tensor) -> bool:
+    """A compiled graph does not show which tensors need gradients. A wrong guess costs only time."""
+    generates = torch.is_inference_mode_enabled() or query.shape[2] <= _MOST_DECODING_QUERIES
+    return query.numel() > 0 and not generates and not _context_parallel.is_active()
 
 
 def _backward(
@@ -77,15 +93,19 @@ def _backward(
     dropout_p: float,
     is_causal: bool,
     rng_state: Tensor,
-    _unused: Tensor,
+    unused: Tensor,
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    """Under context_parallel, key and value are one rank's share, while out and lse cover every key."""
     options = _options(query, dropout_p, is_causal, scale, rng_state)
     dout, q, k, v, out = _in_layout(options, dout, query, key, value, out)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    gradients = _attn_bwd(dout, None, q, k, v, out, _row_stats(lse), None, *options, deterministic, False)
+    saved: Sequence[Tensor | None] | None
+    if _context_parallel.is_active():  # k and v are one rank's share, while out and lse cover every key.
+        saved = _row_stats(lse), None
+    elif (saved := carried.unpack(rng_state, unused, lse, v.shape[3])) is None:
+        out, _, *saved = _attn_fwd_train(q, k, v, *options, False, False)
+    gradients = _attn_bwd(dout, None, q, k, v, out, *saved, *options, deterministic, False, False)
     return _as_aten_returns(options, gradients[:3], (query, key, value))
 
 

@@ -63,7 +63,7 @@ class Case:
 
     @property
     def ends(self):
-        return [min(max(held + self.appended, 0), self.capacity) for held in self.held]
+        return [held + self.appended for held in self.held]
 
     def arguments(self):
         """attn_kvcache's, with fresh caches."""
@@ -73,9 +73,7 @@ class Case:
         for name, tokens in self.tokens.items():
             arguments[f"{name}_cache"] = self.cache(name, self.held)
             if self.appended:
-                fits = ((slots >= 0) & (slots < self.capacity))[:, :, None, None]
-                new = tokens[sequences, slots.clamp(0, self.capacity - 1)]
-                arguments[f"{name}_new"] = new.where(fits, 77.0)
+                arguments[f"{name}_new"] = tokens[sequences, slots]
         if self.page_size:
             arguments["block_table"] = self.table.int()
         if self.starts:
@@ -117,7 +115,7 @@ class Case:
     def _written_out(self, q, k, v, alibi_slopes=None, **options):
         results = []
         for sequence, end in enumerate(self.ends):
-            keys = slice(max(self.starts[sequence], 0) if self.starts else 0, end)
+            keys = slice(self.starts[sequence] if self.starts else 0, end)
             if alibi_slopes is not None:
                 wide = torch.promote_types(q.dtype, torch.float32)
                 options["alibi_slopes"] = alibi_slopes.to(wide).expand(len(q), -1)[sequence]

@@ -1,13 +1,13 @@
-"""Memory that no sequence uses, extreme values, wrong indices, and empty and huge sizes."""
+"""Memory that no sequence uses, extreme values, and empty and huge sizes."""
 
 import math
 
 import pytest
 import torch
-from support.memory import Guarded, far_apart, skip_without_gpu_memory
+from support.memory import far_apart, skip_without_gpu_memory
 
 from ..harness import assert_same
-from .cases import Case, assert_same_bytes, mapped, ours
+from .cases import Case, assert_same_bytes, ours
 
 INT32_MAX = 2**31 - 1
 
@@ -81,85 +81,9 @@ def test_a_nan_in_an_int4_value_stays_visible_and_in_its_group(device):
     assert torch.equal(out, expected)
 
 
-def test_tokens_that_do_not_fit_are_dropped(device, page_size, int4):
-    Case(device, (64, 62, 60, 10), q_len=4, capacity=64, page_size=page_size, int4=int4).check()
-
-
-@pytest.mark.parametrize("appended", [0, 3])
-def test_lengths_are_clamped(device, appended, page_size, int4):
-    held = (65, INT32_MAX, -1, -INT32_MAX - 1, 20)
-    Case(device, held, appended=appended, capacity=64, page_size=page_size, int4=int4).check()
-
-
-def test_starts_are_clamped(device, page_size):
-    Case(device, (20,) * 4, starts=(-5, 22, INT32_MAX, -INT32_MAX - 1), page_size=page_size).check()
-
-
-def test_int64_lengths_do_not_wrap(device):
-    case = Case(device, (INT32_MAX, -INT32_MAX), capacity=64)
-    arguments = case.arguments() | {"cache_seqlens": torch.tensor([2**32 + 5, 5 - 2**32], device=device)}
-    assert_same(ours(**arguments), case.run())
-    assert_same_bytes("k_cache", arguments["k_cache"], case.cache("k", case.held))
-
-
-@pytest.mark.parametrize(
-    ("page", "dtype"),
-    [(-1, torch.int32), (8, torch.int32), (INT32_MAX, torch.int32), (-1, torch.int64), (2**32, torch.int64)],
-    ids=str,
-)
-def test_a_wrong_page_is_never_written_and_is_read_within_the_cache(device, page, dtype, int4):
-    case = Case(device, (20, 30), capacity=48, page_size=16, int4=int4, filler=0.0)
-    assert case.pages == 8
-    arguments, guards = case.arguments(), []
-    arguments["block_table"] = case.table.to(dtype, copy=True)
-    arguments["block_table"][0, 1] = page
-    for name in ("k_cache", "v_cache"):
-        arguments[name] = mapped(lambda x: guards.append(Guarded(x)) or guards[-1].tensor, arguments[name])
-    before = [each.tensor.clone() for each in guards]
-
-    out = ours(**arguments)["out"]
-    assert out.isfinite().all()  # The guards are NaN.
-    assert torch.equal(out[1], case.run()["out"][1])
-    for name in "kv":
-        assert_same_bytes(name, arguments[f"{name}_cache"], case.cache(name, [20, 31]))
-    for each, original in zip(guards, before, strict=True):
-        each.tensor.copy_(original)
-        each.assert_intact()
-
-
-@pytest.mark.parametrize(
-    ("name", "index", "value", "message"),
-    [
-        ("cache_seqlens", 1, -1, r"cache_seqlens\[1\] must be between 0 and 46 .*, got -1"),
-        ("cache_seqlens", 0, 47, r"cache_seqlens\[0\] .*capacity is 48, and 2 tokens are appended.*got 47"),
-        ("cache_starts", 0, -2, r"cache_starts\[0\] must be between 0 and .* 22, got -2"),
-        ("cache_starts", 1, 34, r"cache_starts\[1\] must be between 0 and .* 33, got 34"),
-        ("block_table", (0, 0), -1, r"block_table\[0, 0\] must be a page between 0 and 7, got -1"),
-        ("block_table", (1, 2), 8, r"block_table\[1, 2\] must be a page between 0 and 7, got 8"),
-    ],
-)
-def test_checking_names_the_fault_before_anything_is_written(
-    device, monkeypatch, name, index, value, message
-):
-    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
-    case = Case(device, (20, 31), starts=(0, 3), q_len=2, capacity=48, page_size=16)
-    arguments = case.arguments()
-    arguments[name][index] = value
-    with pytest.raises(ValueError, match=message):
-        ours(**arguments)
-    assert_same_bytes("k_cache", arguments["k_cache"], case.cache("k", case.held))
-
-
-def test_checking_finds_two_appends_to_one_slot(device, monkeypatch):
-    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
-    arguments = Case(device, (20, 20), page_size=16).arguments()
-    arguments["block_table"][1] = arguments["block_table"][0]
-    with pytest.raises(ValueError, match=r"block_table .* sequences 0 and 1 both append to slot 4"):
-        ours(**arguments)
-
-
-def test_checking_accepts_the_last_slot(device, monkeypatch, page_size):
-    monkeypatch.setenv("FLASH_EXT_CHECK", "1")
+@pytest.mark.parametrize("checked", ["0", "1"])
+def test_the_last_slot(device, monkeypatch, checked, page_size):
+    monkeypatch.setenv("FLASH_EXT_CHECK", checked)
     Case(device, (30, 0), q_len=2, capacity=32, page_size=page_size).check()
 
 

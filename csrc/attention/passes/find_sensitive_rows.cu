@@ -1,0 +1,186 @@
+// Finds the queries whose delta must be summed from P and dP (tile/delta_sums.cuh).
+//
+// Delta is otherwise rowsum(dO * O). Even with its residual, O is off by a small share of its size: forward
+// rounds the weights, and the tensor cores' sums lose a little with every key. dQ multiplies that error by
+// the keys' mean, while dQ itself goes with how much keys and values differ from each other. So the error
+// counts where both have common offsets that are large beside their spread.
+//
+// A warp judges a run of queries by one of them and a few of its keys. Judging a run sensitive for nothing
+// costs only time.
+#include "attention/passes/passes.h"
+#include "attention/tile/row_terms.cuh"
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
+
+namespace flash_ext::attention {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kSamples = 4;
+
+struct Query {
+  const BlockPlace& place;
+  int head, row;
+};
+
+FLASH_EXT_DEVICE bool is_hidden(const Options& options, const Query& query, int key) {
+  constexpr float kHidingBias = -1000.f;
+  const auto index_in = [&](const ScoreTensor& tensor) {
+    return query.place.sequence * tensor.batch_stride + query.head * tensor.head_stride +
+           query.row * tensor.query_stride + key * tensor.key_stride;
+  };
+  const auto* const mask = static_cast<const uint8_t*>(options.mask.data);
+  const Bias& bias = options.bias;
+  return (mask != nullptr && mask[index_in(options.mask)] == 0) ||
+         (bias.data != nullptr && load_element(bias.data, index_in(bias), bias.dtype) < kHidingBias);
+}
+
+// Visible keys, evenly spread over a range. Each lane tries one.
+struct Samples {
+  int count;
+  int keys[kSamples];
+
+  FLASH_EXT_DEVICE Samples(const Options& options, const Query& query, Range range) {
+    const int lane = threadIdx.x, length = range.end - range.begin;
+    const int key =
+        range.begin + (length < 32 ? lane : static_cast<int>(int64_t{2 * lane + 1} * length / 64));
+    const bool visible = lane < length && !is_hidden(options, query, key);
+    const unsigned lanes = __ballot_sync(kWholeWarp, visible);
+    const int found = __popc(lanes), rank = __popc(lanes & ((1u << lane) - 1));
+    count = min(found, kSamples);
+#pragma unroll
+    for (int i = 0; i < kSamples; ++i) {
+      const int wanted = found < kSamples ? i : (2 * i + 1) * found / (2 * kSamples);
+      keys[i] = __shfl_sync(kWholeWarp, key, __ffs(__ballot_sync(kWholeWarp, visible && rank == wanted)) - 1);
+    }
+  }
+};
+
+// The squared lengths of a common offset and of the spread around it.
+struct Moments {
+  float offset, spread;
+};
+
+// This lane's channels of a row.
+template <DType kType>
+struct LanePiece {
+  uint4 words;
+
+  FLASH_EXT_DEVICE float operator[](int channel) const {
+    const float2 pair = unpack_pair<kType>((&words.x)[channel / 2]);
+    return channel % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
+template <DType kType>
+FLASH_EXT_DEVICE void measure(const Params& params, const Query& query, const Samples& samples, Moments& keys,
+                              Moments& values) {
+  const HeadDims dims = params.problem.dims;
+  const int kv_head = query.head / params.problem.group_size(), first = threadIdx.x * kChannelsPerPiece;
+  const LanePiece<kType> out{
+      piece_or_zero(params.out.at(query.place.row_origin, query.head, query.row), first, dims.v)};
+  LanePiece<kType> k[kSamples], v[kSamples];
+#pragma unroll
+  for (int i = 0; i < kSamples; ++i) {
+    const auto load = [&](const HalfTensor& tensor, int width) {
+      return piece_or_zero(tensor.at(query.place.col_origin, kv_head, samples.keys[i]), first,
+                           i < samples.count ? width : 0);
+    };
+    k[i] = {load(params.k, dims.qk)}, v[i] = {load(params.v, dims.v)};
+  }
+
+  const float share = 1.f / samples.count;
+  Floats<4> sums = {0.f, 0.f, 0.f, 0.f};
+#pragma unroll
+  for (int c = 0; c < kChannelsPerPiece; ++c) {
+    const float mean = (k[0][c] + k[1][c] + k[2][c] + k[3][c]) * share;
+    sums[0] += mean * mean;
+    sums[2] += out[c] * out[c];
+#pragma unroll
+    for (int i = 0; i < kSamples; ++i) {
+      if (i >= samples.count) break;
+      sums[1] += (k[i][c] - mean) * (k[i][c] - mean);
+      sums[3] += (v[i][c] - out[c]) * (v[i][c] - out[c]);
+    }
+  }
+  sums = across_lanes<Sum>(sums, 32);
+  keys.spread = sums[1] / (samples.count - 1);
+  // The mean of a few samples holds some of their spread. And a query favours keys that resemble it, which
+  // moves its own mean by about one channel's spread.
+  keys.offset = fmaxf(sums[0] - keys.spread * share, 0.f) + keys.spread / dims.qk;
+  values = {sums[2], sums[3] * share};
+}
+
+// The square of O's error, counted in what the rounding of the weights alone would cause.
+template <DType kType>
+FLASH_EXT_DEVICE float squared_error_of_output(float keys, float log2_sum) {
+  constexpr float kLossPerKey = kType == DType::kBFloat16 ? 3e-6f : 2.4e-5f;  // 5e-9 of a sum, on Hopper
+  constexpr float kLeftByResidual = 1.f / 128;
+  // The roundings of the weights average out over the keys that matter, and the other two errors do not.
+  const float keys_that_matter = fminf(keys, 3.f * fast_exp2(log2_sum));
+  return 1.f +
+         keys_that_matter * (kLossPerKey * keys * kLossPerKey * keys + kLeftByResidual * kLeftByResidual);
+}
+
+template <DType kType>
+FLASH_EXT_DEVICE bool is_sensitive(const Params& params, const BlockPlace& place, int head, int rows) {
+  const Options& options = params.options;
+  const int own_row = place.first_row + ((threadIdx.x + 1) * rows - 1) / 32;
+  const RowStats stats = params.row_stats[row_index(params.problem, place.row_origin, head, own_row)];
+  const unsigned not_empty = __ballot_sync(kWholeWarp, stats.max != -INFINITY);
+  if (not_empty == 0) return false;
+  const Query query{place, head, __shfl_sync(kWholeWarp, own_row, 31 - __clz(not_empty))};
+  const float log2_sum = across_lanes<Max>(Floats<1>{stats.log2_sum}, 32)[0];
+
+  Range seen = place.band.seen_by(query.row);
+  if (options.key_ranges.data != nullptr) seen = seen & options.key_ranges.of(place.row_origin, query.row);
+  if (seen.end - seen.begin < 2) return false;
+  Samples samples(options, query, seen);
+  if (samples.count < 2) {  // What a sparse mask leaves is mostly near the diagonal.
+    const int diagonal = query.row + place.band.cols - place.band.rows;
+    samples = Samples(options, query, seen & Range{diagonal - 24, diagonal + 8});
+  }
+  if (samples.count < 2) return true;
+
+  Moments keys, values;
+  measure<kType>(params, query, samples, keys, values);
+  const float caused = keys.offset * (values.offset / values.spread) *
+                       squared_error_of_output<kType>(seen.end - seen.begin, log2_sum);
+  // Eager attention's own roundings leave at least this much, in the same unit.
+  return caused > 4.f * keys.spread + keys.offset / 2;
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(32 * kWarps)
+    find_sensitive_rows_kernel(const __grid_constant__ Params params,
+                               const __grid_constant__ Schedule schedule, float* summed_deltas,
+                               int* any_sensitive) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const Problem& problem = params.problem;
+  const unsigned index = blockIdx.x * kWarps + threadIdx.y, slot = index / problem.heads_q;
+  if (slot >= schedule.slots) return;
+  const int head = index % problem.heads_q;
+  const BlockPlace place = schedule.place_of(slot);
+  if (!place.exists() || place.first_row % kSensitiveRun != 0) return;
+
+  const int rows = min(place.band.rows - place.first_row, kSensitiveRun);
+  const bool sensitive =
+      problem.summed_deltas == SummedDeltas::kAlways || is_sensitive<kType>(params, place, head, rows);
+  float* const deltas = summed_deltas + row_index(problem, place.row_origin, head, place.first_row);
+  for (int row = threadIdx.x; row < rows; row += 32) deltas[row] = sensitive ? 0.f : NAN;
+  if (sensitive && threadIdx.x == 0) *any_sensitive = 1;
+}
+
+}  // namespace
+
+Status find_sensitive_rows(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
+  const LaunchShape shape{dim3(ceil_div(plan.passes.ctas, kWarps)), dim3(32, kWarps)};
+  return with_half_type(params.problem.dtype, [&](auto type) {
+    return launch<find_sensitive_rows_kernel<type()>>(
+        shape, stream, Params(params), plan.passes.schedule_in(params.workspace),
+        plan.parts.summed_deltas.in<float>(params.workspace), plan.deltas.has_work.in<int>(params.workspace));
+  });
+}
+
+}  // namespace flash_ext::attention

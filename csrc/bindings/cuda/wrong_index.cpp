@@ -1,0 +1,79 @@
+#include "bindings/cuda/wrong_index.h"
+
+#include <atomic>
+#include <string>
+#include <utility>
+
+#include "bindings/cuda/torch_support.h"
+#include "common/cuda_status.h"
+
+namespace flash_ext::bindings {
+namespace {
+
+using namespace attention;
+
+std::atomic<WrongIndex*> shared_record{nullptr};
+
+// Never freed, since CUDA graphs keep its address.
+WrongIndex* allocate_record() {
+  // The first call may come while a graph is captured, which forbids allocating unless it is relaxed.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  void* memory = nullptr;
+  const cudaError_t error =
+      cudaHostAlloc(&memory, sizeof(WrongIndex), cudaHostAllocPortable | cudaHostAllocMapped);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  throw_if_error(cuda_status(error, "allocating pinned memory"));
+  return shared_record = new (memory) WrongIndex{};
+}
+
+std::string describe_index(const WrongIndex& wrong) {
+  const std::string entry = std::to_string(wrong.entry), value = std::to_string(wrong.value),
+                    detail = std::to_string(wrong.detail);
+  const std::string out_of_range = "[" + entry + "] must be between 0 and " + detail;
+  const std::string page = wrong.caller == Caller::kFlashKvcacheByBatchIndex
+                               ? "cache_batch_idx[" + entry + "]"
+                               : "block_table[" + entry + ", " + detail + "]";
+  switch (wrong.kind) {
+    case IndexKind::kLength:
+      return "cache_seqlens" + out_of_range + " (the capacity less the new tokens), got " + value;
+    case IndexKind::kStart:
+      return (wrong.caller == Caller::kKvcache ? "cache_starts" : "cache_leftpad") + out_of_range +
+             " (the sequence's length), got " + value;
+    case IndexKind::kPage:
+      return page + " must be an index into the caches' first axis, got " + value;
+    case IndexKind::kSharedSlot:
+      return page + " must give each new token a slot of its own, but sequence " + value +
+             " appends to the same one";
+    default:
+      return (wrong.kind == IndexKind::kQueryOffset ? "cu_seqlens_q" : "cu_seqlens_k") + out_of_range +
+             " and no less than the offsets before it, got " + value;
+  }
+}
+
+const char* name_of(Caller caller) {
+  if (caller == Caller::kVarlen) return "attn_varlen";
+  return caller == Caller::kKvcache ? "attn_kvcache" : "flash_attn_with_kvcache";
+}
+
+}  // namespace
+
+IndexReporter index_reporter(Caller caller) {
+  static WrongIndex* const record = allocate_record();
+  return {record, caller};
+}
+
+void raise_wrong_index() {
+  WrongIndex* const record = shared_record;
+  if (record == nullptr || static_cast<volatile WrongIndex*>(record)->kind == IndexKind::kNone) return;
+  std::atomic_thread_fence(std::memory_order_acquire);
+  const WrongIndex wrong = std::exchange(*record, {});
+  if (!wrong.exists()) return;  // Another thread has raised it.
+  throw std::invalid_argument(std::string("an earlier call of ") + name_of(wrong.caller) +
+                              " had a wrong index on the GPU: " + describe_index(wrong) +
+                              ". The sequences that use it got NaN, and changed no cache.");
+}
+
+FLASH_EXT_OPS_WITHOUT_TENSORS(m) { m.impl("raise_wrong_index", TORCH_BOX(&raise_wrong_index)); }
+
+}  // namespace flash_ext::bindings

@@ -1,0 +1,276 @@
+"""Lengths, starts and pages that are wrong: refused on the host, and contained and recorded on a GPU."""
+
+import pytest
+import torch
+from support.memory import Guarded
+from support.streams import busy_gpu
+
+import flash_ext
+from flash_ext.flash_attn import flash_attn_with_kvcache
+
+from ..harness import assert_same
+from .cases import Case, assert_same_bytes, mapped, ours
+
+INDICES = ("cache_seqlens", "cache_starts", "block_table")
+HELD, CAPACITY = (20, 700, 31), 800
+
+# Each spoils sequence 1.
+FAULTS = [
+    ("cache_seqlens", 1, -1),
+    ("cache_seqlens", 1, CAPACITY + 1),
+    ("cache_seqlens", 1, 2**31 - 1),
+    ("cache_seqlens", 1, -(2**31)),
+    ("cache_seqlens", 1, 2**32 + 5),
+    ("cache_starts", 1, -2),
+    ("cache_starts", 1, 704),
+    ("block_table", (1, 0), -1),
+    ("block_table", (1, 20), 152),  # the number of pages
+    ("block_table", (1, 43), 2**32),
+]
+each_fault = pytest.mark.parametrize(("name", "index", "value"), FAULTS, ids=str)
+
+
+def make_case(device, **options):
+    return Case(
+        device, HELD, **{"starts": (0, 3, 0), "q_len": 2, "capacity": CAPACITY, "page_size": 16} | options
+    )
+
+
+def spoiled(case, name, index, value):
+    arguments = case.arguments()
+    arguments[name] = arguments[name].long()
+    arguments[name][index] = value
+    return arguments
+
+
+def entry_of(name, index):
+    return rf"{name}\[{str(index).strip('()')}\] must"
+
+
+def on_host(arguments):
+    return arguments | {name: arguments[name].cpu() for name in INDICES if name in arguments}
+
+
+def assert_caches_hold(case, arguments, lengths):
+    for name in "kv":
+        assert_same_bytes(name, arguments[f"{name}_cache"], case.cache(name, lengths))
+
+
+def assert_contained(case, arguments, wrong, message, **options):
+    """The sequences in `wrong` write nothing and get NaN, the others are right, and the error comes once."""
+    guards = []
+    for name in ("k_cache", "v_cache"):
+        arguments[name] = mapped(lambda x: guards.append(Guarded(x)) or guards[-1].tensor, arguments[name])
+    before = [each.tensor.clone() for each in guards]
+    results = ours(**arguments, **options)
+    with pytest.raises(ValueError, match=f"earlier call of attn_kvcache .*{message}"):
+        flash_ext.check()
+    flash_ext.check()
+
+    lengths = [case.held[i] if i in wrong else end for i, end in enumerate(case.ends)]
+    assert_caches_hold(case, arguments, lengths)
+    sound = [i for i in range(len(lengths)) if i not in wrong]
+    assert all(x[wrong].isnan().all() for x in results.values())
+    expected = case.run(**options)
+    for name, x in results.items():
+        torch.testing.assert_close(x[sound], expected[name][sound], atol=1e-2, rtol=1e-2)
+    for each, original in zip(guards, before, strict=True):
+        each.tensor.copy_(original)
+        each.assert_intact()
+
+
+@each_fault
+@pytest.mark.parametrize("where", ["host", "checked"])
+def test_the_host_refuses_before_anything_is_written(device, monkeypatch, where, name, index, value):
+    monkeypatch.setenv("FLASH_EXT_CHECK", "true" if where == "checked" else "0")
+    case = make_case(device)
+    arguments = spoiled(case, name, index, value)
+    with pytest.raises(ValueError, match=f"^{entry_of(name, index)} .*, got {value}"):
+        ours(**(on_host(arguments) if where == "host" else arguments))
+    assert_caches_hold(case, arguments, HELD)
+
+
+@each_fault
+@pytest.mark.parametrize("appended", [0, 2])
+@pytest.mark.parametrize("num_splits", [None, 1, 7])
+def test_the_gpu_contains_a_fault(cuda, name, index, value, appended, num_splits, int4):
+    case = make_case(cuda, appended=appended, int4=int4, filler=0.0)
+    assert_contained(
+        case, spoiled(case, name, index, value), [1], entry_of(name, index), num_splits=num_splits
+    )
+
+
+def test_tokens_that_do_not_fit(device, page_size):
+    case = Case(device, (2, 1), q_len=3, capacity=16, page_size=page_size)
+    arguments = spoiled(case, "cache_seqlens", 0, 14)
+    if device == "cuda":
+        assert_contained(case, arguments, [0], r"cache_seqlens\[0\] must be between 0 and 13 .*got 14")
+    else:
+        with pytest.raises(ValueError, match=r"cache_seqlens\[0\] must be between 0 and 13 .*got 14"):
+            ours(**arguments)
+        assert_caches_hold(case, arguments, case.held)
+
+
+def test_more_tokens_than_the_capacity(device):
+    arguments = Case(device, (0,), q_len=5).arguments()
+    arguments |= {name: arguments[name][:, :4] for name in ("k_cache", "v_cache")}
+    with pytest.raises(ValueError, match=r"capacity"):
+        ours(**arguments)
+
+
+def test_every_query_and_head_of_a_wrong_sequence_gets_nan(cuda):
+    """Most of these queries do not see the page, and are in other CTAs than those that do."""
+    case = make_case(cuda, q_len=90, appended=0, heads=(8, 2))
+    assert_contained(
+        case, spoiled(case, "block_table", (1, 43), -1), [1], r"block_table\[1, 43\]", window=(4, 0)
+    )
+
+
+@pytest.mark.parametrize("queries", [0, 1])
+def test_a_new_token_needs_a_page_even_if_no_query_sees_it(device, queries):
+    case = make_case(device, q_len=queries, appended=60)
+    arguments = spoiled(case, "block_table", (1, 44), -1)
+    with pytest.raises(ValueError, match=r"block_table\[1, 44\]"):
+        ours(**arguments, window=(0, 0))
+        flash_ext.check()
+    assert_caches_hold(case, arguments, (80, 700, 91) if device == "cuda" else HELD)
+
+
+@pytest.mark.parametrize(("batch", "appended", "page_size"), [(3, 1, 16), (3, 700, 1), (1500, 5, 4)], ids=str)
+def test_two_sequences_that_append_to_one_slot(device, batch, appended, page_size):
+    case = Case(device, (20,) * batch, appended=appended, page_size=page_size, heads=(1, 1))
+    column = (20 + appended - 1) // page_size
+    arguments = spoiled(case, "block_table", (batch - 1, column), case.table[1, column])
+    message = rf"block_table\[(1|{batch - 1}), {column}\] must give each new token a slot of its own"
+    if device == "cuda":
+        assert_contained(case, arguments, [1, batch - 1], message)
+    else:
+        with pytest.raises(ValueError, match=message):
+            ours(**arguments)
+
+
+def test_two_sequences_may_append_to_other_slots_of_one_page(device):
+    case = Case(device, (3, 9), starts=(3, 9), q_len=2, page_size=16)
+    arguments = spoiled(case, "block_table", (1, 0), case.table[0, 0])
+    assert_same(ours(**arguments), case.run())
+
+
+@pytest.mark.parametrize("host", INDICES)
+def test_indices_on_both_devices(cuda, host):
+    case = make_case(cuda, starts=(0, 300, 0))
+    arguments = spoiled(case, "block_table", (1, 2), -1)  # It lies before the start.
+    arguments[host] = arguments[host].cpu()
+    assert_same(ours(**arguments), case.run())
+
+
+def test_the_next_call_of_any_function_raises_and_writes_nothing(cuda):
+    case = make_case(cuda)
+    sound, x = case.arguments(), torch.ones(4, 64, device=cuda)
+    for call in (lambda: ours(**sound), lambda: flash_ext.rms_norm(x)):
+        ours(**spoiled(case, "cache_seqlens", 1, -1))
+        torch.cuda.synchronize()
+        with pytest.raises(ValueError, match=r"earlier call of attn_kvcache .*cache_seqlens\[1\]"):
+            call()
+    assert_caches_hold(case, sound, HELD)
+    case.check()
+
+
+def test_a_fault_makes_no_call_wait(cuda):
+    case = make_case(cuda)
+    ours(**spoiled(case, "cache_seqlens", 1, HELD[1]))
+    arguments = spoiled(case, "cache_seqlens", 1, -1)
+    with busy_gpu():
+        ours(**arguments)
+        ours(**arguments)
+    with pytest.raises(ValueError, match="cache_seqlens"):
+        flash_ext.check()
+
+
+def test_a_cuda_graph_records_the_fault_of_a_replay(cuda):
+    case = make_case(cuda)
+    static = case.arguments()
+    ours(**static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = ours(**static)
+    for length, is_wrong in ((799, True), (700, False), (-1, True)):
+        static["cache_seqlens"][1] = length
+        graph.replay()
+        assert results["out"].isnan().flatten(1).any(1).tolist() == [False, is_wrong, False]
+        if is_wrong:
+            with pytest.raises(ValueError, match=rf"cache_seqlens\[1\] .*got {length}"):
+                flash_ext.check()
+        flash_ext.check()
+
+
+def test_a_cuda_graph_follows_pinned_lengths(cuda):
+    case = make_case(cuda, appended=0)
+    lengths = torch.tensor(HELD).pin_memory()
+    static = case.arguments() | {"cache_seqlens": lengths}
+    ours(**static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = ours(**static)
+    lengths -= 5
+    graph.replay()
+    assert_same(results, ours(**static))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("host", [False, True], ids=["device", "host"])
+def test_compiled_code_checks_too(device, backend, host):
+    case, place = make_case(device), on_host if host else dict
+    attend = torch.compile(ours, fullgraph=True, backend=backend)
+    assert_same(attend(**place(spoiled(case, "block_table", (0, 9), -1))), case.run())
+    arguments = spoiled(case, "block_table", (1, 9), -1)
+    with pytest.raises(ValueError, match=r"block_table\[1, 9\]"):
+        attend(**place(arguments))
+        flash_ext.check()
+    assert_caches_hold(case, arguments, HELD if host or device == "cpu" else (22, 700, 33))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("pinned", [False, True], ids=["pageable", "pinned"])
+def test_host_indices_may_change_once_the_call_returns(cuda, pinned, dtype):
+    case = make_case(cuda, capacity=160_000)  # The driver treats small and large copies differently.
+    arguments = case.arguments()
+    for name in INDICES:
+        x = arguments[name].to("cpu", dtype)
+        arguments[name] = x.pin_memory() if pinned else x
+    ours(**case.arguments() | {name: arguments[name] for name in INDICES})
+    with busy_gpu():
+        results = ours(**arguments)
+        for name in INDICES:
+            arguments[name] += 1
+    assert_caches_hold(case, arguments, case.ends)
+    assert_same(results, case.run())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache_batch_idx": [0, 3]}, r"cache_batch_idx\[1\] must be .*got 3"),
+        ({"cache_batch_idx": [-1, 0]}, r"cache_batch_idx\[0\] must be .*got -1"),
+        ({"cache_batch_idx": [2, 2]}, r"cache_batch_idx\[[01]\] must give each new token a slot of its own"),
+        ({"cache_batch_idx": [0, 1], "cache_leftpad": [0, 99]}, r"cache_leftpad\[1\] must be .*got 99"),
+    ],
+)
+def test_flash_attentions_arguments_keep_their_names(device, options, message):
+    given = Case(device, (9, 9, 9)).arguments()
+    q, k, v, lengths = (given[name][:2] for name in ("q", "k_new", "v_new", "cache_seqlens"))
+    options = {name: torch.tensor(x, device=device) for name, x in options.items()}
+    prefix = "earlier call of flash_attn_with_kvcache .*" if device == "cuda" else "^"
+    with pytest.raises(ValueError, match=prefix + message):
+        flash_attn_with_kvcache(q, given["k_cache"], given["v_cache"], k, v, cache_seqlens=lengths, **options)
+        flash_ext.check()
+
+
+def test_flash_attention_raises_at_once_for_lengths_beyond_the_table(device):
+    given = spoiled(make_case(device), "cache_seqlens", 1, CAPACITY - 1)
+    tensors = [given[name] for name in ("q", "k_cache", "v_cache", "k_new", "v_new")]
+    before = given["k_cache"].clone()
+    with pytest.raises(RuntimeError, match=r"cache_seqlens\[1\] .*block_table holds 800"):
+        flash_attn_with_kvcache(
+            *tensors, cache_seqlens=given["cache_seqlens"], block_table=given["block_table"]
+        )
+    assert_same_bytes("k_cache", given["k_cache"], before)
