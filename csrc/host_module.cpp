@@ -106,7 +106,8 @@ void bind_planner(py::module_& module) {
              if (sm_count < 1) throw std::invalid_argument("sm_count must be positive");
              return DeviceInfo{capability, sm_count, smem_per_block, l2_bytes};
            }),
-           py::kw_only(), "capability"_a, "sm_count"_a, "smem_per_block"_a, "l2_bytes"_a);
+           py::kw_only(), "capability"_a, "sm_count"_a, "smem_per_block"_a, "l2_bytes"_a)
+      .def_readonly("capability", &DeviceInfo::capability);
 
   py::class_<KernelId>(module, "Kernel")
       .def_property_readonly("name", &KernelId::name)

@@ -23,7 +23,8 @@ Status find(const KernelId& kernel, Launcher& launcher) {
       "the attention kernel " + kernel.name() +
       " is not in this build. Build it, with FLASH_EXT_HEAD_DIMS and FLASH_EXT_DTYPES unset: "
       "FLASH_EXT_ARCHS=" +
-      std::to_string(arch_of(kernel.family)) + " pip install .");
+      std::to_string(arch_of(kernel.family)) + " pip install ." +
+      (arch_of(kernel.family) == 80 ? "  # or 100 or 120, on Blackwell" : ""));
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ if (Path(__file__).parents[1] / "_exported.py").exists():  # Not resolved: the H
     _exported = importlib.import_module(".._exported", __package__)
 
 NAMESPACE: str = _exported.NAMESPACE if _exported else "flash_ext"
+BLACKWELL_ARCHS = (100, 120)  # as in tools/build/table.py
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class BuildInfo:
     cuda_version: str | None
     cutlass_version: str | None
     no_cuda_reason: str | None  # completes "flash_ext has no CUDA kernels: "
+
+    @property
+    def families(self) -> set[int]:
+        """The architectures of the families of attention that were built. Blackwell's is that of sm_80."""
+        return {80 if arch in BLACKWELL_ARCHS else arch for arch in self.archs}
 
 
 @functools.cache

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from .._ops.attention import Options
-from .._ops.library import BuildInfo, build_info, cuda_library_loaded, host_module, raise_no_cuda_kernels
+from .._ops.library import (
+    BLACKWELL_ARCHS,
+    BuildInfo,
+    build_info,
+    cuda_library_loaded,
+    host_module,
+    raise_no_cuda_kernels,
+)
 from . import cuda_support
 from .checks import Sizes
 from .dense import attn_fwd, validate
@@ -111,11 +118,13 @@ def explain_on(
     except RuntimeError as error:
         return Explanation(reason=str(error))
     if not (
-        kernel.arch in built.archs and kernel.dtype in built.dtypes and kernel.head_dims in built.head_dims
+        kernel.arch in built.families and kernel.dtype in built.dtypes and kernel.head_dims in built.head_dims
     ):
+        generation = gpu.capability // 10 * 10
+        arch = generation if generation in BLACKWELL_ARCHS and kernel.arch == 80 else kernel.arch
         return Explanation(
             reason=f"{kernel.name} was left out of this build. With FLASH_EXT_HEAD_DIMS and FLASH_EXT_DTYPES "
-            f"unset, run this in the repository: FLASH_EXT_ARCHS={kernel.arch} pip install ."
+            f"unset, run this in the repository: FLASH_EXT_ARCHS={arch} pip install ."
         )
 
     backward = host.plan_backward(problem, gpu, kernel)

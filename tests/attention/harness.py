@@ -46,7 +46,7 @@ def skip_unless_built(device, dtype, dims):
     if device == "cpu":
         return
     built, arch = build_info(), gpu_arch()
-    if arch not in built.archs:
+    if arch not in built.families:
         pytest.skip(f"this build has no attention kernels for sm_{arch}")
     if arch == 75 and dtype == torch.bfloat16:
         pytest.skip("sm_75 has no bf16 kernels")

@@ -5,8 +5,8 @@ import pytest
 from tools.build import BuildError
 from tools.build.machine import BYTES_PER_JOB, default_jobs
 from tools.build.settings import read_settings
-from tools.build.table import INSTANCES
-from tools.build.targets import gencode_flags
+from tools.build.table import FAMILIES, INSTANCES
+from tools.build.targets import family_flags, gencode_flags
 from tools.build.toolchain import require_nvcc
 
 
@@ -36,7 +36,10 @@ def machine(tmp_path, monkeypatch):
         ({"TORCH_CUDA_ARCH_LIST": "9.0a"}, [], (90,)),
         ({"FLASH_EXT_ARCHS": ""}, ["9.0", "9.0"], (90,)),
         ({}, ["8.9", "7.5"], (75, 80)),
-        ({}, ["12.0"], (80,)),
+        ({"FLASH_EXT_ARCHS": "120;100;90"}, [], (90, 100, 120)),
+        ({"TORCH_CUDA_ARCH_LIST": "10.0a;12.0+PTX"}, [], (100, 120)),
+        ({}, ["10.3", "12.1"], (100, 120)),
+        ({}, ["11.0"], (80,)),
         ({}, ["NVIDIA-SMI has failed"], (75, 80, 90)),
         ({}, [], (75, 80, 90)),
     ],
@@ -133,3 +136,25 @@ def test_newest_architecture_carries_ptx():
         "-gencode=arch=compute_80,code=sm_80",
         "-gencode=arch=compute_80,code=compute_80",
     ]
+
+
+def test_blackwell_builds_the_sm_80_family(machine):
+    env = machine()
+    blackwell, ampere = (read_settings(env | {"FLASH_EXT_ARCHS": arch}) for arch in ("100;120", "80"))
+    assert blackwell.instances == ampere.instances
+
+
+def test_blackwell_gets_machine_code_of_every_kernel_that_it_runs():
+    archs = (75, 90, 100, 120)
+    added = {family.arch: family_flags(family, archs)[len(family.nvcc_flags) :] for family in FAMILIES}
+    from_ampere = ["-gencode=arch=compute_80,code=sm_100", "-gencode=arch=compute_80,code=sm_120"]
+    assert added == {75: [], 80: from_ampere, 90: []}
+    codes = [flag.partition(",code=")[2] for flag in gencode_flags(archs)]
+    assert codes == ["sm_75", "sm_90", "sm_100", "sm_120", "compute_80", "compute_90"]
+
+
+def test_a_toolkit_from_before_blackwell(machine):
+    env = machine(cuda="12.6", gpus=["12.0"])
+    assert read_settings(env).archs == (80,)
+    with pytest.raises(BuildError, match=r"holds 120, which needs CUDA 12\.8"):
+        read_settings(env | {"FLASH_EXT_ARCHS": "120"})

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tools.build import ROOT
-from tools.build.toolchain import find_nvcc
+from tools.build.toolchain import find_nvcc, require_nvcc
 
 needs_nvcc = pytest.mark.skipif(find_nvcc(os.environ) is None, reason="needs nvcc")
 
@@ -106,3 +106,14 @@ def test_strict_build_rejects_spills_and_undefined_symbols(repository):
     (repository / "csrc/attention/sm90/support.cpp").unlink()
     unlinked = build(repository, **spilling | {"nvcc_flags": "-DCOUNT=4"}, strict="1")
     assert "undefined reference" in unlinked.stdout
+
+
+@needs_nvcc
+def test_a_build_for_blackwell_holds_its_machine_code(repository):
+    if not require_nvcc(os.environ).knows_blackwell:
+        pytest.skip("needs CUDA 12.8")
+    result = build(repository, archs="100;120", head_dims="none", nvcc_flags="-DCOUNT=4")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert facts(repository)["archs"] == [100, 120]
+    report = (repository / "build/native/csrc/attention/passes/kernel.cu.o.log").read_text()
+    assert "for 'sm_100'" in report and "for 'sm_120'" in report

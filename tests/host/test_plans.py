@@ -199,6 +199,12 @@ def test_explain_reports_the_plan():
     assert f"out: tiles of {out.tile_queries} queries x {out.tile_keys} keys" in str(explanation)
 
 
+@pytest.mark.parametrize(("gpu", "arch", "family"), [(B200, 100, "sm80"), (RTX_5090, 120, "sm86")])
+def test_explain_finds_the_kernels_of_a_build_for_blackwell(gpu, arch, family):
+    built = BuildInfo((arch,), tuple(KERNEL_DIMS), ("bf16",), "13.0", "4.2.0", None)
+    assert explain_on(gpu, built, torch.bfloat16, SIZE, CAUSAL).kernel.endswith(family)
+
+
 def test_explain_names_the_tier():
     for options, tier in [
         (CAUSAL, "plain"),
@@ -212,11 +218,12 @@ def test_explain_names_the_tier():
     ("changes", "reason"),
     [
         ({"gpu": RTX_4090}, "FLASH_EXT_ARCHS=80 pip install"),
+        ({"gpu": B200}, "FLASH_EXT_ARCHS=100 pip install"),
         ({"built": BuildInfo((75, 80), tuple(KERNEL_DIMS), ("bf16",), "13.0", "4.2.0", None)}, "ARCHS=90"),
         ({"built": BuildInfo((90,), ((64, 64),), ("bf16",), "13.0", "4.2.0", None)}, "pip install"),
         ({"size": SIZE._replace(k_len=0)}, "a size is 0"),
     ],
-    ids=["gpu", "no-fallback", "build", "empty"],
+    ids=["gpu", "blackwell", "no-fallback", "build", "empty"],
 )
 def test_explain_says_why_there_is_no_kernel(changes, reason):
     arguments = {"gpu": H100, "built": FULL_BUILD, "dtype": torch.bfloat16, "size": SIZE, "options": CAUSAL}

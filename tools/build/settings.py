@@ -9,8 +9,18 @@ from typing import TypeVar
 
 from . import ROOT, BuildError
 from .machine import default_jobs, gpu_capabilities
-from .table import ARCHS, DTYPES, HEAD_DIMS, INSTANCES, HeadDims, Instance
-from .toolchain import find_nvcc
+from .table import (
+    ARCHS,
+    BLACKWELL_ARCHS,
+    DEFAULT_ARCHS,
+    DTYPES,
+    HEAD_DIMS,
+    INSTANCES,
+    HeadDims,
+    Instance,
+    family_arch,
+)
+from .toolchain import OLDEST_CUDA_FOR_BLACKWELL, find_nvcc, require_nvcc
 
 Choice = TypeVar("Choice")
 
@@ -31,7 +41,7 @@ class Settings:
         return [
             instance
             for instance in INSTANCES
-            if instance.family.arch in self.archs
+            if instance.family.arch in map(family_arch, self.archs)
             and instance.head_dims in self.head_dims
             and instance.dtype in self.dtypes
         ]
@@ -51,16 +61,20 @@ def read_settings(env: Mapping[str, str]) -> Settings:
     )
 
 
-def arch_serving(capability: int) -> int | None:
-    """sm_90a code runs on Hopper alone, so newer GPUs take the sm_80 code, through its PTX."""
-    if capability in ARCHS:
+def arch_serving(capability: int, env: Mapping[str, str]) -> int | None:
+    """sm_90a code runs on Hopper alone, so a newer GPU without machine code takes the PTX of sm_80."""
+    if capability in DEFAULT_ARCHS:
         return capability
+    generation = capability // 10 * 10  # Code for sm_100 also runs on sm_103.
+    if generation in BLACKWELL_ARCHS and require_nvcc(env).knows_blackwell:
+        return generation
     return 80 if capability > 80 else None
 
 
 def _choose_archs(env: Mapping[str, str]) -> tuple[tuple[int, ...], str | None]:
     if _words(env, "FLASH_EXT_ARCHS"):
         archs = _subset(env, "FLASH_EXT_ARCHS", {str(arch): arch for arch in ARCHS})
+        _check_toolkit_knows(archs, env)
         return archs, None if archs else "it was built with FLASH_EXT_ARCHS=none"
     if find_nvcc(env) is None:
         remedy = "put it on PATH, or set CUDA_HOME"
@@ -69,9 +83,20 @@ def _choose_archs(env: Mapping[str, str]) -> tuple[tuple[int, ...], str | None]:
         return (), f"nvcc was not found when it was built ({remedy})"
     capabilities = [_capability(word) for word in _words(env, "TORCH_CUDA_ARCH_LIST")] or gpu_capabilities()
     if not capabilities:
-        return ARCHS, None
-    archs = tuple(arch for arch in ARCHS if arch in map(arch_serving, capabilities))
+        return DEFAULT_ARCHS, None
+    serving = {arch_serving(capability, env) for capability in capabilities}
+    archs = tuple(arch for arch in ARCHS if arch in serving)
     return archs, None if archs else f"it was built for sm_{max(capabilities)}, and needs sm_75 or newer"
+
+
+def _check_toolkit_knows(archs: tuple[int, ...], env: Mapping[str, str]) -> None:
+    for arch in archs:
+        if arch in BLACKWELL_ARCHS and not require_nvcc(env).knows_blackwell:
+            major, minor = OLDEST_CUDA_FOR_BLACKWELL
+            raise BuildError(
+                f"FLASH_EXT_ARCHS holds {arch}, which needs CUDA {major}.{minor} or newer. Set CUDA_HOME to "
+                "such a toolkit, or use 80, whose PTX the driver compiles for that GPU"
+            )
 
 
 def _capability(word: str) -> int:

@@ -27,7 +27,10 @@ class Family:
     variants: tuple[int, ...] = ()  # the C++ Family values to register, where the directory serves several
 
 
-ARCHS = (75, 80, 90)
+DEFAULT_ARCHS = (75, 80, 90)
+# Blackwell has no family of its own. Its machine code is made from the PTX of the sm_80 family.
+BLACKWELL_ARCHS = (100, 120)
+ARCHS = (*DEFAULT_ARCHS, *BLACKWELL_ARCHS)
 HEAD_DIMS = (
     HeadDims(64, 64),
     HeadDims(96, 96),
@@ -62,6 +65,11 @@ FAMILIES = (
 )
 
 INSTANCE_DIR = Path("csrc/attention/instances")
+
+
+def family_arch(arch: int) -> int:
+    """The architecture of the family that an entry of FLASH_EXT_ARCHS builds."""
+    return 80 if arch in BLACKWELL_ARCHS else arch
 
 
 @dataclass(frozen=True)

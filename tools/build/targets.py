@@ -8,7 +8,7 @@ from pathlib import Path
 from . import ROOT
 from .dependencies import OLDEST_TORCH, require_cutlass, require_host_module_includes, require_torch
 from .settings import Settings
-from .table import INSTANCE_DIR
+from .table import BLACKWELL_ARCHS, INSTANCE_DIR, Family, family_arch
 from .toolchain import compiler_launcher, require_cxx, require_nvcc
 
 COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-Icsrc")
@@ -66,9 +66,26 @@ def libraries(settings: Settings, env: Mapping[str, str]) -> list[Library]:
 
 
 def gencode_flags(archs: Sequence[int]) -> list[str]:
-    """Machine code for each architecture, and the newest one's PTX for GPUs newer still."""
-    flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
-    return [*flags, f"-gencode=arch=compute_{max(archs)},code=compute_{max(archs)}"]
+    """For kernels outside the families, which must run wherever one of the built families does.
+
+    They get machine code for each architecture, the newest family's PTX for GPUs newer still, and the PTX
+    of a family that is built for Blackwell alone.
+    """
+    families = set(map(family_arch, archs))
+    with_ptx = sorted({max(families), *families.difference(archs)})
+    return [
+        *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs),
+        *(f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in with_ptx),
+    ]
+
+
+def family_flags(family: Family, archs: Sequence[int]) -> list[str]:
+    """Blackwell's code is made from the family's own PTX, so it takes the same paths through the source."""
+    blackwell = [arch for arch in archs if arch in BLACKWELL_ARCHS and family_arch(arch) == family.arch]
+    return [
+        *family.nvcc_flags,
+        *(f"-gencode=arch=compute_{family.arch},code=sm_{arch}" for arch in blackwell),
+    ]
 
 
 def cuda_commands(settings: Settings, env: Mapping[str, str]) -> CudaCommands:
@@ -87,7 +104,10 @@ def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, plann
     compile_binding = [*compile_host, "-DUSE_CUDA", *_torch_flags(torch)]
 
     units = [
-        *(Unit(each.source, [*compile_kernel, *each.family.nvcc_flags]) for each in settings.instances),
+        *(
+            Unit(each.source, [*compile_kernel, *family_flags(each.family, settings.archs)])
+            for each in settings.instances
+        ),
         *_units("**/*.cu", [*compile_kernel, *gencode_flags(settings.archs)], skip=[INSTANCE_DIR]),
         *_units("*/**/*.cpp", compile_host, skip=[Path("csrc/bindings"), Path("csrc/attention/plan")]),
         *_units("bindings/cuda/*.cpp", compile_binding),

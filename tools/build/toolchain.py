@@ -12,12 +12,17 @@ from dataclasses import dataclass
 from . import BuildError
 
 OLDEST_CUDA = (12, 3)
+OLDEST_CUDA_FOR_BLACKWELL = (12, 8)
 
 
 @dataclass(frozen=True)
 class Nvcc:
     path: str
     version: str
+
+    @property
+    def knows_blackwell(self) -> bool:
+        return tuple(map(int, self.version.split("."))) >= OLDEST_CUDA_FOR_BLACKWELL
 
 
 def find_nvcc(env: Mapping[str, str]) -> str | None:

@@ -2,12 +2,21 @@
 
 import importlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..build import BuildError
 from ..build.dependencies import OLDEST_TORCH
-from ..build.table import ARCHS, FAMILIES, INSTANCE_DIR, INSTANCES, Family
+from ..build.table import (
+    BLACKWELL_ARCHS,
+    DEFAULT_ARCHS,
+    FAMILIES,
+    INSTANCE_DIR,
+    INSTANCES,
+    Family,
+    family_arch,
+)
 from . import NAME, VERSION, Listing
 
 BINDING = Path("torch-ext/torch_binding.cpp")
@@ -21,7 +30,7 @@ def manifest_text(project: Path, listing: Listing) -> str:
     """`project` already holds csrc/. The builder sees only the files that are listed, headers included."""
     files = sorted(path.relative_to(project) for path in (project / "csrc").rglob("*") if path.is_file())
     shared = [path for path in files if not (path.is_relative_to(INSTANCE_DIR) and path.suffix == ".cu")]
-    *older, newest = map(_dotted, ARCHS)
+    *older, newest = map(_dotted, DEFAULT_ARCHS)
     tables: dict[str, dict[str, Any]] = {
         "general": {
             "name": NAME,
@@ -46,6 +55,12 @@ def capability(family: Family) -> str:
     flags = " ".join(family.nvcc_flags)
     specific = "a" if f"code=sm_{family.arch}a" in flags else ""
     return _dotted(family.arch) + specific + ("+PTX" if "code=compute_" in flags else "")
+
+
+def built_capabilities(archs: Sequence[int]) -> list[str]:
+    """What a build for these entries of FLASH_EXT_ARCHS holds, as the builder spells it."""
+    families = [capability(family) for family in FAMILIES if family.arch in map(family_arch, archs)]
+    return [*families, *(_dotted(arch) for arch in archs if arch in BLACKWELL_ARCHS)]
 
 
 def validate(project: Path) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 
 from ..build import ROOT
-from ..build.table import ARCHS, DTYPES, HEAD_DIMS
+from ..build.table import DEFAULT_ARCHS, DTYPES, HEAD_DIMS
 from . import PYTHON_NAME, Listing
 from .manifest import BINDING, manifest_text
 
@@ -15,7 +15,7 @@ PYTHON_DIR = Path("torch-ext") / PYTHON_NAME
 _PACKAGE = "package"
 _TEMPLATES = Path(__file__).with_name("templates")
 _WHOLE_TABLE = {
-    "archs": ARCHS,
+    "archs": DEFAULT_ARCHS,
     "head_dims": HEAD_DIMS,
     "dtypes": tuple(DTYPES),
     "cuda_version": None,

@@ -15,10 +15,9 @@ from ..build import ROOT
 from ..build.dependencies import OLDEST_TORCH, require_torch
 from ..build.driver import build_facts, locked, run_ninja, summary
 from ..build.settings import Settings
-from ..build.table import FAMILIES
 from ..build.targets import Library, Unit, libraries
 from . import NAME, PYTHON_NAME, VERSION, Listing
-from .manifest import BINDING, capability
+from .manifest import BINDING, built_capabilities
 from .project import PYTHON_DIR, write_build_facts, write_template
 
 
@@ -89,7 +88,7 @@ def _build(output: Path, identifier: str, project: Path, settings: Settings, env
 
 
 def _write_metadata(variant: Path, identifier: str, kind: str, listing: Listing, settings: Settings) -> None:
-    archs = [capability(family) for family in FAMILIES if family.arch in settings.archs]
+    archs = built_capabilities(settings.archs)
     metadata = {
         "name": NAME,
         "id": identifier,
