@@ -39,11 +39,11 @@ sanitize: export FLASH_EXT_NVCC_FLAGS += -DFLASH_EXT_EVERY_LANE_ARRIVES
 sanitize: native
 	$(python) -m tools.sanitize $(SANITIZE_FLAGS)
 
-# pip would compile this too, but without showing progress.
+# pip would compile this too, but without showing progress. Without NumPy, importing torch warns.
 native: | $(python)
 	$(if $(no_gpu),@echo "No GPU was found: skipping the CUDA build. Everything runs on the CPU path.")
 	@$(python) -m pip show --quiet torch 2>/dev/null || $(python) -m pip install $(TORCH)
-	$(pip_install) ninja
+	$(pip_install) ninja numpy
 ifneq ($(FLASH_EXT_ARCHS),none)
 	$(pip_install) --no-deps -r third_party/cutlass.txt
 endif
