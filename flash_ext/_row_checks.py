@@ -1,5 +1,10 @@
 """Argument checks shared by the row operations and INT4. They run on every call, so they are short."""
 
+import sys
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,11 +49,40 @@ def check_broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must broadcast to {tuple(shape)}, but has shape {tuple(tensor.shape)}")
 
 
-def check_number(name: str, value: float) -> None:
-    if not isinstance(value, (float, int)):
+def as_number(name: str, value: Any) -> float:
+    """Any real number, as one of Python's, which is what the ops take."""
+    if type(value) is float:
+        return value
+    value = _without_numpy(value)
+    if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if isinstance(value, (int, Fraction)) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is too large for a float")
+    return value if isinstance(value, int) else float(value)
 
 
-def check_flag(name: str, value: bool) -> None:
+def as_integer(name: str, value: Any) -> int:
+    """Any whole number that is not a float, as an int. A traced size stays as it is."""
+    value = _without_numpy(value)
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    if isinstance(value, Fraction) and value.denominator == 1:
+        return int(value)
+    if isinstance(value, Tensor) and value.numel() == 1:  # as in a shape that was saved as a tensor
+        return as_integer(name, value.item())
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    value = _without_numpy(value)
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _without_numpy(value: Any) -> Any:
+    """torch.compile shows a NumPy scalar as an array without dimensions, so the type would not tell."""
+    is_numpy_scalar = not isinstance(value, (int, float, Tensor)) and getattr(value, "ndim", None) == 0
+    return value.item() if is_numpy_scalar else value

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._ops import int4 as ops
-from ._row_checks import check_dtype, check_flag, check_operand, check_rows
+from ._row_checks import as_flag, as_integer, check_dtype, check_operand, check_rows
 from .reference.int4 import CODES_PER_WORD, groups_shape, packed_shape
 
 FORMAT_VERSION = 1
@@ -36,9 +36,8 @@ class Int4Tensor:
     group_size: int | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.shape, torch.Size):
-            object.__setattr__(self, "shape", torch.Size(self.shape))
-        _check_layout(self.shape, self.group_size)
+        object.__setattr__(self, "shape", _checked_shape(self.shape))
+        object.__setattr__(self, "group_size", _checked_group_size(self.group_size))
         if not isinstance(self.packed, Tensor) or self.packed.dtype != torch.int32:
             given = self.packed.dtype if isinstance(self.packed, Tensor) else type(self.packed).__name__
             raise TypeError(f"packed must be a tensor of torch.int32, not {given}")
@@ -77,6 +76,7 @@ class Int4Tensor:
         """The same bytes on another device."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"device must be a device, not {device}; dequantize_int4 takes a dtype")
+        non_blocking = bool(non_blocking)
         parts = {name: part.to(device, non_blocking=non_blocking) for name, part in self._parts().items()}
         return Int4Tensor(parts["packed"], parts["scale"], parts.get("offset"), self.shape, self.group_size)
 
@@ -88,22 +88,26 @@ class Int4Tensor:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> "Int4Tensor":
-        """The inverse of `state_dict`. Other keys are ignored."""
+        """The inverse of `state_dict`. Parts that contradict each other raise, and other keys are ignored."""
 
         def part(name: str) -> Tensor:
             if prefix + name not in state:
                 raise ValueError(
                     f"state must have the key {prefix + name!r}, as Int4Tensor.state_dict writes it"
                 )
-            return state[prefix + name]
+            if not isinstance(value := state[prefix + name], Tensor):
+                raise TypeError(f"{prefix + name} must be a tensor, not {type(value).__name__}")
+            return value
 
-        header = part("format").flatten().tolist()
-        _check_version(header[0] if header else None)
-        if len(header) < 4:
-            raise ValueError(f"{prefix}format must hold version, affine, group size and shape, not {header}")
-        _, affine, group_size, *shape = header
-        offset = part("offset") if affine else None
-        return cls(part("packed"), part("scale"), offset, torch.Size(shape), group_size or None)
+        affine, group_size, shape = _read_header(prefix + "format", part("format"))
+        if not affine and prefix + "offset" in state:
+            raise ValueError(f"{prefix}format says symmetric, but state has the key {prefix + 'offset'!r}")
+        loaded = cls(part("packed"), part("scale"), part("offset") if affine else None, shape, group_size)
+        if _has_codes_past_its_rows(loaded):
+            raise ValueError(
+                f"{prefix}format says that rows have {shape[-1]} codes, but {prefix}packed holds more"
+            )
+        return loaded
 
     def _parts(self) -> dict[str, Tensor]:
         parts = {"packed": self.packed, "scale": self.scale}
@@ -131,8 +135,8 @@ def quantize_int4(x: Tensor, group_size: int | None = 128, *, symmetric: bool = 
         symmetric: scale by absmax / 7. Otherwise by (max - min) / 15, with the minimum as offset.
     """
     check_rows("x", x)
-    _check_layout(x.shape, group_size)
-    check_flag("symmetric", symmetric)
+    group_size = _checked_group_size(group_size)
+    symmetric = as_flag("symmetric", symmetric)
     packed, scale, offset = ops.quantize_int4(x.detach(), group_size or 0, symmetric)
     return Int4Tensor(packed, scale, None if symmetric else offset, x.shape, group_size)
 
@@ -151,19 +155,47 @@ def empty_int4(
     shape: Sequence[int], group_size: int | None = None, *, dtype: torch.dtype, device: Device
 ) -> Int4Tensor:
     """An affine Int4Tensor to be filled later, such as a KV cache. Until then its values are 0."""
-    shape = torch.Size(shape)
-    _check_layout(shape, group_size)
+    shape, group_size = _checked_shape(shape), _checked_group_size(group_size)
     check_dtype("dtype", dtype)
     packed = torch.zeros(packed_shape(shape), dtype=torch.int32, device=device)
     scale = torch.zeros(groups_shape(shape, group_size), dtype=dtype, device=device)
     return Int4Tensor(packed, scale, torch.zeros_like(scale), shape, group_size)
 
 
-def _check_layout(shape: torch.Size, group_size: int | None) -> None:
+def _checked_shape(sizes: Sequence[int]) -> torch.Size:
+    shape = torch.Size([as_integer("each size in shape", size) for size in sizes])
     if len(shape) == 0 or any(size < 0 for size in shape):
         raise ValueError(f"shape must have at least one dimension and none negative, not {tuple(shape)}")
-    if group_size is not None and (not isinstance(group_size, int) or group_size not in GROUP_SIZES):
-        raise ValueError(f"group_size must be 32, 64, 128, or None for a whole row, not {group_size!r}")
+    return shape
+
+
+def _checked_group_size(group_size: int | None) -> int | None:
+    if group_size is None:
+        return None
+    for size in GROUP_SIZES:
+        if group_size == size:  # whatever kind of number it is
+            return size
+    raise ValueError(f"group_size must be 32, 64, 128, or None for a whole row, not {group_size!r}")
+
+
+def _read_header(name: str, header: Tensor) -> tuple[bool, int | None, torch.Size]:
+    """Whether the tensor is affine, its group size and its shape."""
+    if header.dtype != torch.int64 or header.dim() != 1:
+        raise ValueError(
+            f"{name} must be a vector of torch.int64, not {header.dtype} of shape {tuple(header.shape)}"
+        )
+    values = header.tolist()
+    _check_version(values[0] if values else None)
+    if len(values) < 4 or values[1] not in (0, 1):
+        raise ValueError(f"{name} must hold version, affine (0 or 1), group size and shape, not {values}")
+    _, affine, group_size, *shape = values
+    return affine == 1, group_size or None, torch.Size(shape)
+
+
+def _has_codes_past_its_rows(t: Int4Tensor) -> bool:
+    """Eight widths have one count of words, so the parts' shapes cannot show a width that is too small."""
+    used_bits = 4 * (t.shape[-1] % CODES_PER_WORD)
+    return used_bits > 0 and not t.packed.is_meta and bool((t.packed[..., -1] >> used_bits).any())
 
 
 def _check_version(version: object) -> None:

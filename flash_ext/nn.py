@@ -1,9 +1,12 @@
 """Modules that stand in for PyTorch's."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ._row_checks import check_rows
+from ._row_checks import as_integer, as_number, check_rows
 from .norm import rms_norm
 
 __all__ = ["RMSNorm"]
@@ -13,6 +16,20 @@ _DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's, for every type that 
 
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on the fused kernels, with the same constructor and state dict."""
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        # torch.compile takes Python's numbers for constants, but NumPy's for tensors.
+        sizes = normalized_shape if isinstance(normalized_shape, Iterable) else [normalized_shape]
+        shape = [as_integer("each size in normalized_shape", size) for size in sizes]
+        eps = None if eps is None else as_number("eps", eps)
+        super().__init__(shape, eps, bool(elementwise_affine), device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         check_rows("x", x)

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from ._ops import norm as ops
 from ._row_checks import (
+    as_flag,
+    as_number,
     check_broadcasts,
     check_dtype,
-    check_flag,
-    check_number,
     check_operand,
     check_rows,
     check_same_shape,
@@ -16,6 +16,10 @@ from ._row_checks import (
 
 # The kernels index this many dimensions, however broadcast and full ones alternate.
 _MAX_BROADCAST_DIMS = 5
+# The arithmetic is in fp32, where a smaller eps would vanish and a larger one be infinite.
+_SMALLEST_EPS, _LARGEST_EPS = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+# This leaves half of fp32's range to the gradients that it multiplies.
+_LARGEST_WEIGHT_OFFSET = 1e19
 
 
 def rms_norm(
@@ -37,8 +41,8 @@ def rms_norm(
         round_before_weight: round the normalized values to x's type first, as Llama does.
         out_dtype: by default x's type.
     """
-    _check_rms_arguments(x, weight, eps, weight_offset, round_before_weight, out_dtype)
-    return ops.rms_norm(x, weight, eps, weight_offset, round_before_weight, out_dtype)
+    options = _checked_rms_options(x, weight, eps, weight_offset, round_before_weight, out_dtype)
+    return ops.rms_norm(x, weight, *options)
 
 
 def add_rms_norm(
@@ -56,10 +60,10 @@ def add_rms_norm(
     The sum has the residual's type, and is rounded to it before it is normalized. The normalized sum has
     x's type unless `out_dtype` is given.
     """
-    _check_rms_arguments(x, weight, eps, weight_offset, round_before_weight, out_dtype)
+    options = _checked_rms_options(x, weight, eps, weight_offset, round_before_weight, out_dtype)
     check_operand("residual", residual, "x", x)
     check_same_shape("residual", residual, "x", x)
-    return ops.add_rms_norm(x, residual, weight, eps, weight_offset, round_before_weight, out_dtype)
+    return ops.add_rms_norm(x, residual, weight, *options)
 
 
 def ada_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6, *, kind: str = "rms") -> Tensor:
@@ -75,7 +79,7 @@ def ada_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6, *, kind
     for name, tensor in (("scale", scale), ("shift", shift)):
         check_operand(name, tensor, "x", x)
         check_broadcasts(name, tensor, x.shape)
-    _check_eps(eps)
+    eps = _checked_eps(eps)
     if kind not in ("rms", "layer"):
         raise ValueError(f'kind must be "rms" or "layer", not {kind!r}')
 
@@ -92,24 +96,30 @@ def _expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
     return tensor if tensor.shape == shape else tensor.float().expand(shape)
 
 
-def _check_eps(eps: float) -> None:
-    check_number("eps", eps)
+def _checked_eps(eps: float) -> float:
+    eps = as_number("eps", eps)
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
+    if eps != 0 and not _SMALLEST_EPS <= eps <= _LARGEST_EPS:
+        raise ValueError(f"eps must be 0 or within fp32's range, 1.2e-38 to 3.4e38, not {eps}")
+    return eps
 
 
-def _check_rms_arguments(
+def _checked_rms_options(
     x: Tensor,
     weight: Tensor | None,
     eps: float,
     weight_offset: float,
     round_before_weight: bool,
     out_dtype: torch.dtype | None,
-) -> None:
+) -> tuple[float, float, bool, torch.dtype | None]:
+    """Checks all the arguments, and returns those after the tensors as the ops take them."""
     check_rows("x", x)
-    _check_eps(eps)
-    check_number("weight_offset", weight_offset)
-    check_flag("round_before_weight", round_before_weight)
+    eps = _checked_eps(eps)
+    weight_offset = as_number("weight_offset", weight_offset)
+    if not -_LARGEST_WEIGHT_OFFSET <= weight_offset <= _LARGEST_WEIGHT_OFFSET:
+        raise ValueError(f"weight_offset must be between -1e19 and 1e19, not {weight_offset}")
+    round_before_weight = as_flag("round_before_weight", round_before_weight)
     if out_dtype is not None:
         check_dtype("out_dtype", out_dtype)
     if weight is not None:
@@ -118,3 +128,4 @@ def _check_rms_arguments(
             raise ValueError(f"weight must have shape ({x.shape[-1]},) to match x, not {tuple(weight.shape)}")
     elif weight_offset != 0:
         raise ValueError(f"weight_offset={weight_offset} needs a weight; without one, leave it at 0")
+    return eps, weight_offset, round_before_weight, out_dtype

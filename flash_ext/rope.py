@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ._ops import rope as ops
-from ._row_checks import check_broadcasts, check_flag, check_operand, check_rows, check_same_shape
+from ._row_checks import as_flag, check_broadcasts, check_operand, check_rows, check_same_shape
 
 
 def rope(
@@ -22,8 +22,8 @@ def rope(
     check_operand("cos", cos, "x", x)
     check_operand("sin", sin, "x", x)
     check_same_shape("sin", sin, "cos", cos)
-    check_flag("interleaved", interleaved)
-    check_flag("full_tables", full_tables)
+    interleaved = as_flag("interleaved", interleaved)
+    full_tables = as_flag("full_tables", full_tables)
     entries, channels = cos.shape[-1], x.shape[-1]
     if full_tables and (entries % 2 != 0 or entries > channels):
         raise ValueError(

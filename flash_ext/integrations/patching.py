@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from .._row_checks import check_flag
+from .._row_checks import as_flag
 from .forwards import Forward, why_taken
 from .report import Entry, PatchReport
 
@@ -27,7 +27,7 @@ def patch(
         A report of what was replaced, and what was left and why. Its `undo()` restores the model.
     """
     for name, value in (("attention", attention), ("norms", norms), ("rope", rope), ("mlp", mlp)):
-        check_flag(name, value)
+        as_flag(name, value)
     root = _as_module(model)
     # They import Dynamo, which is slow to load.
     from .layers import gated_mlp, gelu_projection, modulation, rms_norm, rotary, rotary_tables

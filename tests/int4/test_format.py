@@ -85,6 +85,42 @@ def test_a_lost_offset_is_not_read_as_symmetric():
         Int4Tensor.from_state_dict(state, "k.")
 
 
+def header(*values):
+    return {"format": torch.tensor(values)}
+
+
+# What replaces part of the state of an affine (2, 100) in groups of 32, whose format is [1, 1, 32, 2, 100].
+CONTRADICTIONS = {
+    "says_symmetric": (header(1, 0, 32, 2, 100), "format says symmetric, but state has the key 'offset'"),
+    "unknown_mode": (header(1, 2, 32, 2, 100), r"affine \(0 or 1\)"),
+    "negative_mode": (header(1, -1, 32, 2, 100), r"affine \(0 or 1\)"),
+    "unknown_group_size": (header(1, 1, 33, 2, 100), "group_size must be"),
+    "other_group_size": (header(1, 1, 64, 2, 100), "scale must have shape"),
+    "narrower": (header(1, 1, 32, 2, 97), "rows have 97 codes, but packed holds more"),
+    "negative_size": (header(1, 1, 32, -2, 100), "none negative"),
+    "no_shape": (header(1, 1, 32), "format must hold"),
+    "floats": (header(1, 0.5, 32, 2, 100), "format must be a vector of torch.int64"),
+    "matrix": (header([1, 1, 32, 2, 100]), "format must be a vector of torch.int64"),
+    "list": ({"format": [1, 1, 32, 2, 100]}, "format must be a tensor, not list"),
+    "offset_of_none": ({"offset": None}, "offset must be a tensor, not NoneType"),
+}
+
+
+@pytest.mark.parametrize("contradiction", CONTRADICTIONS)
+def test_a_state_that_contradicts_itself_is_refused(device, contradiction):
+    changes, message = CONTRADICTIONS[contradiction]
+    state = quantize_int4(torch.randn(2, 100, device=device), 32, symmetric=False).state_dict()
+    with pytest.raises((TypeError, ValueError), match=message):
+        Int4Tensor.from_state_dict(state | changes)
+
+
+def test_a_symmetric_state_is_not_read_as_affine():
+    state = quantize_int4(torch.randn(2, 32)).state_dict()
+    state["format"][1] = 1
+    with pytest.raises(ValueError, match="must have the key 'offset'"):
+        Int4Tensor.from_state_dict(state)
+
+
 @pytest.fixture
 def compressed_tensors():
     return pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
