@@ -33,14 +33,28 @@ FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, float low, float high) {
   bounds = {fmaxf(bounds[0], -low), finite ? fmaxf(bounds[1], high) : INFINITY};
 }
 
-// `high` is +inf when the group holds a NaN or an infinity. The scale still has to be rounded to its type.
-FLASH_EXT_DEVICE GroupCoding coding_for(float low, float high, bool symmetric) {
+// A scale of a few subnormal units may round so far down that `steps` of it miss the group's extent by over
+// half a step. Then it is rounded up. From 16 units on, that cannot happen.
+FLASH_EXT_DEVICE float reaching_scale(float scale, float extent, float steps, DType dtype) {
+  const float unit = dtype == DType::kFloat16 ? 0x1p-24f : dtype == DType::kBFloat16 ? 0x1p-133f : 0x1p-149f;
+  if (scale >= 16.0f * unit) return scale;
+  const float rounded = __fmul_rn(rintf(__fdiv_rn(scale, unit)), unit);
+  return 2.0f * extent > (2.0f * steps + 1.0f) * rounded ? rounded + unit : rounded;
+}
+
+// `high` is +inf when the group holds a NaN or an infinity. The scale still has to be rounded to `dtype`.
+FLASH_EXT_DEVICE GroupCoding coding_for(float low, float high, bool symmetric, DType dtype) {
   const float zero_code = symmetric ? kSymmetricZeroCode : 0.0f;
   if (high > FLT_MAX) return {NAN, NAN, zero_code};
-  if (symmetric) return {__fdiv_rn(fmaxf(fabsf(low), fabsf(high)), 7.0f), 0.0f, zero_code};
+  if (symmetric) {
+    constexpr float kSteps = kLargestCode - kSymmetricZeroCode;
+    const float extent = fmaxf(fabsf(low), fabsf(high));
+    return {reaching_scale(__fdiv_rn(extent, kSteps), extent, kSteps, dtype), 0.0f, zero_code};
+  }
   low = __fadd_rn(low, 0.0f), high = __fadd_rn(high, 0.0f);  // -0 becomes 0, whichever came first.
-  const float shrink = __fsub_rn(high, low) > FLT_MAX ? 0.5f : 1.0f;
-  return {__fdiv_rn(__fsub_rn(high * shrink, low * shrink), kLargestCode * shrink), low, zero_code};
+  const float extent = __fsub_rn(high, low), shrink = extent > FLT_MAX ? 0.5f : 1.0f;
+  const float scale = __fdiv_rn(__fsub_rn(high * shrink, low * shrink), kLargestCode * shrink);
+  return {reaching_scale(scale, extent, kLargestCode, dtype), low, zero_code};
 }
 
 // A NaN gets the bits that PyTorch gives it on a CPU, which the GPU's conversions would not keep.

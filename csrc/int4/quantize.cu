@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ 
   bounds = TeamReducer().reduce<Max>(bounds);
   if (!x.holds(kept.first)) return;
 
-  GroupCoding coding = coding_for(-bounds[0], bounds[1], result.offset == nullptr);
+  GroupCoding coding = coding_for(-bounds[0], bounds[1], result.offset == nullptr, x.dtype());
   coding.scale = x.rounded(Vector{coding.scale})[0];
   if (threadIdx.x == 0) {
     store_parameter(result.scale, group, x.dtype(), coding.scale);

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..reference import int4 as reference
+from ..reference.chunks import map_elements, map_rows
 from .rows import define
 
 
@@ -23,19 +24,28 @@ def _fake_dequantize(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    packed, scale, offset, ctx.padding, ctx.group_size, _ = inputs
-    ctx.scale_shape, ctx.symmetric = scale.shape, offset is None
+    packed, _, offset, ctx.padding, ctx.group_size, _ = inputs
+    ctx.symmetric = offset is None
     ctx.save_for_backward(packed)
 
 
 def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     def group_sums(values: Tensor) -> Tensor:
-        return reference.grouped(values.float(), ctx.group_size, 0).sum(-1)
+        return reference.grouped(values, ctx.group_size, 0).sum(-1, dtype=torch.float32)
 
-    ones = dout.new_ones(ctx.scale_shape, dtype=torch.float32)
-    zeros = None if ctx.symmetric else torch.zeros_like(ones)
-    steps = dequantize_int4(*ctx.saved_tensors, ones, zeros, ctx.padding, ctx.group_size, torch.float32)
-    return None, group_sums(dout * steps), None if ctx.symmetric else group_sums(dout), None, None, None
+    def steps_of(packed: Tensor, shape: torch.Size) -> Tensor:
+        """In bf16, which holds them exactly."""
+        ones = packed.new_ones(reference.groups_shape(shape, ctx.group_size), dtype=torch.float32)
+        zeros = None if ctx.symmetric else torch.zeros_like(ones)
+        return dequantize_int4(packed, ones, zeros, ctx.padding, ctx.group_size, torch.bfloat16)
+
+    def scale_gradient(dout: Tensor, packed: Tensor) -> Tensor:
+        return group_sums(
+            map_elements(lambda d, steps: d.float() * steps, dout, steps_of(packed, dout.shape))
+        )
+
+    dscale = map_rows(scale_gradient, dout, *ctx.saved_tensors)
+    return None, dscale, None if ctx.symmetric else map_rows(group_sums, dout), None, None, None
 
 
 quantize_int4 = define("quantize_int4", reference.quantize_int4, _fake_quantize)

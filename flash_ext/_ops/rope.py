@@ -1,11 +1,13 @@
 """The RoPE op. Its backward is the same op, transposed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..reference import rope as reference
+from ..reference.chunks import map_elements
 from .rows import define, fake_like
 
 
@@ -17,20 +19,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     x, cos, sin = ctx.saved_tensors
     x_grad, cos_grad, sin_grad = ctx.needs_input_grad[:3]
+    dcos = dsin = None
+    if cos_grad or sin_grad:  # First, so that their temporaries are gone when dx is made.
+        outer, inner = (x, dout) if ctx.transposed else (dout, x)
+        of_cos, of_sin = _table_gradients(outer, inner, cos, ctx.interleaved, ctx.full_tables)
+        dcos, dsin = of_cos.to(cos.dtype) if cos_grad else None, of_sin.to(sin.dtype) if sin_grad else None
     dx = rope(dout, cos, sin, ctx.interleaved, ctx.full_tables, not ctx.transposed) if x_grad else None
-    if not (cos_grad or sin_grad):
-        return dx, None, None, None, None, None
-    if ctx.transposed:
-        dout, x = x, dout
-    dcos, dsin = _table_gradients(dout, x, cos, ctx.interleaved, ctx.full_tables)
-    return (
-        dx,
-        dcos.to(cos.dtype) if cos_grad else None,
-        dsin.to(sin.dtype) if sin_grad else None,
-        None,
-        None,
-        None,
-    )
+    return dx, dcos, dsin, None, None, None
 
 
 def _table_gradients(
@@ -38,16 +33,21 @@ def _table_gradients(
 ) -> tuple[Tensor, Tensor]:
     """Tables are rarely trained, so these have no kernel of their own."""
     first, second = reference.pair_slices(table, interleaved, full_tables)
-    d1, d2, x1, x2 = (tensor[..., half].float() for tensor in (dout, x) for half in (first, second))
+    d1, d2, x1, x2 = (tensor[..., half] for tensor in (dout, x) for half in (first, second))
 
-    def per_entry(of_first: Tensor, of_second: Tensor) -> Tensor:
-        if not full_tables:
-            return (of_first + of_second).sum_to_size(table.shape)
-        return (
-            torch.stack((of_first, of_second), -1 if interleaved else -2).flatten(-2).sum_to_size(table.shape)
-        )
+    def summed(terms: Callable[..., Tensor], *factors: Tensor) -> Tensor:
+        return map_elements(terms, *factors).sum_to_size(table.shape)
 
-    return per_entry(d1 * x1, d2 * x2), per_entry(-d1 * x2, d2 * x1)
+    if full_tables:
+        dout, x = dout[..., : table.shape[-1]], x[..., : table.shape[-1]]
+        turned = torch.stack((-x2, x1), -1 if interleaved else -2).flatten(-2)
+        return summed(_product, dout, x), summed(_product, dout, turned)
+    dcos = summed(lambda d1, d2, x1, x2: _product(d1, x1) + _product(d2, x2), d1, d2, x1, x2)
+    return dcos, summed(lambda d1, d2, x1, x2: _product(d2, x1) - _product(d1, x2), d1, d2, x1, x2)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return a.float() * b.float()
 
 
 rope = define("rope", reference.rope, lambda x, *_: fake_like(x), _save, _backward)

@@ -77,5 +77,6 @@ def fake_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def _dense(tensor: Tensor) -> Tensor:
     """With exactly the strides of a new tensor; `contiguous` ignores those of size-1 dimensions."""
-    fresh = fake_like(tensor)
-    return tensor if tensor.stride() == fresh.stride() else fresh.copy_(tensor)
+    if tensor.stride() == torch.empty(tensor.shape, device="meta").stride():
+        return tensor
+    return fake_like(tensor).copy_(tensor)

@@ -4,20 +4,31 @@ These work in fp64, because in fp32 PyTorch's activations lose the small results
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
+
+from .chunks import map_elements
 
 SILU, GELU, GELU_TANH = range(3)  # as in csrc/glu/glu.h
 
 
 def glu(gate: Tensor, up: Tensor, activation: int) -> Tensor:
+    return map_elements(partial(_gated, activation=activation), gate, up)
+
+
+def glu_bwd(dout: Tensor, gate: Tensor, up: Tensor, activation: int) -> tuple[Tensor, Tensor]:
+    return map_elements(partial(_gradients, activation=activation), dout, gate, up)
+
+
+def _gated(gate: Tensor, up: Tensor, activation: int) -> Tensor:
     x = gate.double()
     cdf, _ = _distribution(x, activation)
     return (x * cdf * up).to(gate.dtype)
 
 
-def glu_bwd(dout: Tensor, gate: Tensor, up: Tensor, activation: int) -> tuple[Tensor, Tensor]:
+def _gradients(dout: Tensor, gate: Tensor, up: Tensor, activation: int) -> tuple[Tensor, Tensor]:
     x = gate.double()
     cdf, density = _distribution(x, activation)
     return ((cdf + x * density) * up * dout).to(gate.dtype), (x * cdf * dout).to(up.dtype)

@@ -4,10 +4,13 @@ A group_size of 0 or None is a whole row.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .chunks import Index, chunks_of, map_rows
 
 CODES_PER_WORD = 8
 SYMMETRIC_ZERO_CODE = 8
@@ -35,41 +38,78 @@ def grouped(values: Tensor, group_size: int, fill: float) -> Tensor:
 
 
 def quantize_int4(x: Tensor, group_size: int, symmetric: bool) -> tuple[Tensor, Tensor, Tensor]:
-    values = x.float()
-    # Adding 0 turns -0 into 0, so that it does not matter which of the two a reduction keeps.
-    low = grouped(values, group_size, torch.inf).amin(-1) + 0.0
-    high = grouped(values, group_size, -torch.inf).amax(-1) + 0.0
-    if symmetric:
-        scale, offset = torch.maximum(low.abs(), high.abs()) / 7, torch.zeros_like(low)
-    else:
-        shrink = torch.where((high - low).isinf(), 0.5, 1.0).float()
-        scale, offset = (high * shrink - low * shrink) / (LARGEST_CODE * shrink), low
-    not_finite = ~(low.isfinite() & high.isfinite())
-    scale, offset = (part.to(x.dtype).masked_fill(not_finite, torch.nan) for part in (scale, offset))
-
-    step, origin, shrink = _element_coding(scale, offset, group_size, x.shape[-1])
-    steps = torch.where(step > 0, (values * shrink - origin) / step, 0).round()
-    codes = (steps + (SYMMETRIC_ZERO_CODE if symmetric else 0)).clamp(0, LARGEST_CODE)
-    return _pack(codes), scale, x.new_empty(0) if symmetric else offset
+    scale, offset = map_rows(partial(_group_coding, group_size=group_size, symmetric=symmetric), x)
+    packed = x.new_empty(packed_shape(x.shape), dtype=torch.int32)
+    for index in chunks_of(x):
+        words, groups = _words_and_groups(index, group_size)
+        values = x[index].float()
+        step, origin, shrink = _element_coding(scale[groups], offset[groups], group_size, values.shape[-1])
+        steps = torch.where(step > 0, (values * shrink - origin) / step, 0).round()
+        packed[words] = _pack((steps + (SYMMETRIC_ZERO_CODE if symmetric else 0)).clamp(0, LARGEST_CODE))
+    return packed, scale, x.new_empty(0) if symmetric else offset
 
 
 def dequantize_int4(
     packed: Tensor, scale: Tensor, offset: Tensor | None, padding: int, group_size: int, dtype: torch.dtype
 ) -> Tensor:
-    width = packed.shape[-1] * CODES_PER_WORD - padding
-    steps = _unpack(packed)[..., :width].float()
-    if offset is None:
-        steps, offset = steps - SYMMETRIC_ZERO_CODE, torch.zeros_like(scale)
-    step, origin, shrink = _element_coding(scale, offset, group_size, width)
+    out = packed.new_empty((*packed.shape[:-1], packed.shape[-1] * CODES_PER_WORD - padding), dtype=dtype)
     limit = torch.finfo(dtype).max
-    return ((steps * step + origin) / shrink).clamp(-limit, limit).to(dtype)
+    for index in chunks_of(out):
+        words, groups = _words_and_groups(index, group_size)
+        width = index[-1].stop - index[-1].start
+        steps = _unpack(packed[words])[..., :width].float()
+        if offset is None:
+            steps -= SYMMETRIC_ZERO_CODE
+        offsets = torch.zeros_like(scale[groups]) if offset is None else offset[groups]
+        step, origin, shrink = _element_coding(scale[groups], offsets, group_size, width)
+        out[index] = ((steps * step + origin) / shrink).clamp(-limit, limit)
+    return out
+
+
+def _words_and_groups(elements: Index, group_size: int) -> tuple[Index, Index]:
+    """Where a chunk has its packed words, and where its scales and offsets."""
+    *rows, columns = elements
+
+    def in_units_of(size: int) -> slice:
+        return slice(columns.start // size, (columns.stop + size - 1) // size)
+
+    return (*rows, in_units_of(CODES_PER_WORD)), (
+        *rows,
+        in_units_of(group_size) if group_size else slice(None),
+    )
+
+
+def _group_coding(x: Tensor, group_size: int, symmetric: bool) -> tuple[Tensor, Tensor]:
+    """Each group's scale and offset, as they are stored."""
+    size = group_size if x.shape[-1] > group_size else 0  # A narrow row is one group, and needs no padding.
+    # Adding 0 turns -0 into 0, so that it does not matter which of the two a reduction keeps.
+    low = grouped(x, size, torch.inf).amin(-1).float() + 0.0
+    high = grouped(x, size, -torch.inf).amax(-1).float() + 0.0
+    if symmetric:
+        extent, steps = torch.maximum(low.abs(), high.abs()), LARGEST_CODE - SYMMETRIC_ZERO_CODE
+        scale, offset = extent / steps, torch.zeros_like(low)
+    else:
+        extent, steps = high - low, LARGEST_CODE
+        shrink = torch.where(extent.isinf(), 0.5, 1.0).float()
+        scale, offset = (high * shrink - low * shrink) / (steps * shrink), low
+    scale = _stored_scale(scale, extent, steps, x.dtype)
+    not_finite = ~(low.isfinite() & high.isfinite())
+    return scale.masked_fill(not_finite, torch.nan), offset.to(x.dtype).masked_fill(not_finite, torch.nan)
+
+
+def _stored_scale(scale: Tensor, extent: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    """Rounded to its type. A subnormal one is rounded up where the codes would otherwise miss the extent."""
+    info = torch.finfo(dtype)
+    rounded = scale.to(dtype).float()
+    falls_short = (rounded < info.tiny) & (2 * extent > (2 * steps + 1) * rounded)
+    return torch.where(falls_short, rounded + info.tiny * info.eps, rounded).to(dtype)
 
 
 def _element_coding(scale: Tensor, offset: Tensor, group_size: int, width: int) -> tuple[Tensor, ...]:
     """Each element's scale and offset in fp32, and the factor that both were multiplied by."""
     shrink = torch.where(scale.float().abs() > HUGE_SCALE, 0.5, 1.0).float()
     parts = (scale * shrink, offset * shrink, shrink)
-    return tuple(part.repeat_interleave(group_size or width, -1)[..., :width] for part in parts)
+    return tuple(part.repeat_interleave(min(group_size or width, width), -1)[..., :width] for part in parts)
 
 
 def _shifts(device: torch.device) -> Tensor:

@@ -1,11 +1,12 @@
 """Appending to a KV cache and attending to it. Only the slots that some query sees are ever read."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import attention, int4
+from . import attention, int4, long_cache
 
 
 class Stored(NamedTuple):
@@ -87,10 +88,11 @@ def attend(q: Tensor, k: Stored, v: Stored, options: Options) -> tuple[Tensor, T
         first = first_seen(min(max(start, 0), end), end, q_len, options.window_left)
         slots = torch.arange(first, end, device="cpu")
         places = table[sequence, slots // page_size].clamp(0, page_count - 1), slots % page_size
-        keys = _read(k, places, -dim % int4.CODES_PER_WORD, options.k_group_size)
-        values = _read(v, places, options.v_padding, options.v_group_size)
+        read = partial(_read_both, k, v, places, dim, options)
         own = slice(sequence, sequence + 1)
-        out[own], lse[own] = attention.forward(q[own], keys[None], values[None], _dense(options, sequence))
+        out[own], lse[own] = long_cache.attend(
+            q[own], read, len(slots), k.data.shape[2], _dense(options, sequence)
+        )
     return result, lse
 
 
@@ -102,6 +104,14 @@ def _page_table(block_table: Tensor | None, batch: int) -> Tensor:
 def _transposed(cache: Stored) -> Stored:
     scale, offset = (None if x is None else x.transpose(1, 2) for x in (cache.scale, cache.offset))
     return Stored(cache.data.transpose(1, 2), scale, offset)
+
+
+def _read_both(
+    k: Stored, v: Stored, places: tuple[Tensor, Tensor], dim: int, options: Options, run: slice
+) -> tuple[Tensor, Tensor]:
+    places = places[0][run], places[1][run]
+    keys = _read(k, places, -dim % int4.CODES_PER_WORD, options.k_group_size)
+    return keys, _read(v, places, options.v_padding, options.v_group_size)
 
 
 def _read(cache: Stored, places: tuple[Tensor, Tensor], padding: int, group_size: int) -> Tensor:

@@ -81,6 +81,17 @@ def test_groups_of_every_magnitude(device, dtype, symmetric):
     x = ((torch.rand(3000, 64, dtype=torch.float64) * 2 - 1) * magnitudes[:, None]).to(dtype).to(device)
     t, values = quantize_like_the_cpu(x, 32, symmetric)
     assert values.isfinite().all() and t.scale.isfinite().all()
+    assert_within_half_a_step(t, x)
+
+
+@each_dtype
+@each_mode
+def test_a_subnormal_scale_reaches_the_whole_group(device, dtype, symmetric):
+    unit = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+    extents = torch.arange(300, dtype=torch.float64)[:, None]
+    x = ((extents * torch.linspace(0, 1, 32)).round() * unit).to(dtype).to(device)
+    t, _ = quantize_like_the_cpu(x, 32, symmetric)
+    assert_within("values", dequantize_int4(t, torch.float32), x, per_element(t.scale, t) / 2)
 
 
 @each_dtype

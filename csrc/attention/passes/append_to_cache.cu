@@ -24,7 +24,7 @@ FLASH_EXT_DEVICE void quantize_head(const Appended& side, Place from, Place to, 
   bounds = across_lanes<Max>(bounds, group_size / kVectorSize);
   if (count <= 0) return;
 
-  GroupCoding coding = coding_for(-bounds[0], bounds[1], false);
+  GroupCoding coding = coding_for(-bounds[0], bounds[1], false, kType);
   coding.scale = unpack_pair<kType>(pack_pair<kType>(coding.scale, 0.f)).x;
   side.words(to, head, threadIdx.x) = encode(values, coding) & ~0u >> (kVectorSize - count) * kCodeBits;
   if (first % group_size != 0) return;
