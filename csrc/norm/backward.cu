@@ -141,6 +141,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
       }
       sums = team.reduce<Sum>(sums);
       statistics = statistics_of(p, statistics.mean, sums[0], sums[1], kModulated ? sums[2] : 0.0f);
+      repair_overflow<T>(statistics, p, nullptr, &p.dout, segment_start + row);
     }
     if (width == 0) continue;  // With eps = 0 the statistics of a missing row are NaN.
 

@@ -10,12 +10,42 @@ struct ForwardParams : NormForward {
   const RowStatistics* statistics;  // for rows of several tiles
 };
 
-// Left alone, ptxas gives the modulated form registers at the cost of a block. 0 leaves it alone.
+// Left alone, ptxas gives some forms registers at the cost of a block. 0 leaves it alone.
 template <class Config>
-constexpr int kMinBlocks = Config::kModulated && !std::is_same_v<typename Config::T, AnyType> ? 2 : 0;
+constexpr int min_blocks() {
+  using T = typename Config::T;
+  if (Config::kModulated) return std::is_same_v<T, AnyType> ? 0 : 2;
+#if __CUDA_ARCH__ >= 800  // Turing has threads for only two blocks.
+  if (std::is_same_v<T, __nv_bfloat16> && Config::kVectors == kFewVectors) return 3;
+#endif
+  return 0;
+}
+
+template <int kVectors>
+FLASH_EXT_DEVICE float sum_of_squares(const Vector (&values)[kVectors], float factor) {
+  float sum = 0.0f;
+#pragma unroll
+  for (int k = 0; k < kVectors; ++k) {
+    const Vector scaled = make_vector([&](int i) { return values[k][i] * factor; });
+    sum += dot(scaled, scaled);
+  }
+  return sum;
+}
+
+// A shrunk sum is reduced beside the plain one. repair_overflow would cost this kernel its occupancy.
+template <class T, int kVectors>
+FLASH_EXT_DEVICE float rstd_of(const NormProblem& p, const Vector (&values)[kVectors], TeamReducer& team) {
+  const float squares = sum_of_squares(values, 1.0f);
+  if constexpr (std::is_same_v<T, __half>) return statistics_of(p, 0.0f, team.sum(squares)).rstd;
+  Floats<2> sums = {squares, squares * kShrink * kShrink};
+  if (isinf(squares)) sums[1] = sum_of_squares(values, kShrink);
+  sums = team.reduce<Sum>(sums);
+  const float rstd = statistics_of(p, 0.0f, sums[0]).rstd;
+  return rstd != 0.0f ? rstd : rstd_from_shrunk(p, sums[1]);
+}
 
 template <class Config>
-__global__ void __launch_bounds__(kMaxNormThreads, kMinBlocks<Config>)
+__global__ void __launch_bounds__(kMaxNormThreads, min_blocks<Config>())
     norm_forward(const __grid_constant__ ForwardParams p) {
   using T = typename Config::T;
   constexpr int kVectors = Config::kVectors;
@@ -69,12 +99,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, kMinBlocks<Config>)
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) values[k] = center(values[k], statistics.mean, x, column(k));
   }
-  if (!measured) {
-    float squares = 0.0f;
-#pragma unroll
-    for (int k = 0; k < kVectors; ++k) squares += dot(values[k], values[k]);
-    statistics = statistics_of(p, statistics.mean, team.sum(squares));
-  }
+  if (!measured) statistics.rstd = rstd_of<T>(p, values, team);
 
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {

@@ -37,7 +37,10 @@ __global__ void __launch_bounds__(kThreads) measure_rows(const __grid_constant__
     sums = {sums[0] + dot(c, c), sums[1] + dot(g, c), sums[2] + sum_of(g)};
   }
   sums = team.reduce<Sum>(sums);
-  if (threadIdx.x == 0) p.statistics[blockIdx.x] = statistics_of(p, mean, sums[0], sums[1], sums[2]);
+  if (threadIdx.x > 0) return;
+  RowStatistics statistics = statistics_of(p, mean, sums[0], sums[1], sums[2]);
+  repair_overflow<T>(statistics, p, p.residual.data != nullptr ? &p.residual : nullptr, &p.dout, blockIdx.x);
+  p.statistics[blockIdx.x] = statistics;
 }
 
 }  // namespace

@@ -64,4 +64,35 @@ FLASH_EXT_DEVICE RowStatistics statistics_of(const NormProblem& problem, float m
   return {mean, rstd, problem.centered ? sum_g * per_element : 0.0f, sum_gc * rstd * per_element};
 }
 
+// In bf16 and fp32, a finite row's sum of squares can overflow, which leaves an rstd of 0. That of the row
+// times kShrink cannot.
+constexpr float kShrink = 0x1p-80f;
+
+FLASH_EXT_DEVICE float rstd_from_shrunk(const NormProblem& p, float shrunk_cc) {
+  return rsqrtf(shrunk_cc * __fdividef(1.0f, p.space.width) + p.eps * kShrink * kShrink) * kShrink;
+}
+
+// An overflow is rare, so each thread measures that row again in fp64, alone, which needs no barrier.
+template <class T>
+FLASH_EXT_DEVICE void repair_overflow(RowStatistics& statistics, const NormProblem& p, const Rows* residual,
+                                      const Rows* dout, uint32_t row) {
+  if (std::is_same_v<T, __half> || statistics.rstd != 0.0f) return;
+  const RowIndex index = p.space.locate(row);
+  double sum_cc = 0.0, sum_gc = 0.0;
+#pragma unroll 1
+  for (int column = 0; column < p.space.width; ++column) {
+    const auto element = [&](const Rows& rows) {
+      const DType dtype = std::is_same_v<T, AnyType> ? rows.dtype : kDTypeOf<T>;
+      return rows.data != nullptr ? load_element(rows.start(index), column, dtype) : 0.0f;
+    };
+    float c = element(p.x) - statistics.mean;
+    if (residual != nullptr) c = Row<T>(*residual, index, 0).rounded(Vector{c + element(*residual)})[0];
+    if (isinf(c)) return;
+    sum_cc += double{c} * c;
+    if (dout != nullptr) sum_gc += double{c} * (element(*dout) * (element(p.weight) + p.weight_offset));
+  }
+  statistics.rstd = rstd_from_shrunk(p, sum_cc * kShrink * kShrink);
+  statistics.mean_gn = sum_gc * statistics.rstd * __fdividef(1.0f, p.space.width);
+}
+
 }  // namespace flash_ext

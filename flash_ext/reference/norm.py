@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .chunks import map_elements, map_rows
 
+# Any finite row times this has a sum of squares that fp32 holds.
+_SHRINK = 2.0**-80
+
 
 def rms_norm(x: Tensor, *options: Any) -> Tensor:
     return _weighted_norm(x, x.dtype, *options)
@@ -137,6 +140,9 @@ def _statistics(x: Tensor, eps: float, centered: bool) -> tuple[Tensor | None, T
     mean = _row_mean(map_elements(Tensor.float, x)) if centered else None
     variance = _row_mean(map_elements(lambda x, mean: _centered(x, mean).square(), x, mean))
     rstd = torch.rsqrt(variance + eps)
+    if (overflowed := rstd == 0).any():
+        shrunk = _row_mean(map_elements(lambda x, mean: (_centered(x, mean) * _SHRINK).square(), x, mean))
+        rstd = torch.where(overflowed, torch.rsqrt(shrunk + eps * _SHRINK**2) * _SHRINK, rstd)
     return mean, rstd
 
 

@@ -156,6 +156,20 @@ def test_fp16_rows_whose_squares_leave_its_range(device, form, width):
     assert_within("out", BARE_NORMS[form](x, torch.zeros_like(x)), expected, 1e-4)
 
 
+@pytest.mark.parametrize("form", BARE_NORMS)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=case_id)
+@pytest.mark.parametrize("width", [64, 769, 4096, 12288, 20000])
+def test_rows_whose_squares_leave_the_range_of_fp32(device, form, dtype, width):
+    x = 100 * randn((5, width), dtype, device)  # large enough for eps not to matter
+    norm = partial(BARE_NORMS[form], zeros=torch.zeros_like(x))
+    (out,), (dx,), incoming = run(norm, [x])
+    factors = torch.tensor([0, 56, 0, 80, 100], device=device).exp2().to(dtype)[:, None]
+    (huge_out,), (huge_dx,), _ = run(norm, [x * factors], incoming)
+    for name, ours, expected in (("out", huge_out, out), ("dx", huge_dx * factors, dx)):
+        bound = 1e-5 * expected.abs().max() + torch.finfo(dtype).eps * expected.abs().double()
+        assert_within(name, ours, expected, bound)
+
+
 def test_eps_of_zero(device):
     check("rms_norm", *make_inputs("rms_norm", (3, 64), FP32, device), eps=0)
 
