@@ -56,7 +56,7 @@ def as_number(name: str, value: Any) -> float:
     value = _without_numpy(value)
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if isinstance(value, (int, Fraction)) and abs(value) > sys.float_info.max:
+    if isinstance(value, (int, Fraction)) and not -sys.float_info.max <= value <= sys.float_info.max:
         raise ValueError(f"{name} is too large for a float")
     return value if isinstance(value, int) else float(value)
 
