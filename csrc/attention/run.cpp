@@ -47,16 +47,16 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
   const BackwardTensors tensors = plan.parts.in(params);
   FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters_of(plan, params.workspace), stream));
   FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.passes.schedule_in(params.workspace), stream));
-  if (plan.deltas.ctas > 0) {
-    FLASH_EXT_RETURN_IF_ERROR(find_sensitive_rows(params, plan, stream));
-    FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.deltas.schedule_in(params.workspace), stream));
-    FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan.deltas, tensors, stream));
-  }
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(plan, [&](const BackwardLaunchPlan& launch) {
     return fill_tables(params, launch.schedule_in(params.workspace), stream);
   }));
+  if (plan.deltas.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(find_sensitive_rows(params, plan, stream));
   if (!plan.launches[0].schedule.makes_terms)
     FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
+  if (plan.deltas.ctas > 0) {
+    FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.deltas.schedule_in(params.workspace), stream));
+    FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan.deltas, tensors, stream));
+  }
   // Nothing may come between these, since some do not wait for earlier kernels.
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(
       plan, [&](const BackwardLaunchPlan& launch) { return launch_main(params, launch, tensors, stream); }));

@@ -340,7 +340,7 @@ def test_opcheck(device):
     torch.library.opcheck(ops.attn_varlen_fwd.default, (*qkv, *given, *options))
     out, lse, *saved = ops.attn_varlen_fwd_train(*qkv, *given, *options, True, True)
     torch.library.opcheck(
-        ops.attn_varlen_bwd.default, (out, lse, *qkv, out, *saved, *given, *options, True, False)
+        ops.attn_varlen_bwd.default, (out, lse, *qkv, out, *saved, *given, *options, True, False, False)
     )
     for leaf in (*qkv, options.sink_logits):
         leaf.requires_grad_()

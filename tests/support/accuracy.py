@@ -33,7 +33,9 @@ def assert_accurate(name, actual, exact, yardstick, *, factor=OUTPUT_FACTOR, flo
         _by_block(x, rows) for x in (_error(actual, exact), yardstick_error, size)
     )
     info = torch.finfo(actual.dtype)
-    allowed = floor / 4 + factor * yardstick_error + info.eps * size.clamp(min=info.tiny)
+    # Where terms cancel, fp32 leaves a few of its own steps, however small the result.
+    noise = floor / 4 + 4 * torch.finfo(torch.promote_types(actual.dtype, torch.float32)).eps * largest
+    allowed = noise + factor * yardstick_error + info.eps * size.clamp(min=info.tiny)
     if (bad := error > allowed).any():
         at = (error / allowed).argmax()
         error, yardstick_error, size = (x.flatten()[at].item() for x in (error, yardstick_error, size))

@@ -61,6 +61,8 @@ struct DecodeWarp {
   typename Shared::Keys keys{params, own.keys};
   typename Shared::Values values{params, own.values};
   Place next_place;
+  int finding;  // of this thread's checks on the segment: a column with a wrong page, or one of the two below
+  static constexpr int kSound = -1, kFoundWrongBefore = -2;
   OnlineSoftmax<kQueries / 8> softmax;
   Fragment<kWidth, kQueries> out;  // Row r of a thread is its r-th channel.
 
@@ -77,7 +79,7 @@ struct DecodeWarp {
         record(found);
       }
       // Every warp waits for the queries, the next segment and the others' checks.
-      const bool wrong = __syncthreads_or(finds_wrong_index(segment));
+      const bool wrong = __syncthreads_or(finding != kSound);
       if (next.sequence >= 0) shared.queries.prefetch(params, next.sequence);
       attend(segment, wrong);
       start_loads(next);
@@ -120,25 +122,36 @@ struct DecodeWarp {
 
   FLASH_EXT_DEVICE bool keeps_records() const { return splits.parts != nullptr && member == 0; }
 
-  // This thread's share of the checks. Their loads wait beside those of the first keys.
-  FLASH_EXT_DEVICE bool finds_wrong_index(const Segment& segment) const {
-    if (params.wrong_sequences != nullptr) return params.wrong_sequences[segment.sequence];
-    const CacheIndices& indices = params.indices;
-    const WrongIndex wrong = indices.slots_of(segment.sequence).wrong;
-    if (wrong.exists() && threadIdx.x == 0) indices.reporter.report(wrong);
+  FLASH_EXT_DEVICE int check(const Segment& segment) const {
+    if (params.wrong_sequences != nullptr)
+      return params.wrong_sequences[segment.sequence] ? kFoundWrongBefore : kSound;
+    if (segment.held.wrong) return kFoundWrongBefore;
     const int first = segment.held.first_slot;
-    return wrong.exists() ||
-           indices.has_wrong_page(segment.sequence, {first + segment.keys.begin, first + segment.keys.end});
+    return params.indices.template find_wrong_page<2>(segment.sequence,
+                                                      {first + segment.keys.begin, first + segment.keys.end});
   }
 
+  FLASH_EXT_DEVICE void report(const Segment& segment) const {
+    const CacheIndices& indices = params.indices;
+    if (params.wrong_sequences != nullptr) return;  // The append has.
+    if (finding >= 0) indices.report_page(segment.sequence, finding);
+    if (segment.held.wrong && threadIdx.x == 0)
+      indices.reporter.report(indices.slots_of(segment.sequence).wrong);
+    __syncwarp();
+  }
+
+  // The checks come between, where their loads wait together with those of the first pages.
   FLASH_EXT_DEVICE void start_loads(const Segment& segment) {
     if (segment.sequence < 0) return;
     const Range range = shared.queries.keys_in(segment);
     const int key = range.begin + warp * kKeys;
-    if (key >= range.end) return;
-    const Place place = locate(segment, key, range);
-    next_place = locate(segment, key + round, range);
-    if (!__all_sync(kWholeWarp, params.indices.pages.has(place.page))) return;  // The checks come later.
+    Place place{-1, 0};
+    if (key < range.end) {
+      place = locate(segment, key, range);
+      next_place = locate(segment, key + round, range);
+    }
+    finding = check(segment);
+    if (!__all_sync(kWholeWarp, params.indices.pages.has(place.page))) return;
     keys.load(place, shared.queries.kv_head, true);
     values.load(place, shared.queries.kv_head, true);
   }
@@ -148,7 +161,8 @@ struct DecodeWarp {
     const int head = shared.queries.kv_head;
     softmax.clear();
     out.clear();
-    if (wrong) {
+    if (__builtin_expect(wrong, false)) {
+      report(segment);
       for (float& sum : softmax.sum) sum = NAN;  // It spreads to every result of the sequence.
       return;
     }

@@ -37,7 +37,9 @@ struct Pages {
   FLASH_EXT_HOST_DEVICE int page_size() const { return static_cast<int>(size.value()); }
   FLASH_EXT_HOST_DEVICE int column_of(int slot) const { return static_cast<int>(size.divide(slot).quotient); }
   FLASH_EXT_HOST_DEVICE const int* row_of(int sequence) const { return table + int64_t{sequence} * columns; }
-  FLASH_EXT_HOST_DEVICE bool has(int page) const { return page >= 0 && page < count; }
+  FLASH_EXT_HOST_DEVICE bool has(int page) const {
+    return static_cast<unsigned>(page) < static_cast<unsigned>(count);
+  }
 };
 
 // The user's indices, which may be anything.
@@ -68,18 +70,27 @@ struct CacheIndices {
   }
 
 #ifdef __CUDACC__
-  // The threads of a CTA share the pages under some slots. Each tells of its own, and reports one of them.
-  FLASH_EXT_DEVICE bool has_wrong_page(int sequence, Range slots) const {
-    if (pages.table == nullptr || slots.empty()) return false;
+  // The threads of a CTA share the pages under some slots. Each returns a column of its own whose page is
+  // wrong, or -1. kAtOnce of its loads wait together.
+  template <int kAtOnce>
+  FLASH_EXT_DEVICE int find_wrong_page(int sequence, Range slots) const {
+    if (pages.table == nullptr || slots.empty()) return -1;
     const int* const row = pages.row_of(sequence);
+    const int last = pages.column_of(slots.end - 1);
     int wrong = -1;
-#pragma unroll 4
-    for (int column = pages.column_of(slots.begin) + threadIdx.x; column <= pages.column_of(slots.end - 1);
-         column += blockDim.x) {
-      if (!pages.has(row[column])) wrong = column;
+#pragma unroll 1
+    for (int first = pages.column_of(slots.begin); first <= last; first += kAtOnce * blockDim.x) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int column = min_of<int>(first + i * blockDim.x + threadIdx.x, last);
+        wrong = pages.has(row[column]) ? wrong : column;
+      }
     }
-    if (wrong >= 0) reporter.report({IndexKind::kPage, {}, sequence, row[wrong], wrong});
-    return wrong >= 0;
+    return wrong;
+  }
+
+  FLASH_EXT_DEVICE void report_page(int sequence, int column) const {
+    reporter.report({IndexKind::kPage, {}, sequence, pages.row_of(sequence)[column], column});
   }
 #endif
 };
@@ -101,6 +112,7 @@ struct HeldKeys {
   int first_slot;
   Band band;
   Range seen;  // by any query
+  bool wrong;  // its length or start is, and so it holds none
 };
 
 // The origins of `k` and `v` are pages, and the problem's key length is the capacity. Where they hold INT4
@@ -113,9 +125,9 @@ struct DecodeParams : ForwardParams {
 
   FLASH_EXT_HOST_DEVICE HeldKeys held_by(int sequence) const {
     const int queries = problem.seqlen_q();
-    const Range held = indices.slots_of(sequence).held;
+    const auto [held, wrong] = indices.slots_of(sequence);
     const Band band = Band::of_window(queries, held.end - held.begin, window_left, window_right);
-    return {held.begin, band, band.seen_by_any({0, queries}) & hull_of_key_ranges(sequence)};
+    return {held.begin, band, band.seen_by_any({0, queries}) & hull_of_key_ranges(sequence), wrong.exists()};
   }
 
  private:

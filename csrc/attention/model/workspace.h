@@ -47,8 +47,8 @@ inline int padded_queries(const Problem& problem) {
                         : round_up(problem.seqlen_q(), kQueryAlignment);
 }
 
-// Runs of this many queries, counted from a sequence's first, are judged sensitive or not together.
-inline constexpr int kSensitiveRun = 256;
+// The height of the blocks in which the passes around backward's main launches take the queries.
+inline constexpr int kPassRows = 64;
 
 // Where a query's share of its sink's gradient is: (head, origin, row).
 FLASH_EXT_HOST_DEVICE int64_t sink_share_index(const Problem& problem, int origin, int head, int row) {

@@ -70,12 +70,40 @@ FLASH_EXT_DEVICE void check_indices(const AppendParams& params, Range sequences,
         held.begin +
         Band::of_window(params.queries, held.end - held.begin, params.window_left, -1).seen_by(0).begin;
     const int first_used = min(params.queries > 0 ? first_seen : held.end, held.end - indices.appended);
-    if (indices.has_wrong_page(sequence, {max(first_used, 0), held.end}))
-      wrong[sequence - sequences.begin] = true;
+    const int column = indices.find_wrong_page<8>(sequence, {max(first_used, 0), held.end});
+    if (column < 0) continue;
+    indices.report_page(sequence, column);
+    wrong[sequence - sequences.begin] = true;
   }
   find_shared_slots<kThreads>(indices, params.batch, sequences,
                               [&](int sequence) { wrong[sequence - sequences.begin] = true; });
   __syncthreads();  // Everyone waits for the last verdicts.
+}
+
+// A warp's task is one head of one token: its key or its value.
+struct Task {
+  const Appended& side;
+  Place from;
+  int head;
+
+  static FLASH_EXT_DEVICE Task at(const AppendParams& params, int first_sequence, unsigned index) {
+    const int token = index / 2 / params.heads, tokens = params.indices.appended;
+    return {params.k_and_v[index % 2],
+            {first_sequence + token / tokens, token % tokens},
+            static_cast<int>(index / 2 % params.heads)};
+  }
+};
+
+// The checks and the copy make a chain of loads, each of which would else wait for memory in turn.
+FLASH_EXT_DEVICE void prefetch(const AppendParams& params, const Task& task, int first_sequence) {
+  constexpr int kLineBytes = 128;
+  const CacheIndices& indices = params.indices;
+  const int channel = threadIdx.x % kWarpSize * kLineBytes / 2,
+            column = threadIdx.x * kLineBytes / sizeof(int);
+  if (channel < task.side.width) prefetch_to_l2(&task.side.tokens(task.from, task.head, channel));
+  if (indices.pages.table != nullptr && column < indices.pages.columns)
+    prefetch_to_l2(indices.pages.row_of(first_sequence) + column);
+  if (threadIdx.x == 0) prefetch_to_l2(indices.lengths + first_sequence);
 }
 
 template <DType kType>
@@ -84,21 +112,19 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
   __shared__ bool wrong[kThreads];
   const CacheIndices& indices = params.indices;
   const int first = blockIdx.x * sequences_per_cta, count = min(sequences_per_cta, params.batch - first);
+  const unsigned tasks = count * indices.appended * params.heads * 2u;
+  const unsigned first_task = blockIdx.y * kWarps + threadIdx.x / kWarpSize;
+  if (tasks > 0) prefetch(params, Task::at(params, first, min(first_task, tasks - 1)), first);
   wait_for_earlier_kernels();
   let_next_kernel_start();
   check_indices(params, {first, first + count}, wrong);
   if (blockIdx.y == 0 && threadIdx.x < count)
     params.wrong_sequences[first + threadIdx.x] = wrong[threadIdx.x];
 
-  // A warp appends one head of one token: its key or its value.
-  const unsigned tasks = count * indices.appended * params.heads * 2u;
-  for (unsigned task = blockIdx.y * kWarps + threadIdx.x / kWarpSize; task < tasks;
-       task += gridDim.y * kWarps) {
-    const int head = task / 2 % params.heads, token = task / 2 / params.heads;
-    const Place from{first + token / indices.appended, token % indices.appended};
+  for (unsigned index = first_task; index < tasks; index += gridDim.y * kWarps) {
+    const auto& [side, from, head] = Task::at(params, first, index);
     if (wrong[from.page - first]) continue;
     const Place to = indices.pages.place_of(from.page, indices.lengths[from.page] + from.row);
-    const Appended& side = params.k_and_v[task % 2];
     if (side.words.data != nullptr) {
       quantize_head<kType>(side, from, to, head);
     } else {

@@ -123,15 +123,9 @@ FLASH_EXT_DEVICE float squared_error_of_output(float keys, float log2_sum) {
 }
 
 template <DType kType>
-FLASH_EXT_DEVICE bool is_sensitive(const Params& params, const BlockPlace& place, int head, int rows) {
+FLASH_EXT_DEVICE bool is_sensitive(const Params& params, const Query& query, float log2_sum) {
   const Options& options = params.options;
-  const int own_row = place.first_row + ((threadIdx.x + 1) * rows - 1) / 32;
-  const RowStats stats = params.row_stats[row_index(params.problem, place.row_origin, head, own_row)];
-  const unsigned not_empty = __ballot_sync(kWholeWarp, stats.max != -INFINITY);
-  if (not_empty == 0) return false;
-  const Query query{place, head, __shfl_sync(kWholeWarp, own_row, 31 - __clz(not_empty))};
-  const float log2_sum = across_lanes<Max>(Floats<1>{stats.log2_sum}, 32)[0];
-
+  const BlockPlace& place = query.place;
   Range seen = place.band.seen_by(query.row);
   if (options.key_ranges.data != nullptr) seen = seen & options.key_ranges.of(place.row_origin, query.row);
   if (seen.end - seen.begin < 2) return false;
@@ -150,23 +144,43 @@ FLASH_EXT_DEVICE bool is_sensitive(const Params& params, const BlockPlace& place
   return caused > 4.f * keys.spread + keys.offset / 2;
 }
 
+// Under a mask a run may span documents that have nothing in common, so it is short and judged at both ends.
+FLASH_EXT_DEVICE bool has_masks(const Params& params) {
+  return params.problem.has_key_range || params.problem.has_mask || params.options.bias.data != nullptr;
+}
+
+template <DType kType>
+FLASH_EXT_DEVICE bool is_sensitive_run(const Params& params, const BlockPlace& place, int head, int rows) {
+  const int own_row = place.first_row + ((threadIdx.x + 1) * rows - 1) / 32;
+  const RowStats stats = params.row_stats[row_index(params.problem, place.row_origin, head, own_row)];
+  const unsigned not_empty = __ballot_sync(kWholeWarp, stats.max != -INFINITY);
+  const float log2_sum = across_lanes<Max>(Floats<1>{stats.log2_sum}, 32)[0];
+#pragma unroll 1
+  for (int end = 0; not_empty != 0 && end <= has_masks(params); ++end) {
+    const int lane = end == 0 ? 31 - __clz(not_empty) : __ffs(not_empty) - 1;
+    if (is_sensitive<kType>(params, {place, head, __shfl_sync(kWholeWarp, own_row, lane)}, log2_sum))
+      return true;
+  }
+  return false;
+}
+
 template <DType kType>
 __global__ void __launch_bounds__(32 * kWarps)
     find_sensitive_rows_kernel(const __grid_constant__ Params params,
                                const __grid_constant__ Schedule schedule, float* summed_deltas,
                                int* any_sensitive) {
-  let_next_kernel_start();
   wait_for_earlier_kernels();
+  let_next_kernel_start();  // Only now, since prepare_backward relies on that wait.
   const Problem& problem = params.problem;
   const unsigned index = blockIdx.x * kWarps + threadIdx.y, slot = index / problem.heads_q;
   if (slot >= schedule.slots) return;
-  const int head = index % problem.heads_q;
+  const int head = index % problem.heads_q, run = has_masks(params) ? kPassRows : 4 * kPassRows;
   const BlockPlace place = schedule.place_of(slot);
-  if (!place.exists() || place.first_row % kSensitiveRun != 0) return;
+  if (!place.exists() || place.first_row % run != 0) return;
 
-  const int rows = min(place.band.rows - place.first_row, kSensitiveRun);
+  const int rows = min(place.band.rows - place.first_row, run);
   const bool sensitive =
-      problem.summed_deltas == SummedDeltas::kAlways || is_sensitive<kType>(params, place, head, rows);
+      problem.summed_deltas == SummedDeltas::kAlways || is_sensitive_run<kType>(params, place, head, rows);
   float* const deltas = summed_deltas + row_index(problem, place.row_origin, head, place.first_row);
   for (int row = threadIdx.x; row < rows; row += 32) deltas[row] = sensitive ? 0.f : NAN;
   if (sensitive && threadIdx.x == 0) *any_sensitive = 1;

@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThreads)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params,
                             const __grid_constant__ Schedule schedule,
                             const __grid_constant__ BackwardTensors tensors) {
-  wait_for_earlier_kernels();
+  // The last CTA does the waiting that is owed, by when the kernel before is long over.
+  wait_for_earlier_kernels(schedule.overlaps_previous && blockIdx.x + 1 < gridDim.x);
   let_next_kernel_start();
 
   // Last rows first, so that the rows that the next kernel starts with are still in L2.
@@ -62,10 +63,11 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
+  BackwardTensors tensors = plan.parts.in(params);
+  tensors.summed_deltas = nullptr;  // They come later, and then replace these.
   return with_half_type(params.problem.dtype, [&](auto type) {
     return launch<prepare_backward_kernel<type()>>({dim3(plan.passes.ctas), kThreads}, stream, params,
-                                                   plan.passes.schedule_in(params.workspace),
-                                                   plan.parts.in(params));
+                                                   plan.passes.schedule_in(params.workspace), tensors);
   });
 }
 

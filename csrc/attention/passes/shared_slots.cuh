@@ -41,6 +41,7 @@ FLASH_EXT_DEVICE void find_shared_slots(const CacheIndices& indices, int batch, 
   };
   const int per_sequence = AppendedRun::most_per_sequence(indices), end = sequences.end * per_sequence;
 
+  if (batch * per_sequence == 1) return;
   for (int first = sequences.begin * per_sequence; first < end; first += kThreads) {
     first_in_bucket[threadIdx.x] = kEndOfList;
     __syncthreads();  // Every bucket is empty before the first is filled,

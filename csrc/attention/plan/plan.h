@@ -56,9 +56,6 @@ struct BackwardLaunchPlan : LaunchPlan {
   Gradients gradients;
 };
 
-// The height of the blocks in which the passes around backward's main launches take the queries.
-inline constexpr int kPassRows = 64;
-
 struct BackwardPlan {
   static constexpr int kMaxLaunches = 3;
 

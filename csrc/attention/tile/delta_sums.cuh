@@ -8,14 +8,16 @@
 
 namespace flash_ext::attention {
 
-// Whether any query of a block is sensitive. A block lies in at most two runs of them.
+// Whether any query of a block is sensitive. Those of a pass's block all are, or none.
 template <int kBlockRows>
 FLASH_EXT_DEVICE bool needs_summed_deltas(const Problem& problem, const BackwardTensors& tensors,
                                           const BlockPlace& place, int head) {
-  static_assert(kBlockRows <= kSensitiveRun);
   const float* const deltas = tensors.summed_deltas + row_index(problem, place.row_origin, head, 0);
-  const Range rows = Range{place.first_row, place.first_row + kBlockRows} & Range{0, place.band.rows};
-  return !rows.empty() && !(isnan(deltas[rows.begin]) && isnan(deltas[rows.end - 1]));
+  bool needed = false;
+#pragma unroll
+  for (int row = 0; row < kBlockRows; row += kPassRows)
+    needed |= !isnan(deltas[clamped(place.first_row + row, 0, place.band.rows - 1)]);
+  return needed;
 }
 
 // For a thread's kRows queries. `terms_of(r)` gives the QueryTerms of one.

@@ -25,15 +25,17 @@ FLASH_EXT_DEVICE uint2* residual_of(const Params& params, int origin, int head, 
          ((first_row + (problem.packed ? origin + row : row)) * 4 + thread);
 }
 
-// Of this thread's four values from (r, c) on.
+// Of this thread's four values from (r, c) on. Two at a time, in the halves of a word, are shifted and
+// rounded.
 template <DType kType, class Values>
 FLASH_EXT_DEVICE uint32_t residual_word(const Values& values, int r, int c) {
-  constexpr uint32_t kHalfOfLastBit = 1 << 23;
-  const auto in_top_byte = [&](int i) {
-    return (__float_as_uint(values(r, c + i)) << kResidualShift<kType>)+kHalfOfLastBit;
+  constexpr int kShift = kResidualShift<kType>;
+  constexpr uint32_t kTwoBytesOfEach = kShift / 8 == 1 ? 0x6521 : 0x5410, kHalfOfLastBits = 0x00800080;
+  const auto in_odd_bytes = [&](int i) {
+    const uint32_t first = __float_as_uint(values(r, c + i)), second = __float_as_uint(values(r, c + i + 1));
+    return (__byte_perm(first, second, kTwoBytesOfEach) << kShift % 8) + kHalfOfLastBits;
   };
-  return __byte_perm(__byte_perm(in_top_byte(0), in_top_byte(1), 0x73),
-                     __byte_perm(in_top_byte(2), in_top_byte(3), 0x73), 0x5410);
+  return __byte_perm(in_odd_bytes(0), in_odd_bytes(2), 0x7531);
 }
 
 // From two rounded values and two bytes of `bytes`, the first of which is byte kFirst.

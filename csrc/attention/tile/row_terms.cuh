@@ -32,7 +32,7 @@ class QueryTerms {
     const int group = channel / kResidualGroup, thread = channel / kChannelsPerPiece % 4;
     OutputPiece piece{piece_of(params_.out, channel), {0, 0}};
     if (params_.out_residual != nullptr && group < residual_groups(params_.problem)) {
-      piece.residual = *residual_of(params_, place_.row_origin, head_, real_row(), group, thread);
+      piece.residual = __ldcs(residual_of(params_, place_.row_origin, head_, real_row(), group, thread));
     }
     return piece;
   }
@@ -67,10 +67,13 @@ class QueryTerms {
   }
 
   // From the row's sums of P * dP and of P. The weights add up to 1 but for their rounding, which matters.
-  FLASH_EXT_DEVICE void write_summed_delta(float weighted, float weights) const {
+  // It replaces the terms of the pass before, and leaves the delta for a later launch that makes them.
+  FLASH_EXT_DEVICE void write_summed_delta(float weighted, float weights) {
     if (is_empty() || isnan(summed_delta_)) return;
     if (params_.options.sinks.data != nullptr) weights += sink_weight();
-    tensors_.summed_deltas[index()] = weighted / weights;
+    tensors_.summed_deltas[index()] = summed_delta_ = weighted / weights;
+    finish(summed_delta_);
+    write();
   }
 
  private:

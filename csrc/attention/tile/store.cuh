@@ -92,7 +92,7 @@ FLASH_EXT_DEVICE void store_residual(const Fragment<kHeight, kWidth>& out, const
 #pragma unroll
     for (int r = 0; r < out.kRows; ++r) {
       const uint2 bytes{residual_word<kType>(out, r, col / 4), residual_word<kType>(out, r, col / 4 + 4)};
-      if (col < to.cols && to.has_row(coords.row(r))) group[r * 8 * 4] = bytes;
+      if (col < to.cols && to.has_row(coords.row(r))) __stcs(group + r * 8 * 4, bytes);
     }
   }
 }
