@@ -122,7 +122,6 @@ void bind_planner(py::module_& module) {
       .def_property_readonly("slots", [](const LaunchPlan& plan) { return plan.schedule.slots; })
       .def_property_readonly("overlaps_previous",
                              [](const LaunchPlan& plan) { return plan.schedule.overlaps_previous; })
-      .def_property_readonly("makes_terms", [](const LaunchPlan& plan) { return plan.schedule.makes_terms; })
       .def_property_readonly("takes_turns", [](const LaunchPlan& plan) { return plan.schedule.takes_turns; })
       .def_readonly("ctas", &LaunchPlan::ctas)
       .def_property_readonly("parts", [](const LaunchPlan& plan) {
@@ -156,7 +155,7 @@ void bind_planner(py::module_& module) {
                              [](const BackwardPlan& plan) {
                                const BackwardParts& parts = plan.parts;
                                return present({{"terms", parts.terms},
-                                               {"summed_deltas", parts.summed_deltas},
+                                               {"sensitive", parts.sensitive},
                                                {"dq_sums", parts.dq_sums},
                                                {"dk_partials", parts.dk_partials},
                                                {"dv_partials", parts.dv_partials}});

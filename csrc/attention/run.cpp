@@ -51,8 +51,7 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
     return fill_tables(params, launch.schedule_in(params.workspace), stream);
   }));
   if (plan.deltas.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(find_sensitive_rows(params, plan, stream));
-  if (!plan.launches[0].schedule.makes_terms)
-    FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
+  FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
   if (plan.deltas.ctas > 0) {
     FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.deltas.schedule_in(params.workspace), stream));
     FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan.deltas, tensors, stream));

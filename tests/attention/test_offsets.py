@@ -118,8 +118,11 @@ def test_through_the_twin_of_pytorchs_function(device):
     assert_dq_is_accurate(run(*tensors, function=twin)["dq"], *expectations(*tensors, causal=True))
 
 
-def test_with_blocks_enough_to_make_the_terms_with_dq(cuda):
-    check_dq(with_offsets(cuda, batch=10, lengths=(210, 150), heads=(232, 58)))
+def test_with_far_more_blocks_than_sms_of_which_few_are_sensitive(cuda):
+    q, k, v, dout = with_offsets(cuda, offsets=(0, 0), batch=10, lengths=(210, 150), heads=(232, 58))
+    k[::3, :, ::7] += 8
+    v[::3, :, ::7] += 4
+    check_dq([q, k, v, dout])
 
 
 def test_offsets_in_one_head_change_no_other(device):

@@ -39,8 +39,7 @@ def test_each_option_with_keys_enough_to_sum_dq(cuda, name, dims):
 
 @pytest.mark.parametrize("dims", [(64, 64), (40, 24)], ids=str)
 @pytest.mark.parametrize("name", OPTIONS)
-def test_each_option_with_blocks_enough_to_make_the_terms_with_dq(cuda, name, dims):
-    """On Hopper no pass then comes before the launch for dq."""
+def test_each_option_on_many_short_rows(cuda, name, dims):
     lengths = (1210, 530) if name == "packed" else (210, 150)
     shape = Shape(5, lengths, (232, 58), dims)
     check_options(cuda, [name], shape, deterministic=True, precise_grad=dims != (64, 64))

@@ -107,13 +107,13 @@ def test_backward_memory_is_linear(cuda, heads, causal):
     assert long <= 12 * q_bytes
 
 
-def test_only_inputs_output_and_row_statistics_are_saved(device):
+def test_only_inputs_output_its_residual_and_row_statistics_are_saved(device):
     q, k, v = (x.requires_grad_() for x in make_qkv(device, heads=(4, 1)))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda _: None):
         out, lse = ours(q, k, v, causal=True)
     shared = {x.data_ptr() for x in (q, k, v, out)}
-    assert sum(x.nbytes for x in saved if x.data_ptr() not in shared) == 2 * lse.nbytes
+    assert sum(x.nbytes for x in saved if x.data_ptr() not in shared) == out.numel() + 2 * lse.nbytes
 
 
 class LargestTensor(TorchDispatchMode):

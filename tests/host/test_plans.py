@@ -96,16 +96,13 @@ def test_on_hopper_later_launches_take_sms_as_they_come_free(gpu, dims):
     assert {(plan.overlaps_previous, plan.order.draws_tickets) for plan in later} == {(gpu is H100,) * 2}
 
 
-def test_the_launch_for_dq_makes_the_terms_of_many_short_rows_and_the_next_waits_for_it():
-    def flags(gpu=H100, **changes):
-        shape = {"batch": 5, "lengths": (210, 150), "heads": (232, 58), "dims": (40, 24)} | changes
-        _, backward = plans(gpu, deterministic=True, **shape)
-        return [(plan.makes_terms, plan.overlaps_previous) for plan in backward.launches]
-
-    assert flags() == flags(batch=1, lengths=(1210, 530), sequences=5) == [(True, False), (False, False)]
-    for changes in ({"batch": 1}, {"lengths": (210, 4096)}, {"dims": (64, 72)}):
-        assert flags(**changes) == [(False, False), (False, True)]
-    assert not any(makes_terms for makes_terms, _ in flags(A100))
+@pytest.mark.parametrize("gpu", [H100, A100], ids=["H100", "A100"])
+def test_the_launch_for_deltas_has_the_tiles_of_dq_and_may_stay_idle(gpu):
+    _, backward = plans(gpu, batch=4, lengths=(4096, 4096), deterministic=True)
+    deltas, dq = backward.deltas, backward.launches[0]
+    assert (deltas.tile_rows, deltas.tile_cols, deltas.ctas) == (dq.tile_rows, dq.tile_cols, dq.ctas)
+    assert "has_work" in deltas.parts and "has_work" not in dq.parts
+    assert backward.passes.overlaps_previous and not deltas.overlaps_previous
 
 
 def test_three_consumers_take_no_turns_under_a_narrow_window():

@@ -6,7 +6,6 @@ import inspect
 
 import torch
 
-from flash_ext._ops.library import NAMESPACE
 from flash_ext.attention.explanation import Explanation, Launch
 from flash_ext.integrations.report import Entry
 
@@ -49,10 +48,6 @@ def describe(name, value):
     return lines
 
 
-def op_schemas():
-    return [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith(f"{NAMESPACE}::")]
-
-
 def interface():
     lines = []
     for module in map(importlib.import_module, MODULES):
@@ -61,7 +56,7 @@ def interface():
         lines.append("")
     for result in RESULTS:
         lines += describe(result.__name__, result)
-    return [*lines, "", *sorted(map(str, op_schemas()))]
+    return lines
 
 
 if __name__ == "__main__":

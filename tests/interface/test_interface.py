@@ -8,8 +8,7 @@ PROMISED = Path(__file__).with_name("promised.txt")
 ADVICE = """
 The public interface differs from tests/interface/promised.txt.
 What was released stays. A line may change only to gain a keyword-only argument or a last field, with a
-default. Exported graphs hold calls of the ops, so an op may only gain a last argument with a default.
-For such a change or a new line, run this and commit the result:
+default. For such a change or a new line, run this and commit the result:
     python -m tests.interface.describe > tests/interface/promised.txt
 """
 
@@ -19,7 +18,7 @@ def differences(promised, present):
     return lost + [f"     new: {line}" for line in present if line not in promised]
 
 
-def test_signatures_and_schemas_are_as_promised():
+def test_signatures_are_as_promised():
     pytest.importorskip("diffusers")
     changed = differences(PROMISED.read_text().splitlines(), interface())
     assert not changed, "\n".join([ADVICE, *changed])

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_ext._ops.library import NAMESPACE
 from tests.host import described
-from tests.interface.describe import op_schemas
 from tools.sanitize import attention_cases, workload
 from tools.sanitize.tensors import Maker
 from tools.sanitize.tma_results import RewriteTmaResults
@@ -34,7 +33,10 @@ def test_cases_run_and_call_every_op(capsys):
     with SeenOps() as seen:
         workload.run("rows", "cpu", "")
         workload.run("sm86", "cpu", "hdim192_128_fp16")
-    assert {name for name in seen.names if name.startswith(NAMESPACE)} == {each.name for each in op_schemas()}
+    every_op = {
+        each.name for each in torch._C._jit_get_all_schemas() if each.name.startswith(f"{NAMESPACE}::")
+    }
+    assert every_op - set(seen.names) == {f"{NAMESPACE}::raise_wrong_index"}  # It starts no kernel.
     assert os.environ["FLASH_EXT_FORCE_ARCH"] == "86"
     assert capsys.readouterr().out.count("cases run: ") == 2
 
@@ -89,6 +91,5 @@ def test_shapes_reach_the_planners_other_paths(monkeypatch, family):
     assert plans_of("split keys' gradients")[1].splits > 1
     if family == "90":
         assert plans_of("more blocks than SMs")[0].order.draws_tickets
-        assert plans_of("terms made with dq", (64, 64))[1].launches[0].makes_terms
         for name in ("summed dq", "summed dq, general"):
             assert len(plans_of(name)[1].launches) == 1

@@ -26,8 +26,6 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "summed dq, general", partial(dense, (70, 300), softcap=5.0)
     yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
     yield "more blocks than SMs", partial(dense, (20, 20), heads=(70, 70), batch=2, causal=True)
-    if dims == (64, 64):
-        yield "terms made with dq", partial(dense, (9, 9), heads=(1100, 1100), batch=2, precise_grad=True)
     yield "huge logits", partial(dense, (70, 70), scale=1e3)
     yield "key range", partial(_key_range, make, dims)
     yield "mask", partial(_mask, make, dims)

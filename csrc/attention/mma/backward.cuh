@@ -146,6 +146,7 @@ struct BackwardWarp {
     load_held();
     qk_gradient.clear();
     v_gradient.clear();
+    delta_sums.clear();
 
     while (!steps.done()) {
       const TileSource current = steps.source();
@@ -165,7 +166,8 @@ struct BackwardWarp {
       add_to_dq(stream.stage());
     }
 
-    if constexpr (Shared::kSumsDeltas) delta_sums.write([&](int r) { return terms_of_row(r); });
+    if constexpr (Shared::kSumsDeltas)
+      delta_sums.correct_terms(held_terms, params, args.tensors, block, held_head(), rows.first(block));
     const int split = Shared::kHoldsQueries ? kNoSplit : block.member;
     if constexpr (Shared::kMakesDqk) {
       store_gradient<Config::kType>(qk_gradient, params.gradient_scale,
@@ -205,7 +207,7 @@ struct BackwardWarp {
         general_gradient<!Shared::kSumsDeltas>(gradient, scores, kept, terms, own(tile, member),
                                                params.scale.base2);
       }
-      if constexpr (Shared::kSumsDeltas) delta_sums.add(gradient, scores);
+      if constexpr (Shared::kSumsDeltas) delta_sums.add(gradient);
       rounded_gradient.pack(gradient);
       if constexpr (Shared::kMakesDv) {
         Rounded rounded_probabilities;
@@ -259,11 +261,7 @@ struct BackwardWarp {
   }
   FLASH_EXT_DEVICE bool is_needed() const {
     return !Shared::kSumsDeltas ||
-           needs_summed_deltas<Config::kTiles.rows()>(params.problem, args.tensors, block, held_head());
-  }
-
-  FLASH_EXT_DEVICE QueryTerms terms_of_row(int r) const {
-    return {params, args.tensors, block, held_head(), FragmentCoords::of_warp(rows.first(block), 0).row(r)};
+           has_sensitive_rows<Config::kTiles.rows()>(params.problem, args.tensors, block, held_head());
   }
 
   // `member` counts only when queries are streamed.
@@ -303,12 +301,10 @@ struct BackwardWarp {
     const Head head{block.row_origin, held_head()};
     const TileSource source{0, block.first_row, block.band.rows};
     TermCopy<Config, Config::kTiles.rows()> term_copy(args.tensors.terms, shared.first_terms);
-    constexpr bool kCopiesTerms = Config::kGradients == Gradients::kQuery;
-    if constexpr (kCopiesTerms) term_copy.start(shared.held_terms(), source);
+    if constexpr (Shared::kHoldsQueries) term_copy.start(shared.held_terms(), source);
     if constexpr (Shared::kMakesDp) held_v.load(args.held.v, dims.v, head, source);
     held_qk.load(args.held.qk, dims.qk, head, source);
-    if constexpr (Shared::kSumsDeltas) delta_sums.start(held_terms, [&](int r) { return terms_of_row(r); });
-    if constexpr (kCopiesTerms) {
+    if constexpr (Shared::kHoldsQueries) {
       term_copy.finish(shared.held_terms());
       Config::Arch::wait_for_copies();
       __syncthreads();  // A warp's terms were copied by other warps.

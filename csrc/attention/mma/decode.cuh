@@ -61,8 +61,8 @@ struct DecodeWarp {
   typename Shared::Keys keys{params, own.keys};
   typename Shared::Values values{params, own.values};
   Place next_place;
-  int finding;  // of this thread's checks on the segment: a column with a wrong page, or one of the two below
-  static constexpr int kSound = -1, kFoundWrongBefore = -2;
+  int finding;  // of this thread's checks on the segment: 0 if it is sound, and 1 + the column for a wrong
+                // page
   OnlineSoftmax<kQueries / 8> softmax;
   Fragment<kWidth, kQueries> out;  // Row r of a thread is its r-th channel.
 
@@ -79,7 +79,7 @@ struct DecodeWarp {
         record(found);
       }
       // Every warp waits for the queries, the next segment and the others' checks.
-      const bool wrong = __syncthreads_or(finding != kSound);
+      const bool wrong = uniform(__syncthreads_or(finding));
       if (next.sequence >= 0) shared.queries.prefetch(params, next.sequence);
       attend(segment, wrong);
       start_loads(next);
@@ -123,18 +123,17 @@ struct DecodeWarp {
   FLASH_EXT_DEVICE bool keeps_records() const { return splits.parts != nullptr && member == 0; }
 
   FLASH_EXT_DEVICE int check(const Segment& segment) const {
-    if (params.wrong_sequences != nullptr)
-      return params.wrong_sequences[segment.sequence] ? kFoundWrongBefore : kSound;
-    if (segment.held.wrong) return kFoundWrongBefore;
+    if (params.wrong_sequences != nullptr) return params.wrong_sequences[segment.sequence];
+    if (params.indices.pages.table == nullptr || segment.held.wrong) return segment.held.wrong;
     const int first = segment.held.first_slot;
-    return params.indices.template find_wrong_page<2>(segment.sequence,
-                                                      {first + segment.keys.begin, first + segment.keys.end});
+    return 1 + params.indices.template find_wrong_page<2>(
+                   segment.sequence, {first + segment.keys.begin, first + segment.keys.end});
   }
 
   FLASH_EXT_DEVICE void report(const Segment& segment) const {
     const CacheIndices& indices = params.indices;
     if (params.wrong_sequences != nullptr) return;  // The append has.
-    if (finding >= 0) indices.report_page(segment.sequence, finding);
+    if (!segment.held.wrong && finding != 0) indices.report_page(segment.sequence, finding - 1);
     if (segment.held.wrong && threadIdx.x == 0)
       indices.reporter.report(indices.slots_of(segment.sequence).wrong);
     __syncwarp();

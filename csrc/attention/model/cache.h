@@ -74,7 +74,7 @@ struct CacheIndices {
   // wrong, or -1. kAtOnce of its loads wait together.
   template <int kAtOnce>
   FLASH_EXT_DEVICE int find_wrong_page(int sequence, Range slots) const {
-    if (pages.table == nullptr || slots.empty()) return -1;
+    if (slots.empty()) return -1;
     const int* const row = pages.row_of(sequence);
     const int last = pages.column_of(slots.end - 1);
     int wrong = -1;

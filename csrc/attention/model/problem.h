@@ -16,8 +16,8 @@ struct ScoreAxes {
   bool batch, head, query, key;
 };
 
-// For which queries backward sums delta from P and dP (tile/delta_sums.cuh). It cannot where the keys are
-// only some of those that the output covers.
+// For which queries backward corrects delta by a sum of dS (tile/delta_sums.cuh). It cannot where the keys
+// are only some of those that the output covers.
 enum class SummedDeltas { kNever, kWhereSensitive, kAlways };
 
 struct Problem {

@@ -20,7 +20,6 @@ struct Schedule {
   int tile_cols;
   int slots;               // blocks of one head, in all sequences; when they are packed, an upper bound
   bool overlaps_previous;  // it needs nothing of the launch before, and takes each SM that comes free
-  bool makes_terms;        // backward's row terms, in place of the pass before it
   bool takes_turns;        // at the tensor cores, among forward's consumers
 
   const int* has_work;  // for a launch that is mostly not needed, whether it is; else null

@@ -1,6 +1,6 @@
-// Finds the queries whose delta must be summed from P and dP (tile/delta_sums.cuh).
+// Finds the queries whose delta needs correcting (tile/delta_sums.cuh).
 //
-// Delta is otherwise rowsum(dO * O). Even with its residual, O is off by a small share of its size: forward
+// Delta starts as rowsum(dO * O). Even with its residual, O is off by a small share of its size: forward
 // rounds the weights, and the tensor cores' sums lose a little with every key. dQ multiplies that error by
 // the keys' mean, while dQ itself goes with how much keys and values differ from each other. So the error
 // counts where both have common offsets that are large beside their spread.
@@ -8,7 +8,8 @@
 // A warp judges a run of queries by one of them and a few of its keys. Judging a run sensitive for nothing
 // costs only time.
 #include "attention/passes/passes.h"
-#include "attention/tile/row_terms.cuh"
+#include "attention/tile/residual.cuh"
+#include "attention/tile/softmax.cuh"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
 
@@ -16,7 +17,7 @@ namespace flash_ext::attention {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kSamples = 4;
+constexpr int kSamples = 4, kLanesPerSample = 32 / kSamples;
 
 struct Query {
   const BlockPlace& place;
@@ -35,24 +36,20 @@ FLASH_EXT_DEVICE bool is_hidden(const Options& options, const Query& query, int 
          (bias.data != nullptr && load_element(bias.data, index_in(bias), bias.dtype) < kHidingBias);
 }
 
-// Visible keys, evenly spread over a range. Each lane tries one.
+// Visible keys, evenly spread over a range. Each lane tries one, and then takes that of its team.
 struct Samples {
-  int count;
-  int keys[kSamples];
+  int found;
+  int key;
 
   FLASH_EXT_DEVICE Samples(const Options& options, const Query& query, Range range) {
-    const int lane = threadIdx.x, length = range.end - range.begin;
-    const int key =
+    const int lane = threadIdx.x, length = range.end - range.begin, team = lane / kLanesPerSample;
+    const int tried =
         range.begin + (length < 32 ? lane : static_cast<int>(int64_t{2 * lane + 1} * length / 64));
-    const bool visible = lane < length && !is_hidden(options, query, key);
-    const unsigned lanes = __ballot_sync(kWholeWarp, visible);
-    const int found = __popc(lanes), rank = __popc(lanes & ((1u << lane) - 1));
-    count = min(found, kSamples);
-#pragma unroll
-    for (int i = 0; i < kSamples; ++i) {
-      const int wanted = found < kSamples ? i : (2 * i + 1) * found / (2 * kSamples);
-      keys[i] = __shfl_sync(kWholeWarp, key, __ffs(__ballot_sync(kWholeWarp, visible && rank == wanted)) - 1);
-    }
+    const unsigned visible = __ballot_sync(kWholeWarp, lane < length && !is_hidden(options, query, tried));
+    found = __popc(visible);
+    const int rank =
+        found < kSamples ? (team < found ? team : team - found) : (2 * team + 1) * found / (2 * kSamples);
+    key = __shfl_sync(kWholeWarp, tried, found == 32 ? rank : __fns(visible, 0, rank + 1));
   }
 };
 
@@ -61,54 +58,42 @@ struct Moments {
   float offset, spread;
 };
 
-// This lane's channels of a row.
 template <DType kType>
-struct LanePiece {
-  uint4 words;
+FLASH_EXT_DEVICE float dot(uint4 a, uint4 b) {
+  return OutputPiece{a, {0, 0}}.dot<kType>(b, false);
+}
 
-  FLASH_EXT_DEVICE float operator[](int channel) const {
-    const float2 pair = unpack_pair<kType>((&words.x)[channel / 2]);
-    return channel % 2 == 0 ? pair.x : pair.y;
-  }
-};
-
+// Two keys have the offset in common, so their product measures it. For values, O is the offset itself.
 template <DType kType>
-FLASH_EXT_DEVICE void measure(const Params& params, const Query& query, const Samples& samples, Moments& keys,
+FLASH_EXT_DEVICE void measure(const Params& params, const Query& query, int key, Moments& keys,
                               Moments& values) {
   const HeadDims dims = params.problem.dims;
-  const int kv_head = query.head / params.problem.group_size(), first = threadIdx.x * kChannelsPerPiece;
-  const LanePiece<kType> out{
-      piece_or_zero(params.out.at(query.place.row_origin, query.head, query.row), first, dims.v)};
-  LanePiece<kType> k[kSamples], v[kSamples];
-#pragma unroll
-  for (int i = 0; i < kSamples; ++i) {
-    const auto load = [&](const HalfTensor& tensor, int width) {
-      return piece_or_zero(tensor.at(query.place.col_origin, kv_head, samples.keys[i]), first,
-                           i < samples.count ? width : 0);
-    };
-    k[i] = {load(params.k, dims.qk)}, v[i] = {load(params.v, dims.v)};
-  }
+  const int kv_head = query.head / params.problem.group_size();
+  const int other_key = __shfl_xor_sync(kWholeWarp, key, kLanesPerSample);
+  const auto row_of = [&](const HalfTensor& tensor, int row) {
+    return tensor.at(query.place.col_origin, kv_head, row);
+  };
+  const uint16_t *const k = row_of(params.k, key), *const other_k = row_of(params.k, other_key);
+  const uint16_t *const v = row_of(params.v, key), *const out = params.out.at(query.place.row_origin,
+                                                                              query.head, query.row);
 
-  const float share = 1.f / samples.count;
   Floats<4> sums = {0.f, 0.f, 0.f, 0.f};
-#pragma unroll
-  for (int c = 0; c < kChannelsPerPiece; ++c) {
-    const float mean = (k[0][c] + k[1][c] + k[2][c] + k[3][c]) * share;
-    sums[0] += mean * mean;
-    sums[2] += out[c] * out[c];
-#pragma unroll
-    for (int i = 0; i < kSamples; ++i) {
-      if (i >= samples.count) break;
-      sums[1] += (k[i][c] - mean) * (k[i][c] - mean);
-      sums[3] += (v[i][c] - out[c]) * (v[i][c] - out[c]);
-    }
+#pragma unroll 2
+  for (int channel = threadIdx.x % kLanesPerSample * kChannelsPerPiece; channel < max(dims.qk, dims.v);
+       channel += kLanesPerSample * kChannelsPerPiece) {
+    const uint4 own = piece_or_zero(k, channel, dims.qk), other = piece_or_zero(other_k, channel, dims.qk);
+    const uint4 value = piece_or_zero(v, channel, dims.v), mean = piece_or_zero(out, channel, dims.v);
+    const float common = dot<kType>(own, other), squared_mean = dot<kType>(mean, mean);
+    sums[0] += common;
+    sums[1] += dot<kType>(own, own) - common;
+    sums[2] += squared_mean;
+    sums[3] += dot<kType>(value, value) - 2.f * dot<kType>(value, mean) + squared_mean;
   }
   sums = across_lanes<Sum>(sums, 32);
-  keys.spread = sums[1] / (samples.count - 1);
-  // The mean of a few samples holds some of their spread. And a query favours keys that resemble it, which
-  // moves its own mean by about one channel's spread.
-  keys.offset = fmaxf(sums[0] - keys.spread * share, 0.f) + keys.spread / dims.qk;
-  values = {sums[2], sums[3] * share};
+  keys.spread = fmaxf(sums[1], 0.f);
+  // A query also favours keys that resemble it, which moves their mean by about one channel's spread.
+  keys.offset = fmaxf(sums[0], 0.f) + keys.spread / dims.qk;
+  values = {sums[2], fmaxf(sums[3], 0.f)};
 }
 
 // The square of O's error, counted in what the rounding of the weights alone would cause.
@@ -130,14 +115,14 @@ FLASH_EXT_DEVICE bool is_sensitive(const Params& params, const Query& query, flo
   if (options.key_ranges.data != nullptr) seen = seen & options.key_ranges.of(place.row_origin, query.row);
   if (seen.end - seen.begin < 2) return false;
   Samples samples(options, query, seen);
-  if (samples.count < 2) {  // What a sparse mask leaves is mostly near the diagonal.
+  if (samples.found < 2) {  // What a sparse mask leaves is mostly near the diagonal.
     const int diagonal = query.row + place.band.cols - place.band.rows;
     samples = Samples(options, query, seen & Range{diagonal - 24, diagonal + 8});
   }
-  if (samples.count < 2) return true;
+  if (samples.found < 2) return true;
 
   Moments keys, values;
-  measure<kType>(params, query, samples, keys, values);
+  measure<kType>(params, query, samples.key, keys, values);
   const float caused = keys.offset * (values.offset / values.spread) *
                        squared_error_of_output<kType>(seen.end - seen.begin, log2_sum);
   // Eager attention's own roundings leave at least this much, in the same unit.
@@ -167,22 +152,21 @@ FLASH_EXT_DEVICE bool is_sensitive_run(const Params& params, const BlockPlace& p
 template <DType kType>
 __global__ void __launch_bounds__(32 * kWarps)
     find_sensitive_rows_kernel(const __grid_constant__ Params params,
-                               const __grid_constant__ Schedule schedule, float* summed_deltas,
-                               int* any_sensitive) {
+                               const __grid_constant__ Schedule schedule, bool* marks, int* any_sensitive) {
   wait_for_earlier_kernels();
   let_next_kernel_start();  // Only now, since prepare_backward relies on that wait.
   const Problem& problem = params.problem;
-  const unsigned index = blockIdx.x * kWarps + threadIdx.y, slot = index / problem.heads_q;
+  const unsigned index = blockIdx.x * kWarps + uniform(threadIdx.y), slot = index / problem.heads_q;
   if (slot >= schedule.slots) return;
-  const int head = index % problem.heads_q, run = has_masks(params) ? kPassRows : 4 * kPassRows;
+  const int head = index % problem.heads_q, run = has_masks(params) ? kPassRows : 8 * kPassRows;
   const BlockPlace place = schedule.place_of(slot);
   if (!place.exists() || place.first_row % run != 0) return;
 
   const int rows = min(place.band.rows - place.first_row, run);
   const bool sensitive =
       problem.summed_deltas == SummedDeltas::kAlways || is_sensitive_run<kType>(params, place, head, rows);
-  float* const deltas = summed_deltas + row_index(problem, place.row_origin, head, place.first_row);
-  for (int row = threadIdx.x; row < rows; row += 32) deltas[row] = sensitive ? 0.f : NAN;
+  marks += row_index(problem, place.row_origin, head, place.first_row);
+  for (int row = threadIdx.x; row < rows; row += 32) marks[row] = sensitive;
   if (sensitive && threadIdx.x == 0) *any_sensitive = 1;
 }
 
@@ -193,7 +177,7 @@ Status find_sensitive_rows(const BackwardParams& params, const BackwardPlan& pla
   return with_half_type(params.problem.dtype, [&](auto type) {
     return launch<find_sensitive_rows_kernel<type()>>(
         shape, stream, Params(params), plan.passes.schedule_in(params.workspace),
-        plan.parts.summed_deltas.in<float>(params.workspace), plan.deltas.has_work.in<int>(params.workspace));
+        plan.parts.sensitive.in<bool>(params.workspace), plan.deltas.has_work.in<int>(params.workspace));
   });
 }
 

@@ -1,38 +1,58 @@
 #include "attention/passes/passes.h"
+#include "attention/tile/residual.cuh"
 #include "attention/tile/row_terms.cuh"
 #include "common/launch.cuh"
+#include "common/reduce.cuh"
 
 namespace flash_ext::attention {
 namespace {
 
-constexpr int kLanesPerRow = 4;  // which read one group of the residual
-constexpr int kThreads = kLanesPerRow * kPassRows;
-constexpr int kLoadsInFlight = 2;
+constexpr int kThreads = kPassRows;  // Each writes one query's terms.
+constexpr int kAtOnce = 2;           // of a lane's rows, and of their groups of channels
 
-// This lane's share of a query's rowsum(dO * O).
+// rowsum(dO * O) of kAtOnce rows, 8 apart. Four adjacent lanes share them, each with a piece of every group.
 template <DType kType>
-FLASH_EXT_DEVICE float partial_product(const BackwardParams& params, const QueryTerms& query) {
-  constexpr int kStride = kLanesPerRow * kChannelsPerPiece;
-  const int own = threadIdx.x % kLanesPerRow * kChannelsPerPiece, width = params.problem.dims.v;
-  float sum = 0.f;
-  for (int first = 0; first < width; first += kLoadsInFlight * kStride) {
-    uint4 dout[kLoadsInFlight];
-    OutputPiece out[kLoadsInFlight];
+FLASH_EXT_DEVICE Floats<kAtOnce> multiply_rows(const BackwardParams& params, const BlockPlace& place,
+                                               int head, int first_row) {
+  const int width = params.problem.dims.v, lane = threadIdx.x % 4;
+  const bool has_residual = params.out_residual != nullptr;
+  const uint16_t *dout_rows[kAtOnce], *out_rows[kAtOnce];
+  const uint2* residuals[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      dout[i] = query.dout_piece(first + i * kStride + own);
-      out[i] = query.out_piece(first + i * kStride + own);
+  for (int r = 0; r < kAtOnce; ++r) {
+    const int row = min(first_row + 8 * r, place.band.rows - 1);
+    dout_rows[r] = params.dout.at(place.row_origin, head, row);
+    out_rows[r] = params.out.at(place.row_origin, head, row);
+    residuals[r] = residual_of(params, place.row_origin, head, row, lane);
+  }
+
+  Floats<kAtOnce> sums = {0.f, 0.f};
+#pragma unroll 1
+  for (int first = 0; first < width; first += kAtOnce * kResidualGroup) {
+    uint4 left[kAtOnce][kAtOnce];
+    OutputPiece right[kAtOnce][kAtOnce];
+#pragma unroll
+    for (int r = 0; r < kAtOnce; ++r) {
+#pragma unroll
+      for (int group = 0; group < kAtOnce; ++group, residuals[r] += residual_group_stride(params.problem)) {
+        const int start = first + group * kResidualGroup, channel = start + lane * kChannelsPerPiece;
+        left[r][group] = piece_or_zero(dout_rows[r], channel, width);
+        right[r][group] = {piece_or_zero(out_rows[r], channel, width),
+                           has_residual && start < width ? *residuals[r] : uint2{}};
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * kStride < width) sum += out[i].dot<kType>(dout[i], params.out_residual != nullptr);
+    for (int r = 0; r < kAtOnce; ++r) {
+#pragma unroll
+      for (int group = 0; group < kAtOnce; ++group)
+        sums[r] += right[r][group].dot<kType>(left[r][group], has_residual);
     }
   }
-  return sum;
+  return across_lanes<Sum>(sums, 4);
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 8)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params,
                             const __grid_constant__ Schedule schedule,
                             const __grid_constant__ BackwardTensors tensors) {
@@ -46,28 +66,36 @@ __global__ void __launch_bounds__(kThreads)
   const int head = block % problem.heads_q;
   const BlockPlace place = schedule.place_of(block / problem.heads_q);
   if (!place.exists()) return;
-  QueryTerms terms(params, tensors, place, head, place.first_row + threadIdx.x / kLanesPerRow);
+  // Of a warp's 32 rows, four adjacent lanes multiply every eighth, and each keeps one of the products.
+  const int warp_row = place.first_row + uniform(threadIdx.x / 32) * 32,
+            first_row = warp_row + threadIdx.x % 32 / 4;
+  const int own = threadIdx.x % 4;
+  const QueryTerms terms(params, place, head, first_row + 8 * own);
 
   if (tensors.dq_sums.data != nullptr) {
     const int origin = padded_origin(problem, place.sequence, place.row_origin);
     const int rows = min_of(kPassRows, round_up(place.band.rows, kQueryAlignment) - place.first_row);
     float4* const sums = reinterpret_cast<float4*>(tensors.dq_sums.at(origin, head, place.first_row));
     for (int piece = threadIdx.x; piece < rows * problem.dims.qk / 4; piece += kThreads) sums[piece] = {};
+    __syncwarp();
   }
 
-  const float product = partial_product<kType>(params, terms);
-  terms.finish(sum_across_row(product));
-  if (threadIdx.x % kLanesPerRow == 0) terms.write();
+  float product = 0.f;
+#pragma unroll 1
+  for (int r = 0; r < 4 && warp_row + 8 * r < place.band.rows; r += kAtOnce) {
+    const Floats<kAtOnce> products = multiply_rows<kType>(params, place, head, first_row + 8 * r);
+    product = own == r ? products[0] : own == r + 1 ? products[1] : product;
+  }
+  terms.write(tensors, product);
 }
 
 }  // namespace
 
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
-  BackwardTensors tensors = plan.parts.in(params);
-  tensors.summed_deltas = nullptr;  // They come later, and then replace these.
   return with_half_type(params.problem.dtype, [&](auto type) {
     return launch<prepare_backward_kernel<type()>>({dim3(plan.passes.ctas), kThreads}, stream, params,
-                                                   plan.passes.schedule_in(params.workspace), tensors);
+                                                   plan.passes.schedule_in(params.workspace),
+                                                   plan.parts.in(params));
   });
 }
 

@@ -147,13 +147,6 @@ bool should_sum_dq(const Problem& problem, const KernelId& kernel) {
   return keys >= (kernel.dims.qk <= 96 ? 544 : kernel.dims.qk == 128 ? 768 : 1536);
 }
 
-// One pass fewer, which counts when rows are short. But the next launch then has to wait for this one's last
-// wave, so there must be many.
-bool should_make_terms(const Problem& problem, const LaunchPlan& dq) {
-  return can_make_terms(problem.dims) && typical_keys(problem) <= 1024 &&
-         dq.schedule.order.size() >= 16 * dq.ctas;
-}
-
 // Under a narrow window three consumers skip different tiles, and with turns each would wait through its own.
 bool should_take_turns(const Band& band, BlockShape shape) {
   const bool narrow_window = band.lo > 1 - band.rows && int64_t{band.hi} - band.lo <= 512;
@@ -167,8 +160,8 @@ void add_launch_for_deltas(BackwardPlan& plan, const Problem& problem, const Dev
   plan.deltas = {plan_launch(problem, device, shape, true, workspace), Gradients::kDeltas};
   plan.passes.schedule.overlaps_previous = true;  // Prepare runs beside the search for sensitive rows.
   plan.deltas.has_work = workspace.reserve<int>(1);
-  plan.parts.summed_deltas =
-      workspace.reserve<float>(int64_t{problem.batch} * problem.heads_q * problem.seqlen_q());
+  plan.parts.sensitive =
+      workspace.reserve<bool>(int64_t{problem.batch} * problem.heads_q * problem.seqlen_q());
 }
 
 }  // namespace
@@ -199,14 +192,11 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
   plan.sums_in_fours = last.shape.persistent;
   plan.splits = last.gradients == Gradients::kQuery ? 1 : choose_splits(problem, device, last.shape);
   plan.parts = BackwardParts::of(problem, plan.splits, sums_dq(last.gradients), plan.workspace);
-  bool overlaps = false;
   for (const auto& [gradients, shape] : launches) {
-    const bool of_queries = holds_queries(gradients);
-    BackwardLaunchPlan& launch = plan.launches[plan.launch_count++];
-    launch = {plan_launch(problem, device, shape, of_queries, plan.workspace, plan.splits, overlaps),
-              gradients};
-    launch.schedule.makes_terms = shape.persistent && of_queries && should_make_terms(problem, launch);
-    overlaps = shape.persistent && !launch.schedule.makes_terms;
+    const bool overlaps = shape.persistent && plan.launch_count > 0;
+    plan.launches[plan.launch_count++] = {
+        plan_launch(problem, device, shape, holds_queries(gradients), plan.workspace, plan.splits, overlaps),
+        gradients};
   }
   Problem every_query = problem;
   every_query.has_key_range = every_query.has_mask = false;

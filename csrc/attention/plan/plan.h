@@ -61,7 +61,7 @@ struct BackwardPlan {
 
   std::array<BackwardLaunchPlan, kMaxLaunches> launches;
   int launch_count;
-  BackwardLaunchPlan deltas;  // before those; it has no CTA if no delta is ever summed
+  BackwardLaunchPlan deltas;  // before those; it has no CTA if no delta is ever corrected
   LaunchPlan passes;
   int splits;          // CTAs that share one key block's queries
   bool sums_in_fours;  // a lane's four sums of dQ are adjacent, as Hopper adds them, and not 32 apart

@@ -59,9 +59,6 @@ constexpr bool can_sum_dq(HeadDims dims, Tier tier) {
   return dims.qk <= 128 || (dims == HeadDims{192, 192} && tier == Tier::kPlain);
 }
 
-// Whether the launch for dQ can make the row terms. It takes a third consumer to cover the wait for O.
-constexpr bool can_make_terms(HeadDims dims) { return dims.fits_in({64, 64}); }
-
 constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
   const bool plain = tier == Tier::kPlain;
   if (gradients == Gradients::kAll) {

@@ -12,7 +12,6 @@
 #pragma once
 
 #include "attention/sm90/backward_producer.cuh"
-#include "attention/sm90/held_terms.cuh"
 #include "attention/sm90/query_gradient.cuh"
 #include "attention/tile/score_gradient.cuh"
 #include "attention/tile/store.cuh"
@@ -59,12 +58,13 @@ struct BackwardConsumer {
     take_task();
     if constexpr (!Shared::kHoldsQueries) any_shift = uniform(*args.tensors.any_shift);
     for (; task.steps.left >= 0; take_task()) {
-      if constexpr (Shared::kHoldsQueries) take_terms();
+      if constexpr (Shared::kHoldsQueries) held_terms.load(shared.terms[held_slot()], row_of_warp());
       if constexpr (kHeldVInRegisters) {
         shared.held_v[held_slot()].read(held_v, Shared::HeldV::own_piece(row_of_warp()));
       }
       qk_gradient.clear();
       v_gradient.clear();
+      delta_sums.clear();
       if constexpr (Shared::kSumsDq) {
         run_with_dq();
       } else {
@@ -72,7 +72,10 @@ struct BackwardConsumer {
       }
       store_dv();
       store_dqk();
-      if constexpr (Shared::kSumsDeltas) delta_sums.write([&](int r) { return terms_of_row(r); });
+      if constexpr (Shared::kSumsDeltas) {
+        delta_sums.correct_terms(held_terms, args.params, args.tensors, block(),
+                                 Shared::query_head({}, block(), args), warp_row());
+      }
     }
     shared.staging.drain();
   }
@@ -145,7 +148,7 @@ struct BackwardConsumer {
     Scores probabilities, gradient;
     KeptWeights<16, kCols> kept;
     make_unrounded_gradient(probabilities, gradient, kept);
-    delta_sums.add(gradient, probabilities);
+    delta_sums.add(gradient);
     finish_shared_accesses();  // No product has used the tile's place.
     qk_reader.release(shared.qk_ring);
     if (task.steps.left == 0) release_held();
@@ -320,22 +323,6 @@ struct BackwardConsumer {
     if constexpr (Shared::kSumsDq) held_reader.wait(shared.held_ring[1 - consumer]);
     held_reader.wait(shared.held_ring[consumer]);
     task = shared.tasks[held_slot()];
-  }
-
-  FLASH_EXT_DEVICE QueryTerms terms_of_row(int r) const {
-    return {args.params, args.tensors, block(), Shared::query_head({}, block(), args),
-            FragmentCoords::of_warp(warp_row(), 0).row(r)};
-  }
-
-  FLASH_EXT_DEVICE void take_terms() {
-    if constexpr (Shared::kSumsDeltas) {
-      delta_sums.start(held_terms, [&](int r) { return terms_of_row(r); });
-    } else if (Shared::makes_terms(args)) {
-      make_terms(held_terms, args, block(), Shared::query_head({}, block(), args),
-                 rows_of(block(), consumer).begin, shared.held_v[held_slot()]);
-    } else {
-      held_terms.load(shared.terms[held_slot()], row_of_warp());
-    }
   }
 
   FLASH_EXT_DEVICE void release_held() { held_reader.release(shared.held_ring[consumer]); }

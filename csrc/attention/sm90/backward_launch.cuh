@@ -36,17 +36,13 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
 
   BackwardArgs args{
       {}, {}, {}, {}, {}, params, plan.schedule_in(params.workspace), tensors, problem.group_size()};
-  constexpr Box kHeldVBox = box_of<typename Shared::HeldV>();
-  FLASH_EXT_RETURN_IF_ERROR(
-      describe_side(args.held, params, kHoldsQueries, box_of<typename Shared::HeldQk>(), kHeldVBox));
+  FLASH_EXT_RETURN_IF_ERROR(describe_side(args.held, params, kHoldsQueries, box_of<typename Shared::HeldQk>(),
+                                          box_of<typename Shared::HeldV>()));
   FLASH_EXT_RETURN_IF_ERROR(describe_side(args.streamed, params, !kHoldsQueries,
                                           box_of<typename Shared::StreamedQk>(),
                                           box_of<typename Shared::StreamedV>()));
   FLASH_EXT_RETURN_IF_ERROR(
-      plan.schedule.makes_terms
-          ? describe(args.terms, params.out, problem, problem.seqlen_q(), problem.heads_q, problem.dims.v,
-                     kHeldVBox)
-          : describe_terms(args.terms, tensors.terms, problem, kHoldsQueries ? kWarpgroupRows : kCols));
+      describe_terms(args.terms, tensors.terms, problem, kHoldsQueries ? kWarpgroupRows : kCols));
   if constexpr (Shared::kStages) {
     const auto describe_result = [&](CUtensorMap& map, const GradientTensor& tensor) {
       return decltype(Shared::staging)::describe(

@@ -25,7 +25,6 @@ struct BackwardProducer {
       Steps steps = steps_of(block);
       // The first streamed tiles go ahead, since their buffers come free before the held ones do.
       if constexpr (Config::kTiles.row_stages == 1) prefetch_held(block);
-      if (Shared::makes_terms(args)) prefetch_for_terms(block);
       for (bool first = true; first || steps.left > 0;
            first = false, --steps.left, Shared::advance(steps, args)) {
         if (steps.left > 0) stream(block, steps);
@@ -38,8 +37,8 @@ struct BackwardProducer {
 
   FLASH_EXT_DEVICE bool is_needed(const Block& block) const {
     return !Shared::kSumsDeltas ||
-           needs_summed_deltas<Config::kTiles.rows()>(args.params.problem, args.tensors, block,
-                                                      Shared::query_head({}, block, args));
+           has_sensitive_rows<Config::kTiles.rows()>(args.params.problem, args.tensors, block,
+                                                     Shared::query_head({}, block, args));
   }
 
   FLASH_EXT_DEVICE Steps steps_of(const Block& block) const {
@@ -92,29 +91,9 @@ struct BackwardProducer {
     }
   }
 
-  FLASH_EXT_DEVICE void prefetch_for_terms(const Block& block) const {
-    const BackwardParams& params = args.params;
-    const int head = Shared::query_head({}, block, args);
-    const Range rows =
-        Range{block.first_row, block.first_row + Config::kTiles.rows()} & Range{0, block.band.rows};
-#pragma unroll 1
-    for (int row = rows.begin; row < rows.end; row += kWarpgroupRows) {
-      prefetch<typename Shared::HeldV>(args.terms, held_address(block, row));
-    }
-    const int count = rows.end - rows.begin;
-    const int64_t first = row_index(params.problem, block.row_origin, head, rows.begin);
-    prefetch_array(params.row_stats + first, count);
-    if (params.out_residual == nullptr) return;
-#pragma unroll 1
-    for (int group = 0; group < residual_groups(params.problem); ++group) {
-      prefetch_array(residual_of(params, block.row_origin, head, rows.begin, group, 0), 4 * count);
-    }
-  }
-
   FLASH_EXT_DEVICE void hand_over(const Block& block, int block_slot, const Steps& steps) {
-    const bool loads_terms = Config::kGradients == Gradients::kQuery && !Shared::makes_terms(args);
     const int bytes = sizeof(shared.held_qk[0]) + (Shared::kMakesDp ? sizeof(shared.held_v[0]) : 0) +
-                      (loads_terms ? Shared::Terms::kBytes : 0);
+                      (Shared::kHoldsQueries ? Shared::Terms::kBytes : 0);
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Range rows = rows_of(block, consumer);
@@ -128,7 +107,7 @@ struct BackwardProducer {
       const TileAddress from = held_address(block, rows.begin);
       load(shared.held_qk[slot], args.held.qk, from, landed);
       if constexpr (Shared::kMakesDp) load(shared.held_v[slot], args.held.v, from, landed);
-      if (loads_terms) {
+      if constexpr (Shared::kHoldsQueries) {
         load_terms(slot, block, block.row_origin, block.band.rows, from.head, rows.begin, landed);
       }
     }

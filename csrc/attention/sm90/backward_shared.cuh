@@ -15,7 +15,7 @@ struct SideMaps {
 struct BackwardArgs {
   SideMaps held, streamed;
   CUtensorMap qk_gradient, v_gradient;
-  CUtensorMap terms;  // or O, in a launch that makes them
+  CUtensorMap terms;
   BackwardParams params;
   Schedule schedule;
   BackwardTensors tensors;
@@ -85,11 +85,6 @@ struct BackwardLoads {
     qk_ring.init(4 * kTiles.consumers);
     v_ring.init(4 * kTiles.consumers);
     if constexpr (kSumsDq) ds_ring.init(kAlternates ? 4 : 8, 8);
-  }
-
-  static FLASH_EXT_DEVICE bool makes_terms(const BackwardArgs& args) {
-    return Config::kGradients == Gradients::kQuery && can_make_terms(Config::kDims) &&
-           args.schedule.makes_terms;
   }
 
   static FLASH_EXT_DEVICE void advance(Steps& steps, const BackwardArgs& args) {

@@ -49,14 +49,6 @@ FLASH_EXT_DEVICE void store(const SharedTile<kType, kHeight, kWidth>& tile, cons
   cute::tma_store_arrive();
 }
 
-// Brings the whole pieces of 16 bytes in an array into L2.
-template <class Element>
-FLASH_EXT_DEVICE void prefetch_array(const Element* first, int count) {
-  const uintptr_t begin = round_up<uintptr_t>(reinterpret_cast<uintptr_t>(first), 16);
-  const int bytes = static_cast<int>(reinterpret_cast<uintptr_t>(first + count) - begin) & ~15;
-  if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(bytes));
-}
-
 // Brings a tile into L2 while its place in shared memory is still taken.
 template <class Tile>
 FLASH_EXT_DEVICE void prefetch(const CUtensorMap& map, TileAddress from) {

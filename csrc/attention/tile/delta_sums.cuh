@@ -1,6 +1,6 @@
-// Delta by its definition, the sum of P * dP along a row, for the queries whose rowsum(dO * O) is too coarse.
-// passes/find_sensitive_rows.cu says which those are. A launch for this is one for dQ without its last
-// product: with a delta of 0, the dS that it makes is P * dP.
+// Corrects the delta of the queries whose rowsum(dO * O) is too coarse; passes/find_sensitive_rows.cu says
+// which those are. With the right delta a row of dS sums to zero, so its sum is the error. The launch for
+// this is the one for dQ with that sum in place of its last product.
 #pragma once
 
 #include "attention/tile/row_terms.cuh"
@@ -8,56 +8,52 @@
 
 namespace flash_ext::attention {
 
-// Whether any query of a block is sensitive. Those of a pass's block all are, or none.
+// The queries of a pass's block are all sensitive, or none is.
 template <int kBlockRows>
-FLASH_EXT_DEVICE bool needs_summed_deltas(const Problem& problem, const BackwardTensors& tensors,
-                                          const BlockPlace& place, int head) {
-  const float* const deltas = tensors.summed_deltas + row_index(problem, place.row_origin, head, 0);
-  bool needed = false;
+FLASH_EXT_DEVICE bool has_sensitive_rows(const Problem& problem, const BackwardTensors& tensors,
+                                         const BlockPlace& place, int head) {
+  const bool* const sensitive = tensors.sensitive + row_index(problem, place.row_origin, head, 0);
+  bool any = false;
 #pragma unroll
   for (int row = 0; row < kBlockRows; row += kPassRows)
-    needed |= !isnan(deltas[clamped(place.first_row + row, 0, place.band.rows - 1)]);
-  return needed;
+    any |= sensitive[clamped(place.first_row + row, 0, place.band.rows - 1)];
+  return any;
 }
 
-// For a thread's kRows queries. `terms_of(r)` gives the QueryTerms of one.
+// For a thread's kRows queries.
 template <int kRows>
-class DeltaSums {
- public:
-  template <class TermsOf>
-  FLASH_EXT_DEVICE void start(TermsByRow<kRows>& held, TermsOf terms_of) {
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) weighted_[r] = weights_[r] = 0;
-    held.load([&](RowTerm term, int r) {
-      QueryTerms terms = terms_of(r);
-      terms.finish(0.f);
-      return term == kDelta ? 0.f : terms[term];
-    });
+struct DeltaSums {
+  float of_row[kRows];
+
+  FLASH_EXT_DEVICE void clear() {
+    for (float& sum : of_row) sum = 0.f;
   }
 
   template <class Scores>
-  FLASH_EXT_DEVICE void add(Scores& weighted, const Scores& weights) {
-    float weighted_of_tile[kRows] = {}, weights_of_tile[kRows] = {};
-    weighted.for_each([&](float& x, int r, int c) {
-      weighted_of_tile[r] += x;
-      weights_of_tile[r] += weights(r, c);
-    });
+  FLASH_EXT_DEVICE void add(Scores& gradient) {
+    float of_tile[kRows] = {};
+    gradient.for_each([&](float& x, int r, int) { of_tile[r] += x; });
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) weighted_[r] += weighted_of_tile[r], weights_[r] += weights_of_tile[r];
+    for (int r = 0; r < kRows; ++r) of_row[r] += of_tile[r];
   }
 
-  template <class TermsOf>
-  FLASH_EXT_DEVICE void write(TermsOf terms_of) const {
+  // `used` are the terms that dS was made with.
+  FLASH_EXT_DEVICE void correct_terms(const TermsByRow<kRows>& used, const BackwardParams& params,
+                                      const BackwardTensors& tensors, const BlockPlace& place, int head,
+                                      int warp_row) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const float weighted = sum_across_row(weighted_[r]), weights = sum_across_row(weights_[r]);
-      if (threadIdx.x % 4 == 0) terms_of(r).write_summed_delta(weighted, weights);
+      const float sum = sum_across_row(of_row[r]), delta = used(kDelta, r, 0);
+      const int row = FragmentCoords::of_warp(warp_row, 0).row(r);
+      if (threadIdx.x % 4 == 0 && row >= 0 && row < place.band.rows &&
+          tensors.sensitive[row_index(params.problem, place.row_origin, head, row)]) {
+        const QueryTerms terms(params, place, head, row);
+        terms.write(tensors,
+                    delta + (sum - delta * terms.sink_weight()));  // A sink is an entry whose dP is 0.
+      }
+      __syncwarp();
     }
-    __syncwarp();
   }
-
- private:
-  double weighted_[kRows], weights_[kRows];  // In fp32, thousands of tiles would add up their roundings.
 };
 
 }  // namespace flash_ext::attention

@@ -15,14 +15,20 @@ namespace flash_ext::attention {
 template <DType kType>
 inline constexpr int kResidualShift = kType == DType::kBFloat16 ? 15 : 18;
 
-// The eight bytes that `thread` has in one group of a row.
-FLASH_EXT_DEVICE uint2* residual_of(const Params& params, int origin, int head, int row, int group,
-                                    int thread) {
+// Both strides count a thread's eight bytes.
+inline constexpr int kResidualRowStride = 4;
+
+FLASH_EXT_DEVICE int64_t residual_group_stride(const Problem& problem) {
+  return int64_t{kResidualRowStride} * problem.seqlen_q();
+}
+
+// The eight bytes that `thread` has in the first group of a row.
+FLASH_EXT_DEVICE uint2* residual_of(const Params& params, int origin, int head, int row, int thread) {
   const Problem& problem = params.problem;
   const int64_t matrix = problem.packed ? head : int64_t{origin} * problem.heads_q + head;
-  const int64_t first_row = (matrix * residual_groups(problem) + group) * problem.seqlen_q();
+  const int64_t first_row = matrix * residual_groups(problem) * problem.seqlen_q();
   return reinterpret_cast<uint2*>(params.out_residual) +
-         ((first_row + (problem.packed ? origin + row : row)) * 4 + thread);
+         ((first_row + (problem.packed ? origin + row : row)) * kResidualRowStride + thread);
 }
 
 // Of this thread's four values from (r, c) on. Two at a time, in the halves of a word, are shifted and
@@ -51,6 +57,12 @@ FLASH_EXT_DEVICE float2 restore_pair(uint32_t rounded, uint32_t bytes) {
   };
   const float2 values = unpack_pair<kType>(rounded);
   return {restore(values.x, kFirst), restore(values.y, kFirst + 1)};
+}
+
+inline constexpr int kChannelsPerPiece = 8;
+
+FLASH_EXT_DEVICE uint4 piece_or_zero(const uint16_t* row, int channel, int width) {
+  return channel < width ? *reinterpret_cast<const uint4*>(row + channel) : uint4{};
 }
 
 // Eight adjacent channels of the output. Four adjacent lanes hold a group, each with the bytes that it would

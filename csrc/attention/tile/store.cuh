@@ -86,13 +86,13 @@ template <DType kType, int kHeight, int kWidth>
 FLASH_EXT_DEVICE void store_residual(const Fragment<kHeight, kWidth>& out, const Params& params,
                                      const Destination& to) {
   const auto coords = to.coords();
-  uint2* group = residual_of(params, to.origin, to.head, coords.row(0), 0, coords.first_col / 2);
+  uint2* group = residual_of(params, to.origin, to.head, coords.row(0), coords.first_col / 2);
 #pragma unroll
-  for (int col = 0; col < kWidth; col += kResidualGroup, group += int64_t{4} * params.problem.seqlen_q()) {
+  for (int col = 0; col < kWidth; col += kResidualGroup, group += residual_group_stride(params.problem)) {
 #pragma unroll
     for (int r = 0; r < out.kRows; ++r) {
       const uint2 bytes{residual_word<kType>(out, r, col / 4), residual_word<kType>(out, r, col / 4 + 4)};
-      if (col < to.cols && to.has_row(coords.row(r))) __stcs(group + r * 8 * 4, bytes);
+      if (col < to.cols && to.has_row(coords.row(r))) __stcs(group + r * 8 * kResidualRowStride, bytes);
     }
   }
 }
