@@ -50,7 +50,6 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(plan, [&](const BackwardLaunchPlan& launch) {
     return fill_tables(params, launch.schedule_in(params.workspace), stream);
   }));
-  if (plan.deltas.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(find_sensitive_rows(params, plan, stream));
   FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
   if (plan.deltas.ctas > 0) {
     FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.deltas.schedule_in(params.workspace), stream));

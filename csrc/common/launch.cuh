@@ -19,16 +19,6 @@ FLASH_EXT_DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
-// For a kernel that needs nothing of the one just before it, if that one let it start only after its own
-// wait. It must still wait before it ends, since later kernels count on all earlier ones being over.
-FLASH_EXT_DEVICE void wait_for_earlier_kernels(bool overlaps_previous) {
-  if (overlaps_previous) {
-    __threadfence();  // It drops what L1 may hold from earlier.
-  } else {
-    wait_for_earlier_kernels();
-  }
-}
-
 // Lets the next kernel take free SMs and set itself up. It still waits for all of this one's results.
 FLASH_EXT_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

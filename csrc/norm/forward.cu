@@ -18,6 +18,7 @@ constexpr int min_blocks() {
 #if __CUDA_ARCH__ >= 800  // Turing has threads for only two blocks.
   if (std::is_same_v<T, __nv_bfloat16> && Config::kVectors == kFewVectors) return 3;
 #endif
+  if (std::is_same_v<T, __nv_bfloat16> && !Config::kResidual) return 2;
   return 0;
 }
 

@@ -134,8 +134,8 @@ def expectations(q, k, v, dout=None, dlse=None, *, written_out=formula.attention
     return exact, run(q, k, v, dout, dlse, function=written_out, **options)
 
 
-def assert_meet_rule(results, exact, yardstick):
-    """Checks every result, and reports all that are wrong."""
+def assert_meet_rule(results, exact, yardstick, scale=1):
+    """Checks every result, and reports all that are wrong. `scale` is that of the logits."""
 
     def check_one(name):
         if name == "lse":
@@ -145,6 +145,7 @@ def assert_meet_rule(results, exact, yardstick):
         else:
             factor = accuracy.OUTPUT_FACTOR if name == "out" else accuracy.GRADIENT_FACTOR
             floor = 1e-12 if results[name].dtype == torch.float64 else 1e-5
+            floor *= scale if name in ("dq", "dk") else 1
             accuracy.assert_accurate(
                 name,
                 results[name],

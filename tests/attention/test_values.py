@@ -108,7 +108,8 @@ def test_large_random_logits(device, half_dtype, causal, backward):
     dout = make_dout(q, v) if backward else None
     results = run(q * 20, k * 20, v, dout, causal=causal)
     assert results.pop("lse").isfinite().all()
-    assert_meet_rule(results, *expectations(q * 20, k * 20, v, dout, causal=causal))
+    # In rows that one key takes whole, dq and dk are fp32's own noise, which grows with the logits.
+    assert_meet_rule(results, *expectations(q * 20, k * 20, v, dout, causal=causal), scale=400)
 
 
 @each_kernel

@@ -102,7 +102,7 @@ def test_the_launch_for_deltas_has_the_tiles_of_dq_and_may_stay_idle(gpu):
     deltas, dq = backward.deltas, backward.launches[0]
     assert (deltas.tile_rows, deltas.tile_cols, deltas.ctas) == (dq.tile_rows, dq.tile_cols, dq.ctas)
     assert "has_work" in deltas.parts and "has_work" not in dq.parts
-    assert backward.passes.overlaps_previous and not deltas.overlaps_previous
+    assert not (deltas.overlaps_previous or dq.overlaps_previous)
 
 
 def test_three_consumers_take_no_turns_under_a_narrow_window():

@@ -132,7 +132,6 @@ struct DecodeWarp {
 
   FLASH_EXT_DEVICE void report(const Segment& segment) const {
     const CacheIndices& indices = params.indices;
-    if (params.wrong_sequences != nullptr) return;  // The append has.
     if (!segment.held.wrong && finding != 0) indices.report_page(segment.sequence, finding - 1);
     if (segment.held.wrong && threadIdx.x == 0)
       indices.reporter.report(indices.slots_of(segment.sequence).wrong);

@@ -70,12 +70,13 @@ struct BackwardTensors {
   HeadTensor<float> dq_sums;  // by padded origin; each 16 queries are in the order of a warp's fragment
   GradientTensor dq, dk, dv;
   float* sink_shares;  // with sinks
-  bool* sensitive;     // laid out as lse is: whether a query's delta is to be corrected
+  int* any_sensitive;
+  bool* sensitive;  // laid out as lse is: whether a query's delta is to be corrected
 };
 
 struct BackwardParts {
   Part any_shift, terms, dq_sums, dk_partials, dv_partials, sink_shares;
-  Part sensitive = {};
+  Part any_sensitive = {}, sensitive = {};
 
   // With `splits` > 1, that many CTAs share a key block's queries and each leaves an fp32 partial sum.
   static BackwardParts of(const Problem& problem, int splits, bool sums_dq, Workspace& workspace) {
@@ -107,6 +108,7 @@ struct BackwardParts {
             of_keys(params.dk, dk_partials, width),
             of_keys(params.dv, dv_partials, problem.dims.v),
             sink_shares.in<float>(params.workspace),
+            any_sensitive.in<int>(params.workspace),
             sensitive.in<bool>(params.workspace)};
   }
 

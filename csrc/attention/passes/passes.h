@@ -19,10 +19,7 @@ struct Counters {
 // A kernel and not a memset, so that the launches on both sides of it can overlap their start-up.
 Status clear_counters(const Counters& counters, cudaStream_t stream);
 
-// Marks the queries whose delta is to be corrected, and tells the launch for that whether it has work.
-Status find_sensitive_rows(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
-
-// Writes each query's row terms, and clears the sums of dQ.
+// Writes each query's row terms, marks the sensitive queries, and clears the sums of dQ.
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
 
 // Adds the partial sums of dK and dV, in a fixed order, and rounds them.

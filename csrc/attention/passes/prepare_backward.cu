@@ -1,4 +1,5 @@
 #include "attention/passes/passes.h"
+#include "attention/passes/sensitive_rows.cuh"
 #include "attention/tile/residual.cuh"
 #include "attention/tile/row_terms.cuh"
 #include "common/launch.cuh"
@@ -8,7 +9,8 @@ namespace flash_ext::attention {
 namespace {
 
 constexpr int kThreads = kPassRows;  // Each writes one query's terms.
-constexpr int kAtOnce = 2;           // of a lane's rows, and of their groups of channels
+constexpr int kWarps = kThreads / 32;
+constexpr int kAtOnce = 2;  // of a lane's rows, and of their groups of channels
 
 // rowsum(dO * O) of kAtOnce rows, 8 apart. Four adjacent lanes share them, each with a piece of every group.
 template <DType kType>
@@ -51,21 +53,11 @@ FLASH_EXT_DEVICE Floats<kAtOnce> multiply_rows(const BackwardParams& params, con
   return across_lanes<Sum>(sums, 4);
 }
 
+// By a CTA, for one block of queries.
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 8)
-    prepare_backward_kernel(const __grid_constant__ BackwardParams params,
-                            const __grid_constant__ Schedule schedule,
-                            const __grid_constant__ BackwardTensors tensors) {
-  // The last CTA does the waiting that is owed, by when the kernel before is long over.
-  wait_for_earlier_kernels(schedule.overlaps_previous && blockIdx.x + 1 < gridDim.x);
-  let_next_kernel_start();
-
-  // Last rows first, so that the rows that the next kernel starts with are still in L2.
+FLASH_EXT_DEVICE void make_terms(const BackwardParams& params, const BackwardTensors& tensors,
+                                 const BlockPlace& place, int head) {
   const Problem& problem = params.problem;
-  const unsigned block = gridDim.x - 1 - blockIdx.x;
-  const int head = block % problem.heads_q;
-  const BlockPlace place = schedule.place_of(block / problem.heads_q);
-  if (!place.exists()) return;
   // Of a warp's 32 rows, four adjacent lanes multiply every eighth, and each keeps one of the products.
   const int warp_row = place.first_row + uniform(threadIdx.x / 32) * 32,
             first_row = warp_row + threadIdx.x % 32 / 4;
@@ -89,13 +81,38 @@ __global__ void __launch_bounds__(kThreads, 8)
   terms.write(tensors, product);
 }
 
+// The first CTAs look for sensitive rows, a block for each warp. That is a long chain of loads, which the
+// other CTAs' work then hides.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 8)
+    prepare_backward_kernel(const __grid_constant__ BackwardParams params,
+                            const __grid_constant__ Schedule schedule,
+                            const __grid_constant__ BackwardTensors tensors, unsigned searching_ctas) {
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  const bool searches = blockIdx.x < searching_ctas;
+  // Terms go last rows first, so that the rows that the next kernel starts with are still in L2.
+  const unsigned block =
+      searches ? blockIdx.x * kWarps + uniform(threadIdx.x / 32) : gridDim.x - 1 - blockIdx.x;
+  const int head = block % params.problem.heads_q, slot = block / params.problem.heads_q;
+  if (slot >= schedule.slots) return;
+  const BlockPlace place = schedule.place_of(slot);
+  if (!place.exists()) return;
+  if (searches) {
+    sensitivity::mark_run<kType>(params, tensors, place, head);
+  } else {
+    make_terms<kType>(params, tensors, place, head);
+  }
+}
+
 }  // namespace
 
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
+  const unsigned searching_ctas = plan.deltas.ctas > 0 ? ceil_div(plan.passes.ctas, kWarps) : 0;
   return with_half_type(params.problem.dtype, [&](auto type) {
-    return launch<prepare_backward_kernel<type()>>({dim3(plan.passes.ctas), kThreads}, stream, params,
-                                                   plan.passes.schedule_in(params.workspace),
-                                                   plan.parts.in(params));
+    return launch<prepare_backward_kernel<type()>>({searching_ctas + plan.passes.ctas, kThreads}, stream,
+                                                   params, plan.passes.schedule_in(params.workspace),
+                                                   plan.parts.in(params), searching_ctas);
   });
 }
 

@@ -158,8 +158,7 @@ void add_launch_for_deltas(BackwardPlan& plan, const Problem& problem, const Dev
   if (problem.summed_deltas == SummedDeltas::kNever || problem.seqlen_k() == 0) return;
   Workspace& workspace = plan.workspace;
   plan.deltas = {plan_launch(problem, device, shape, true, workspace), Gradients::kDeltas};
-  plan.passes.schedule.overlaps_previous = true;  // Prepare runs beside the search for sensitive rows.
-  plan.deltas.has_work = workspace.reserve<int>(1);
+  plan.deltas.has_work = plan.parts.any_sensitive = workspace.reserve<int>(1);
   plan.parts.sensitive =
       workspace.reserve<bool>(int64_t{problem.batch} * problem.heads_q * problem.seqlen_q());
 }

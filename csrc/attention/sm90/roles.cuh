@@ -49,7 +49,11 @@ struct Roles {
       cutlass::arch::fence_barrier_init();
     }
     __syncthreads();  // Nobody touches a barrier before it is set up.
-    wait_for_earlier_kernels(args.schedule.overlaps_previous);
+    if (args.schedule.overlaps_previous) {
+      __threadfence();  // The launch before did the waiting. This drops what L1 may hold from earlier.
+    } else {
+      wait_for_earlier_kernels();
+    }
     let_next_kernel_start();  // Only now, since the next launch may rely on that wait.
 
     if (uniform(threadIdx.x / kWarpgroupThreads) == 0) {

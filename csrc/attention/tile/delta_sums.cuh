@@ -1,4 +1,4 @@
-// Corrects the delta of the queries whose rowsum(dO * O) is too coarse; passes/find_sensitive_rows.cu says
+// Corrects the delta of the queries whose rowsum(dO * O) is too coarse; passes/sensitive_rows.cuh says
 // which those are. With the right delta a row of dS sums to zero, so its sum is the error. The launch for
 // this is the one for dQ with that sum in place of its last product.
 #pragma once

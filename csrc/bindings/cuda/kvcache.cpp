@@ -183,12 +183,17 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
     if (!stored.is_int4()) return Coding{};
     return Coding{call.rows_of(*stored.scale, 2), call.rows_of(*stored.offset, 2), stored.group_shift()};
   };
+  CacheIndices indices = cache.indices(cache_seqlens, cache_starts, appended, caller);
+  if (wrong_sequences) indices.reporter = {};
+  // Without pages a CTA sees for itself all that the append did, and spares a load.
+  const bool* const verdicts =
+      wrong_sequences && block_table ? cache.data_of<bool>(*wrong_sequences, {cache.batch}) : nullptr;
   const HeadDims dims = call.params.problem.dims;
   return call.decode({{},
                       window_left,
                       window_right,
-                      cache.indices(cache_seqlens, cache_starts, appended, caller),
-                      wrong_sequences ? cache.data_of<bool>(*wrong_sequences, {cache.batch}) : nullptr,
+                      indices,
+                      verdicts,
                       read(k, dims.qk, call.params.k),
                       read(v, dims.v, call.params.v)},
                      q.scalar_type(), as_size(num_splits));

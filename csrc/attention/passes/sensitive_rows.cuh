@@ -7,17 +7,19 @@
 //
 // A warp judges a run of queries by one of them and a few of its keys. Judging a run sensitive for nothing
 // costs only time.
-#include "attention/passes/passes.h"
+#pragma once
+
+#include "attention/model/block.h"
+#include "attention/model/workspace.h"
 #include "attention/tile/residual.cuh"
 #include "attention/tile/softmax.cuh"
-#include "common/launch.cuh"
 #include "common/reduce.cuh"
 
-namespace flash_ext::attention {
-namespace {
+namespace flash_ext::attention::sensitivity {
 
-constexpr int kWarps = 8;
-constexpr int kSamples = 4, kLanesPerSample = 32 / kSamples;
+inline constexpr int kSamples = 4, kLanesPerSample = 32 / kSamples;
+
+FLASH_EXT_DEVICE int lane() { return threadIdx.x % 32; }
 
 struct Query {
   const BlockPlace& place;
@@ -42,10 +44,10 @@ struct Samples {
   int key;
 
   FLASH_EXT_DEVICE Samples(const Options& options, const Query& query, Range range) {
-    const int lane = threadIdx.x, length = range.end - range.begin, team = lane / kLanesPerSample;
+    const int length = range.end - range.begin, team = lane() / kLanesPerSample;
     const int tried =
-        range.begin + (length < 32 ? lane : static_cast<int>(int64_t{2 * lane + 1} * length / 64));
-    const unsigned visible = __ballot_sync(kWholeWarp, lane < length && !is_hidden(options, query, tried));
+        range.begin + (length < 32 ? lane() : static_cast<int>(int64_t{2 * lane() + 1} * length / 64));
+    const unsigned visible = __ballot_sync(kWholeWarp, lane() < length && !is_hidden(options, query, tried));
     found = __popc(visible);
     const int rank =
         found < kSamples ? (team < found ? team : team - found) : (2 * team + 1) * found / (2 * kSamples);
@@ -79,7 +81,7 @@ FLASH_EXT_DEVICE void measure(const Params& params, const Query& query, int key,
 
   Floats<4> sums = {0.f, 0.f, 0.f, 0.f};
 #pragma unroll 2
-  for (int channel = threadIdx.x % kLanesPerSample * kChannelsPerPiece; channel < max(dims.qk, dims.v);
+  for (int channel = lane() % kLanesPerSample * kChannelsPerPiece; channel < max(dims.qk, dims.v);
        channel += kLanesPerSample * kChannelsPerPiece) {
     const uint4 own = piece_or_zero(k, channel, dims.qk), other = piece_or_zero(other_k, channel, dims.qk);
     const uint4 value = piece_or_zero(v, channel, dims.v), mean = piece_or_zero(out, channel, dims.v);
@@ -136,49 +138,29 @@ FLASH_EXT_DEVICE bool has_masks(const Params& params) {
 
 template <DType kType>
 FLASH_EXT_DEVICE bool is_sensitive_run(const Params& params, const BlockPlace& place, int head, int rows) {
-  const int own_row = place.first_row + ((threadIdx.x + 1) * rows - 1) / 32;
+  const int own_row = place.first_row + ((lane() + 1) * rows - 1) / 32;
   const RowStats stats = params.row_stats[row_index(params.problem, place.row_origin, head, own_row)];
   const unsigned not_empty = __ballot_sync(kWholeWarp, stats.max != -INFINITY);
   const float log2_sum = across_lanes<Max>(Floats<1>{stats.log2_sum}, 32)[0];
 #pragma unroll 1
   for (int end = 0; not_empty != 0 && end <= has_masks(params); ++end) {
-    const int lane = end == 0 ? 31 - __clz(not_empty) : __ffs(not_empty) - 1;
-    if (is_sensitive<kType>(params, {place, head, __shfl_sync(kWholeWarp, own_row, lane)}, log2_sum))
+    const int chosen = end == 0 ? 31 - __clz(not_empty) : __ffs(not_empty) - 1;
+    if (is_sensitive<kType>(params, {place, head, __shfl_sync(kWholeWarp, own_row, chosen)}, log2_sum))
       return true;
   }
   return false;
 }
 
+// By a warp, for each of a pass's blocks. It does nothing unless the block starts a run.
 template <DType kType>
-__global__ void __launch_bounds__(32 * kWarps)
-    find_sensitive_rows_kernel(const __grid_constant__ Params params,
-                               const __grid_constant__ Schedule schedule, bool* marks, int* any_sensitive) {
-  wait_for_earlier_kernels();
-  let_next_kernel_start();  // Only now, since prepare_backward relies on that wait.
-  const Problem& problem = params.problem;
-  const unsigned index = blockIdx.x * kWarps + uniform(threadIdx.y), slot = index / problem.heads_q;
-  if (slot >= schedule.slots) return;
-  const int head = index % problem.heads_q, run = has_masks(params) ? kPassRows : 8 * kPassRows;
-  const BlockPlace place = schedule.place_of(slot);
-  if (!place.exists() || place.first_row % run != 0) return;
-
+FLASH_EXT_DEVICE void mark_run(const Params& params, const BackwardTensors& tensors, const BlockPlace& place, int head) {
+  const int run = has_masks(params) ? kPassRows : 8 * kPassRows;
+  if (place.first_row % run != 0) return;
   const int rows = min(place.band.rows - place.first_row, run);
-  const bool sensitive =
-      problem.summed_deltas == SummedDeltas::kAlways || is_sensitive_run<kType>(params, place, head, rows);
-  marks += row_index(problem, place.row_origin, head, place.first_row);
-  for (int row = threadIdx.x; row < rows; row += 32) marks[row] = sensitive;
-  if (sensitive && threadIdx.x == 0) *any_sensitive = 1;
+  const bool sensitive = params.problem.summed_deltas == SummedDeltas::kAlways || is_sensitive_run<kType>(params, place, head, rows);
+  bool* const marks = tensors.sensitive + row_index(params.problem, place.row_origin, head, place.first_row);
+  for (int row = lane(); row < rows; row += 32) marks[row] = sensitive;
+  if (sensitive && lane() == 0) *tensors.any_sensitive = 1;
 }
 
-}  // namespace
-
-Status find_sensitive_rows(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
-  const LaunchShape shape{dim3(ceil_div(plan.passes.ctas, kWarps)), dim3(32, kWarps)};
-  return with_half_type(params.problem.dtype, [&](auto type) {
-    return launch<find_sensitive_rows_kernel<type()>>(
-        shape, stream, Params(params), plan.passes.schedule_in(params.workspace),
-        plan.parts.sensitive.in<bool>(params.workspace), plan.deltas.has_work.in<int>(params.workspace));
-  });
-}
-
-}  // namespace flash_ext::attention
+}  // namespace flash_ext::attention::sensitivity
