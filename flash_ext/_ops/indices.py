@@ -27,7 +27,10 @@ def as_int32(indices: Tensor) -> Tensor:
 def _snapshot(indices: Tensor, device: torch.device) -> Tensor:
     """A copy that the caller's later changes do not reach, made without waiting for the GPU."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return as_int32(indices.to(device, non_blocking=True))  # Each replay reads the caller's tensor anew.
+        raise ValueError(
+            "indices must be on the GPU while a CUDA graph is captured: a replay would read a tensor on the "
+            "host at no known time"
+        )
     copy = torch.empty(indices.shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
     return copy.copy_(as_int32(indices)).to(device, non_blocking=True)
 
@@ -67,10 +70,19 @@ def _cache_indices(
     if table is not None and caller == Caller.FLASH_KVCACHE_BY_BATCH_INDEX:
         _check_pages(table, torch.ones_like(table, dtype=torch.bool), pages, caller)
     if table is not None and lengths is not None:
-        used = _used_columns(table, lengths.long(), starts, page_size, queries, appended, window_left)
+        lengths = lengths.long()
+        first = _first_used(lengths, starts, queries, appended, window_left)
+        page_starts = torch.arange(table.shape[1], device="cpu") * page_size
+        used = page_starts.maximum(first[:, None]) < (page_starts + page_size).minimum(
+            lengths[:, None] + appended
+        )
         _check_pages(table, used, pages, caller)
         if appended:
-            _check_own_slots(table, lengths.long(), page_size, appended, caller)
+            _check_new_tokens_apart(table, lengths, page_size, appended, caller)
+            for sequence in _with_a_page_twice(table, used, pages):
+                _check_older_tokens_kept(
+                    table, sequence, int(first[sequence]), int(lengths[sequence]), page_size, appended
+                )
     absent = (0,)
     return tuple(
         torch.empty(absent, dtype=torch.int32, device=device) if x is None else _snapshot(x, device)
@@ -92,23 +104,15 @@ def _check_starts(starts: Tensor, ends: list[int], caller: int) -> None:
             _refuse(f"{name}[{sequence}]", f"between 0 and the sequence's length, {end}", start)
 
 
-def _used_columns(
-    table: Tensor,
-    lengths: Tensor,
-    starts: Tensor | None,
-    page_size: int,
-    queries: int,
-    appended: int,
-    window_left: int,
+def _first_used(
+    lengths: Tensor, starts: Tensor | None, queries: int, appended: int, window_left: int
 ) -> Tensor:
-    """True for each entry of the table under a slot that is appended to, or that some query sees."""
+    """Each sequence's first slot that some query sees, or that is appended to."""
     ends = lengths + appended
     first = ends if queries == 0 else torch.zeros_like(ends) if starts is None else starts
     if window_left >= 0:
         first = first.maximum(ends - (queries + window_left))
-    first, ends = first.minimum(lengths)[:, None], ends[:, None]
-    page_starts = torch.arange(table.shape[1], device="cpu") * page_size
-    return page_starts.maximum(first) < (page_starts + page_size).minimum(ends)
+    return first.minimum(lengths)
 
 
 def _check_pages(table: Tensor, used: Tensor, pages: int, caller: int) -> None:
@@ -117,7 +121,9 @@ def _check_pages(table: Tensor, used: Tensor, pages: int, caller: int) -> None:
         _refuse(_entry(sequence, column, caller), wanted, int(table[sequence, column]))
 
 
-def _check_own_slots(table: Tensor, lengths: Tensor, page_size: int, appended: int, caller: int) -> None:
+def _check_new_tokens_apart(
+    table: Tensor, lengths: Tensor, page_size: int, appended: int, caller: int
+) -> None:
     slots = lengths[:, None] + torch.arange(appended, device="cpu")
     columns = slots // page_size
     places, order = (
@@ -130,6 +136,24 @@ def _check_own_slots(table: Tensor, lengths: Tensor, page_size: int, appended: i
         raise ValueError(
             f"{entry} must give each new token a slot of its own, but sequences {other} and {sequence} "
             f"both append to slot {slot} of page {page}"
+        )
+
+
+def _with_a_page_twice(table: Tensor, used: Tensor, pages: int) -> list[int]:
+    by_sequence = table + torch.arange(len(table), device="cpu")[:, None] * pages
+    values, counts = by_sequence[used].unique(return_counts=True)
+    return (values[counts > 1] // pages).unique().tolist()
+
+
+def _check_older_tokens_kept(
+    table: Tensor, sequence: int, first: int, length: int, page_size: int, appended: int
+) -> None:
+    slots = torch.arange(first, length + appended, device="cpu")
+    places = table[sequence, slots // page_size].long() * page_size + slots % page_size
+    for (token,) in torch.isin(places[-appended:], places[:-appended]).nonzero()[:1].tolist():
+        raise ValueError(
+            f"block_table[{sequence}, {(length + token) // page_size}] must give each new token a slot of "
+            "its own, but names a page that holds an older token of that sequence there"
         )
 
 

@@ -1,5 +1,6 @@
 """The rotary arguments of flash_attn_with_kvcache."""
 
+import math
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ def tables(cos: Any, sin: Any, size: checks.Sizes, device: torch.device) -> tupl
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, first: Tensor, advance: bool, interleaved: bool) -> Tensor:
     """x is (batch, seq, heads, dim). Its tokens are at the positions from `first` on, or all at `first`."""
     steps = torch.arange(x.shape[1] if advance else 1, device=x.device)
-    # A position outside the tables comes from a wrong length, whose sequence gets NaN.
-    positions = (first[:, None] + steps).clamp(0, cos.shape[0] - 1)[:, :, None]
-    return rope(x, cos[positions], sin[positions], interleaved=interleaved)
+    positions = (first[:, None] + steps)[:, :, None]
+    inside = positions.clamp(0, cos.shape[0] - 1)
+    # A position outside the tables gives NaN, for the callers that could not check it.
+    cosines = cos[inside].where((inside == positions)[..., None], math.nan)
+    return rope(x, cosines, sin[inside], interleaved=interleaved)

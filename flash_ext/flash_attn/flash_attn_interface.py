@@ -206,8 +206,8 @@ def flash_attn_with_kvcache(
         kvcache_checks.no_gradient("k", k)
         kvcache_checks.no_gradient("v", v)
     lengths = _cache_lengths(cache_seqlens, None if k is None else k.shape[1], size, q.device)
-    if block_table is not None and cache_batch_idx is None:
-        _check_table_holds(lengths, 0 if k is None else k.shape[1], size.k_len)
+    if block_table is not None and cache_batch_idx is None and isinstance(cache_seqlens, Tensor):
+        _check_table_holds("block_table", lengths, 0 if k is None else k.shape[1], size.k_len)
 
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:
@@ -215,6 +215,9 @@ def flash_attn_with_kvcache(
         cos, sin = _rotary.tables(rotary_cos, rotary_sin, size, q.device)
         first = kvcache_checks.lengths_on(q.device, lengths, k.shape[1], size.k_len)
         ordered = options["causal"] or max(options["window"]) >= 0
+        rotated = size.q_len if ordered else 1
+        if size.k_len - k.shape[1] + rotated > len(cos):  # The queries may reach past the last slot.
+            _check_table_holds("rotary_cos", lengths, rotated, len(cos))
         q = _rotary.rotate(q, cos, sin, first, ordered, interleaved)
         k = _rotary.rotate(k, cos, sin, first, True, interleaved)
 
@@ -231,17 +234,16 @@ class _BeyondTableError(RuntimeError, ValueError):
     """FlashAttention's callers expect the first, and every other wrong index raises the second."""
 
 
-def _check_table_holds(lengths: Tensor, appended: int, capacity: int) -> None:
+def _check_table_holds(table: str, lengths: Tensor, added: int, capacity: int) -> None:
     """FlashAttention raises this from the same call, and waits for the GPU to do so."""
     traced = torch.compiler.is_compiling() or lengths.is_meta
     if traced or len(lengths) == 0 or (lengths.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     longest = int(lengths.max())
-    if longest + appended > capacity:
+    if longest + added > capacity:
         raise _BeyondTableError(
-            f"cache_seqlens[{int(lengths.argmax())}] must be between 0 and {capacity - appended} "
-            f"(block_table holds {capacity} slots for a sequence, and {appended} tokens are appended), "
-            f"got {longest}"
+            f"cache_seqlens[{int(lengths.argmax())}] must be between 0 and {capacity - added} ({table} holds "
+            f"{capacity} positions, and the call takes {added} more), got {longest}"
         )
 
 

@@ -104,6 +104,15 @@ def test_documents_with_offsets_of_their_own(device):
     check_dq([q, k + 8 * sign, v + 4 * sign, dout], mask=document[:, None] == document, causal=True)
 
 
+@pytest.mark.parametrize("tokens", [slice(0, 128), slice(256, 600)], ids=str)
+def test_offsets_in_part_of_a_window(device, tokens):
+    q, k, v, dout = with_offsets(device, offsets=(0, 0))
+    k[:, tokens] += 8
+    v[:, tokens] += 4
+    tensors, options = (q, k, v, dout), {"window": (100, 0)}
+    assert_dq_is_accurate(run(*tensors, **options)["dq"], *expectations(*tensors, **options))
+
+
 def test_sharp_attention(device, half_dtype):
     _, k, v, dout = with_offsets(device, half_dtype, (0, 0))
     check_dq([k, k, v, dout])

@@ -126,8 +126,11 @@ struct DecodeWarp {
     if (params.wrong_sequences != nullptr) return params.wrong_sequences[segment.sequence];
     if (params.indices.pages.table == nullptr || segment.held.wrong) return segment.held.wrong;
     const int first = segment.held.first_slot;
-    return 1 + params.indices.template find_wrong_page<2>(
-                   segment.sequence, {first + segment.keys.begin, first + segment.keys.end});
+    const Pages& pages = params.indices.pages;
+    int found = 0;
+    pages.for_each<2>(segment.sequence, {first + segment.keys.begin, first + segment.keys.end},
+                      [&](int column, int page) { found = pages.has(page) ? found : 1 + column; });
+    return found;
   }
 
   FLASH_EXT_DEVICE void report(const Segment& segment) const {

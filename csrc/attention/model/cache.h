@@ -40,6 +40,28 @@ struct Pages {
   FLASH_EXT_HOST_DEVICE bool has(int page) const {
     return static_cast<unsigned>(page) < static_cast<unsigned>(count);
   }
+
+#ifdef __CUDACC__
+  // The threads of a CTA share the table's entries under some slots, and call visit(column, page) for each.
+  // kAtOnce of a thread's loads wait together.
+  template <int kAtOnce, class Visit>
+  FLASH_EXT_DEVICE void for_each(int sequence, Range slots, Visit visit) const {
+    if (slots.empty()) return;
+    const int* const row = row_of(sequence);
+    const int last = column_of(slots.end - 1);
+#pragma unroll 1
+    for (int first = column_of(slots.begin); first <= last; first += kAtOnce * blockDim.x) {
+      const auto column = [&](int i) -> int { return first + i * blockDim.x + threadIdx.x; };
+      int pages[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) pages[i] = row[min_of(column(i), last)];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (column(i) <= last) visit(column(i), pages[i]);
+      }
+    }
+  }
+#endif
 };
 
 // The user's indices, which may be anything.
@@ -70,25 +92,6 @@ struct CacheIndices {
   }
 
 #ifdef __CUDACC__
-  // The threads of a CTA share the pages under some slots. Each returns a column of its own whose page is
-  // wrong, or -1. kAtOnce of its loads wait together.
-  template <int kAtOnce>
-  FLASH_EXT_DEVICE int find_wrong_page(int sequence, Range slots) const {
-    if (slots.empty()) return -1;
-    const int* const row = pages.row_of(sequence);
-    const int last = pages.column_of(slots.end - 1);
-    int wrong = -1;
-#pragma unroll 1
-    for (int first = pages.column_of(slots.begin); first <= last; first += kAtOnce * blockDim.x) {
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int column = min_of<int>(first + i * blockDim.x + threadIdx.x, last);
-        wrong = pages.has(row[column]) ? wrong : column;
-      }
-    }
-    return wrong;
-  }
-
   FLASH_EXT_DEVICE void report_page(int sequence, int column) const {
     reporter.report({IndexKind::kPage, {}, sequence, pages.row_of(sequence)[column], column});
   }

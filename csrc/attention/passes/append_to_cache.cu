@@ -3,7 +3,7 @@
 // A CTA takes a few sequences. Where those have many tokens, several CTAs take them, and each checks for
 // itself: a kernel for the checks alone would add its latency to every step of decoding.
 #include "attention/passes/cache_passes.h"
-#include "attention/passes/shared_slots.cuh"
+#include "attention/passes/page_checks.cuh"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
 #include "int4/format.cuh"
@@ -62,22 +62,8 @@ FLASH_EXT_DEVICE void check_indices(const AppendParams& params, Range sequences,
     wrong[threadIdx.x] = found.exists();
   }
   __syncthreads();  // Everyone waits for the first verdicts, which the pages can only make worse.
-  if (indices.pages.table == nullptr) return;
-
-  for (int sequence = sequences.begin; sequence < sequences.end; ++sequence) {
-    const Range held = indices.slots_of(sequence).held;
-    const int first_seen =
-        held.begin +
-        Band::of_window(params.queries, held.end - held.begin, params.window_left, -1).seen_by(0).begin;
-    const int first_used = min(params.queries > 0 ? first_seen : held.end, held.end - indices.appended);
-    const int column = indices.find_wrong_page<8>(sequence, {max(first_used, 0), held.end});
-    if (column < 0) continue;
-    indices.report_page(sequence, column);
-    wrong[sequence - sequences.begin] = true;
-  }
-  find_shared_slots<kThreads>(indices, params.batch, sequences,
-                              [&](int sequence) { wrong[sequence - sequences.begin] = true; });
-  __syncthreads();  // Everyone waits for the last verdicts.
+  if (indices.pages.table != nullptr)
+    check_pages<kThreads>(params, sequences, [&](int sequence) { wrong[sequence - sequences.begin] = true; });
 }
 
 // A warp's task is one head of one token: its key or its value.

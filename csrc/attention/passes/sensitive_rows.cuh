@@ -136,6 +136,14 @@ FLASH_EXT_DEVICE bool has_masks(const Params& params) {
   return params.problem.has_key_range || params.problem.has_mask || params.options.bias.data != nullptr;
 }
 
+// One query can speak for many only if they see much the same keys, which early causal ones do not.
+FLASH_EXT_DEVICE int run_length(const Params& params, const BlockPlace& place) {
+  constexpr int kLongest = 8 * kPassRows;
+  if (has_masks(params)) return kPassRows;
+  const Range seen = place.band.seen_by(place.first_row / kLongest * kLongest);
+  return place.band.is_full() || seen.end - seen.begin >= kLongest ? kLongest : 2 * kPassRows;
+}
+
 template <DType kType>
 FLASH_EXT_DEVICE bool is_sensitive_run(const Params& params, const BlockPlace& place, int head, int rows) {
   const int own_row = place.first_row + ((lane() + 1) * rows - 1) / 32;
@@ -153,11 +161,13 @@ FLASH_EXT_DEVICE bool is_sensitive_run(const Params& params, const BlockPlace& p
 
 // By a warp, for each of a pass's blocks. It does nothing unless the block starts a run.
 template <DType kType>
-FLASH_EXT_DEVICE void mark_run(const Params& params, const BackwardTensors& tensors, const BlockPlace& place, int head) {
-  const int run = has_masks(params) ? kPassRows : 8 * kPassRows;
+FLASH_EXT_DEVICE void mark_run(const Params& params, const BackwardTensors& tensors, const BlockPlace& place,
+                               int head) {
+  const int run = run_length(params, place);
   if (place.first_row % run != 0) return;
   const int rows = min(place.band.rows - place.first_row, run);
-  const bool sensitive = params.problem.summed_deltas == SummedDeltas::kAlways || is_sensitive_run<kType>(params, place, head, rows);
+  const bool sensitive = params.problem.summed_deltas == SummedDeltas::kAlways ||
+                         is_sensitive_run<kType>(params, place, head, rows);
   bool* const marks = tensors.sensitive + row_index(params.problem, place.row_origin, head, place.first_row);
   for (int row = lane(); row < rows; row += 32) marks[row] = sensitive;
   if (sensitive && lane() == 0) *tensors.any_sensitive = 1;

@@ -44,7 +44,7 @@ std::string describe_index(const WrongIndex& wrong) {
       return page + " must be an index into the caches' first axis, got " + value;
     case IndexKind::kSharedSlot:
       return page + " must give each new token a slot of its own, but sequence " + value +
-             " appends to the same one";
+             " uses the same one";
     default:
       return (wrong.kind == IndexKind::kQueryOffset ? "cu_seqlens_q" : "cu_seqlens_k") + out_of_range +
              " and no less than the offsets before it, got " + value;

@@ -149,6 +149,37 @@ def test_two_sequences_that_append_to_one_slot(device, batch, appended, page_siz
             ours(**arguments)
 
 
+@pytest.mark.parametrize("appended", [1, 70])
+def test_a_new_token_on_an_older_one_that_is_still_seen(device, appended):
+    """As in a table whose next page was never filled in."""
+    case = Case(device, (20, 48), appended=appended, page_size=16)
+    column = 3 + appended // 32
+    arguments = spoiled(case, "block_table", (1, column), case.table[1, 0])
+    message = rf"block_table\[1, {column}\] must give each new token a slot of its own"
+    if device == "cuda":
+        assert_contained(case, arguments, [1], message)
+    else:
+        with pytest.raises(ValueError, match=message):
+            ours(**arguments)
+
+
+def test_a_ring_of_pages_may_replace_tokens_outside_the_window(device):
+    case = Case(device, (48,), page_size=16)
+    arguments = spoiled(case, "block_table", (0, 3), case.table[0, 0])
+    assert_same(ours(**arguments, window=(47, 0)), case.run(window=(47, 0)))
+
+
+def test_queries_that_reach_past_the_rotary_tables(device):
+    given = Case(device, (3,), q_len=3, appended=1, capacity=4).arguments()
+    tensors = [given[name] for name in ("q", "k_cache", "v_cache", "k_new", "v_new")]
+    cos = torch.ones(4, 8, device=device)
+    with pytest.raises(ValueError, match=r"cache_seqlens\[0\] .*rotary_cos holds 4 positions"):
+        flash_attn_with_kvcache(*tensors, cos, cos, given["cache_seqlens"], causal=True)
+    assert (
+        flash_attn_with_kvcache(*tensors, cos, cos, given["cache_seqlens"] - 2, causal=True).isfinite().all()
+    )
+
+
 def test_two_sequences_may_append_to_other_slots_of_one_page(device):
     case = Case(device, (3, 9), starts=(3, 9), q_len=2, page_size=16)
     arguments = spoiled(case, "block_table", (1, 0), case.table[0, 0])
@@ -203,17 +234,14 @@ def test_a_cuda_graph_records_the_fault_of_a_replay(cuda):
         flash_ext.check()
 
 
-def test_a_cuda_graph_follows_pinned_lengths(cuda):
-    case = make_case(cuda, appended=0)
-    lengths = torch.tensor(HELD).pin_memory()
-    static = case.arguments() | {"cache_seqlens": lengths}
-    ours(**static)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = ours(**static)
-    lengths -= 5
-    graph.replay()
-    assert_same(results, ours(**static))
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cuda_graph_refuses_lengths_on_the_host(cuda):
+    static = make_case(cuda).arguments() | {"cache_seqlens": torch.tensor(HELD).pin_memory()}
+    with (
+        pytest.raises(ValueError, match="must be on the GPU while"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        ours(**static)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
