@@ -1,6 +1,7 @@
 """Running out of GPU memory raises torch's own error, which programs catch to try a smaller batch."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ MIB = 1 << 20
 @contextlib.contextmanager
 def memory_left(room):
     """Limits this process alone, so the other workers go on."""
+    gc.collect()  # An earlier error's traceback may hold tensors, which would make room later.
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / total)

@@ -81,19 +81,20 @@ FLASH_EXT_DEVICE void make_terms(const BackwardParams& params, const BackwardTen
   terms.write(tensors, product);
 }
 
-// The first CTAs look for sensitive rows, a block for each warp. That is a long chain of loads, which the
-// other CTAs' work then hides.
+// Among the CTAs that make terms, every third looks for sensitive rows, a block for each warp. That is a long
+// chain of loads, which the others' work hides.
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 8)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params,
                             const __grid_constant__ Schedule schedule,
-                            const __grid_constant__ BackwardTensors tensors, unsigned searching_ctas) {
+                            const __grid_constant__ BackwardTensors tensors, unsigned ctas_per_group) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  const bool searches = blockIdx.x < searching_ctas;
-  // Terms go last rows first, so that the rows that the next kernel starts with are still in L2.
+  const unsigned group = blockIdx.x / ctas_per_group, member = blockIdx.x % ctas_per_group;
+  const bool searches = member == kWarps;
+  // Last rows first, so that the rows that the next kernel starts with are still in L2.
   const unsigned block =
-      searches ? blockIdx.x * kWarps + uniform(threadIdx.x / 32) : gridDim.x - 1 - blockIdx.x;
+      (gridDim.x / ctas_per_group - 1 - group) * kWarps + (searches ? uniform(threadIdx.x / 32) : member);
   const int head = block % params.problem.heads_q, slot = block / params.problem.heads_q;
   if (slot >= schedule.slots) return;
   const BlockPlace place = schedule.place_of(slot);
@@ -108,11 +109,11 @@ __global__ void __launch_bounds__(kThreads, 8)
 }  // namespace
 
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
-  const unsigned searching_ctas = plan.deltas.ctas > 0 ? ceil_div(plan.passes.ctas, kWarps) : 0;
+  const unsigned ctas_per_group = kWarps + (plan.deltas.ctas > 0);
   return with_half_type(params.problem.dtype, [&](auto type) {
-    return launch<prepare_backward_kernel<type()>>({searching_ctas + plan.passes.ctas, kThreads}, stream,
-                                                   params, plan.passes.schedule_in(params.workspace),
-                                                   plan.parts.in(params), searching_ctas);
+    return launch<prepare_backward_kernel<type()>>(
+        {ceil_div(plan.passes.ctas, kWarps) * ctas_per_group, kThreads}, stream, params,
+        plan.passes.schedule_in(params.workspace), plan.parts.in(params), ctas_per_group);
   });
 }
 
