@@ -80,7 +80,7 @@ FLASH_EXT_DEVICE void measure(const Params& params, const Query& query, int key,
                                                                               query.head, query.row);
 
   Floats<4> sums = {0.f, 0.f, 0.f, 0.f};
-#pragma unroll 2
+#pragma unroll 1
   for (int channel = lane() % kLanesPerSample * kChannelsPerPiece; channel < max(dims.qk, dims.v);
        channel += kLanesPerSample * kChannelsPerPiece) {
     const uint4 own = piece_or_zero(k, channel, dims.qk), other = piece_or_zero(other_k, channel, dims.qk);
