@@ -1,5 +1,6 @@
 """The attention ops: their CPU implementations, fakes and autograd, and the shortest way to call them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -164,10 +165,11 @@ def _record(tensors: tuple[Tensor | None, ...], inputs: tuple[Any, ...]) -> tupl
 
 
 def _forward_train(forward: Callable[..., tuple[Tensor, Tensor]], *inputs: Any) -> tuple[Tensor, ...]:
-    """Adds row_stats and out_residual. The reference has no use for them, so on the CPU they stay zero."""
+    """Adds row_stats and out_residual. The CPU needs neither, and says so by row_stats of +inf."""
     *arguments, _deterministic, precise_grad = inputs
     out, lse = forward(*arguments)
-    return out, lse, lse.new_zeros((*lse.shape, 2)), out.new_zeros(out.shape if precise_grad else (0,))
+    row_stats = lse.new_full((*lse.shape, 2), math.inf)
+    return out, lse, row_stats, out.new_zeros(out.shape if precise_grad else (0,))
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -205,10 +207,13 @@ def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, T
 
 def _cpu_backward(*inputs: Any) -> tuple[Tensor, ...]:
     (dout, dlse, q, k, v), offsets, options, bias_grad = _parse_backward(inputs)
+    out, row_stats = inputs[5:7]
+    # Statistics that our forward did not make come from backward_from_lse, and may cover more keys.
+    whole = None if row_stats.isposinf().all() else (out, row_stats[..., 1] * math.log(2))
     if offsets:
-        gradients = packed_reference.backward(dout, dlse, q, k, v, offsets, options)
+        gradients = packed_reference.backward(dout, dlse, q, k, v, offsets, options, whole)
     else:
-        gradients = reference.backward(dout, dlse, q, k, v, options, bias_grad)
+        gradients = reference.backward(dout, dlse, q, k, v, options, bias_grad, whole=whole)
     return tuple(q.new_empty(0) if x is None else x for x in gradients)
 
 

@@ -1,8 +1,6 @@
 """PyTorch's context_parallel over our override. On CUDA both ranks share one GPU."""
 
 import contextlib
-import math
-from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +11,7 @@ from torch.nn import functional
 
 import flash_ext
 from flash_ext.integrations import attention
-from flash_ext.integrations.pytorch import flash
-from flash_ext.reference.attention import Options
-from tests.attention import formula, harness
+from tests.attention import harness
 
 from .flash_op import activated, counted_ops
 from .processes import run_ranks
@@ -33,27 +29,10 @@ def collectives_through_the_host():
         yield
 
 
-def backward_from_row_stats(dout, _dlse, q, k, v, out, row_stats, _residual, *rest):
-    """What the CUDA kernels compute. The CPU op would take its own softmax over this rank's keys."""
-    options, dtype = Options(*rest[:-2]), q.dtype
-    to_heads_first = (lambda x: x) if options.heads_first else (lambda x: x.transpose(1, 2))
-    dout, q, k, v, out = (to_heads_first(x).float() for x in (dout, q, k, v, out))
-    groups = q.shape[1] // k.shape[1]
-    k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    row_max, log2_sum = row_stats.split(1, -1)
-    weights = torch.exp2((q @ k.mT - row_max) * options.scale / math.log(2) - log2_sum)
-    weights *= formula.visible_pairs(q.shape[2], k.shape[2], q.device, causal=options.window_right == 0)
-    dscores = weights * (dout @ v.mT - (dout * out).sum(-1, keepdim=True)) * options.scale
-    dk, dv = (x.unflatten(1, (-1, groups)).sum(2) for x in (dscores.mT @ q, weights.mT @ dout))
-    return [to_heads_first(x).to(dtype) for x in (dscores @ k, dk, dv)]
-
-
 def check_ring(device, dtype):
     if device == "cuda":
         torch.cuda.set_device(0)
-        stand_in = collectives_through_the_host()
-    else:
-        stand_in = mock.patch.object(flash, "_attn_bwd", wraps=backward_from_row_stats)
+    stand_in = collectives_through_the_host() if device == "cuda" else contextlib.nullcontext()
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
     tensors = harness.make_tensors(device, True, dtype=dtype, lengths=(264, 264), heads=(4, 2))
     exact, yardstick = harness.expectations(*tensors, causal=True)
@@ -78,7 +57,7 @@ def check_ring(device, dtype):
 
     del results["lse"]
     assert len(own) == 132
-    assert counts == ({"attn_fwd": 2, "attn_bwd": 2} if device == "cuda" else {"attn_fwd": 2})
+    assert counts == {"attn_fwd": 2, "attn_bwd": 2}
     harness.assert_meet_rule(
         results, *({name: x[name][:, own] for name in results} for x in (exact, yardstick))
     )

@@ -1,6 +1,5 @@
 """Our kernels in the place of aten's two flash attention ops, whose tensors are (batch, heads, seq, dim)."""
 
-import math
 import warnings
 from typing import Any
 
@@ -9,12 +8,11 @@ from torch import Tensor
 
 from ... import _context_parallel
 from ..._ops.attention import Options
+from ..._ops.from_lse import backward_from_lse
 from ..._ops.library import ops
 from ...attention import checks
 
 _attn_fwd = ops.attn_fwd.default
-_attn_bwd = ops.attn_bwd.default
-_LOG2_E = 1 / math.log(2)
 
 
 class Override:
@@ -85,8 +83,8 @@ def _backward(
     options = _options(query, dropout_p, is_causal, scale, rng_state)
     dout, q, k, v, out = _in_layout(options, dout, query, key, value, out)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    gradients = _attn_bwd(dout, None, q, k, v, out, _row_stats(lse), None, *options, deterministic, False)
-    return _as_aten_returns(options, gradients[:3], (query, key, value))
+    gradients = backward_from_lse(dout, q, k, v, out, lse, (), options, deterministic)
+    return _as_aten_returns(options, gradients, (query, key, value))
 
 
 def _options(
@@ -111,11 +109,6 @@ def _options(
         dropout_p=checks.number("dropout_p", dropout_p, 0.0, 1.0),
         heads_first=query.stride(1) >= query.stride(2),  # Results are then written in the query's order.
     )
-
-
-def _row_stats(lse: Tensor) -> Tensor:
-    """A maximum of 0, with all of lse in the base-2 log-sum. A maximum of -inf marks an empty row."""
-    return torch.stack((lse.where(lse == -math.inf, 0.0), lse * _LOG2_E), -1)
 
 
 def _in_layout(options: Options, *tensors: Tensor) -> tuple[Tensor, ...]:
