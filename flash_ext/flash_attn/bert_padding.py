@@ -1,12 +1,22 @@
 """Converts between a padded batch and packed tokens, as FlashAttention's module of this name does."""
 
+from importlib import import_module
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..attention import checks
 
-__all__ = ["index_first_axis", "pad_input", "unpad_input"]
+__all__ = [
+    "index_first_axis",
+    "index_first_axis_residual",
+    "index_put_first_axis",
+    "pad_input",
+    "unpad_input",
+    "unpad_input_for_concatenated_sequences",
+]
 
 
 def unpad_input(
@@ -38,15 +48,26 @@ def unpad_input(
     )
 
 
+def unpad_input_for_concatenated_sequences(
+    hidden_states: Tensor, attention_mask_in_length: Tensor
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """As unpad_input, without its last value, for rows that each hold several sequences and then padding.
+
+    Args:
+        attention_mask_in_length: (batch, seq). The lengths of a row's sequences, filled up with zeros.
+    """
+    _check_dims("hidden_states", hidden_states, 2, "(batch, seq, ...)")
+    is_length = _marked("attention_mask_in_length", attention_mask_in_length, hidden_states)
+    columns = torch.arange(is_length.shape[1], device=is_length.device)
+    tokens, indices, *_ = unpad_input(hidden_states, columns < attention_mask_in_length.sum(1, keepdim=True))
+    lengths_from_zero = pad(attention_mask_in_length[is_length], (1, 0))
+    return tokens, indices, lengths_from_zero.cumsum(0, dtype=torch.int32), int(lengths_from_zero.max())
+
+
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Undoes unpad_input: (tokens, ...) becomes (batch, seqlen, ...), with zeros for padding."""
     _check_dims("hidden_states", hidden_states, 1, "(tokens, ...)")
-    checks.tensor("indices", indices, checks.INDEX_TYPES)
-    if indices.shape != hidden_states.shape[:1]:
-        checks.refuse(ValueError, "indices", f"(tokens,) = ({hidden_states.shape[0]},)", indices)
-    padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
-    padded.index_copy_(0, indices.to(padded.device, torch.int64), hidden_states)
-    return padded.unflatten(0, (batch, seqlen))
+    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
@@ -54,6 +75,41 @@ def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     _check_dims("input", input, 1, "(rows, ...)")
     checks.tensor("indices", indices, checks.INDEX_TYPES)
     return input.index_select(0, indices.to(input.device))
+
+
+def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """(input[indices], input). Gradients flow through both."""
+    return index_first_axis(input, indices), input
+
+
+def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    """`first_axis_dim` rows of zeros, with `values` in the rows that `indices` names."""
+    _check_dims("values", values, 1, "(tokens, ...)")
+    checks.tensor("indices", indices, checks.INDEX_TYPES)
+    if indices.shape != values.shape[:1]:
+        checks.refuse(ValueError, "indices", f"(tokens,) = ({values.shape[0]},)", indices)
+    rows = values.new_zeros((first_axis_dim, *values.shape[1:]))
+    return rows.index_copy_(0, indices.to(rows.device, torch.int64), values)
+
+
+# In FlashAttention these three are autograd functions, which callers use through `apply`.
+class IndexFirstAxis:
+    apply = staticmethod(index_first_axis)
+
+
+class IndexFirstAxisResidual:
+    apply = staticmethod(index_first_axis_residual)
+
+
+class IndexPutFirstAxis:
+    apply = staticmethod(index_put_first_axis)
+
+
+def __getattr__(name: str) -> Any:
+    """FlashAttention's module imports these two from einops, and some callers import them from it in turn."""
+    if name in ("rearrange", "repeat"):
+        return getattr(import_module("einops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def _check_dims(name: str, value: Tensor, least: int, wanted: str) -> None:

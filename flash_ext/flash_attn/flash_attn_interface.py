@@ -2,13 +2,14 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..attention import attn_fwd, attn_kvcache, attn_varlen, checks, kvcache_checks
-from . import _rotary
+from . import _passes, _rotary
 
 _DENSE, _PACKED = ("batch", "seq"), ("tokens",)
 _INTEGERS = (int, torch.SymInt, numbers.Integral)
@@ -95,8 +96,7 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """flash_attn_func for sequences packed into (tokens, heads, dim). lse is (heads, tokens)."""
-    if block_table is not None:
-        raise NotImplementedError("block_table is not supported: gather the pages into packed k and v")
+    _refuse_pages(block_table)
     _check_longest(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -249,14 +249,15 @@ def _options(
     return_attn_probs: bool,
 ) -> dict[str, Any]:
     """attn_fwd's keywords. An argument that has another name there is checked here, under the caller's."""
+    dropout_p, softmax_scale, softcap = _scalar(dropout_p), _scalar(softmax_scale), _scalar(softcap)
     return_lse = _flag("return_attn_probs", return_attn_probs)
     if return_lse and dropout_p:
         raise NotImplementedError(
-            "return_attn_probs with dropout_p > 0 asks for the attention weights, which flash_ext never "
-            "stores. For lse alone, call flash_ext.attn_fwd or attn_varlen with return_lse=True."
+            "return_attn_probs or return_softmax with dropout_p > 0 asks for the attention weights, which "
+            "flash_ext never stores. For lse alone, call attn_fwd or attn_varlen with return_lse=True."
         )
     return {
-        "dropout_p": dropout_p,
+        "dropout_p": 0.0 if dropout_p is False else dropout_p,  # as in `self.training and p`
         "scale": None if softmax_scale is None else checks.number("softmax_scale", softmax_scale),
         "causal": _flag("causal", causal),
         "window": _window(window_size),
@@ -267,8 +268,16 @@ def _options(
     }
 
 
+def _scalar(value: Any) -> Any:
+    """FlashAttention's bindings read a number from a tensor or a NumPy value of one element."""
+    if value is None or isinstance(value, (bool, int, float)):
+        return value
+    return value.item() if hasattr(value, "shape") and math.prod(value.shape) == 1 else value
+
+
 def _flag(name: str, value: Any) -> bool:
     """FlashAttention takes None, 0 and 1 too."""
+    value = _scalar(value)
     if value is not None and not isinstance(value, (int, torch.SymBool)):
         checks.refuse(TypeError, name, "True or False", value)
     return bool(value)
@@ -276,16 +285,25 @@ def _flag(name: str, value: Any) -> bool:
 
 def _window(value: Any) -> tuple[Any, Any]:
     """Any negative side is unbounded."""
-    is_pair = isinstance(value, (tuple, list)) and len(value) == 2
-    if not (is_pair and isinstance(value[0], _INTEGERS) and isinstance(value[1], _INTEGERS)):
+    pair = value.tolist() if hasattr(value, "tolist") else value
+    is_pair = isinstance(pair, (tuple, list, Sequence)) and len(pair) == 2
+    left, right = (_scalar(pair[0]), _scalar(pair[1])) if is_pair else (None, None)
+    if not (isinstance(left, _INTEGERS) and isinstance(right, _INTEGERS)):
         checks.refuse(TypeError, "window_size", "(left, right), two ints with -1 for no bound", value)
-    return max(value[0], -1), max(value[1], -1)
+    return max(left, -1), max(right, -1)
+
+
+def _refuse_pages(block_table: Tensor | None) -> None:
+    if block_table is not None:
+        raise NotImplementedError("block_table is not supported: gather the pages into packed k and v")
 
 
 def _check_longest(**lengths: Any) -> None:
     """The kernels do not need them. A float here means that the later arguments have slipped by a place."""
     for name, value in lengths.items():
-        if isinstance(value, bool) or not isinstance(value, (*_INTEGERS, Tensor)):
+        if isinstance(value, Tensor):  # Reading it would wait for the GPU.
+            continue
+        if isinstance(value, bool) or not isinstance(_scalar(value), _INTEGERS):
             checks.refuse(TypeError, name, "an int", value)
 
 
@@ -302,3 +320,124 @@ def _result(result: Tensor | tuple[Tensor, Tensor]) -> Any:
         return result
     out, lse = result
     return out, lse.masked_fill(lse == -math.inf, math.inf), out.new_empty(0)
+
+
+# The two passes on their own, for ring attention. Such libraries read these signatures to learn the keywords.
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> tuple[Tensor, ...]:
+    """Returns (out, lse, an empty tensor, the rng_state that backward needs for dropout)."""
+    window = (window_size_left, window_size_right)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False, return_softmax)
+    out, lse, rng_state = _passes.forward(q, k, v, (), options)
+    return *_result((out, lse)), rng_state
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, ...]:
+    """Sequence s uses its keys from leftpad_k[s] up to seqused_k[s]. Rows in no sequence are always zero."""
+    _refuse_pages(block_table)
+    _check_longest(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    window = (window_size_left, window_size_right)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False, return_softmax)
+    offsets = (cu_seqlens_q, cu_seqlens_k)
+    if leftpad_k is not None or seqused_k is not None:
+        offsets, options = _passes.without_unused_keys(offsets, leftpad_k, seqused_k, options)
+    out, lse, rng_state = _passes.forward(q, k, v, offsets, options)
+    return *_result((out, lse)), rng_state
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    """Writes dq, dk and dv, and returns rowsum(dout * out). out and lse may cover more keys than k and v."""
+    window = (window_size_left, window_size_right)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic, False)
+    return _passes.backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), (), options, rng_state)
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    """_flash_attn_backward for packed sequences."""
+    _check_longest(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    window, offsets = (window_size_left, window_size_right), (cu_seqlens_q, cu_seqlens_k)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic, False)
+    return _passes.backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), offsets, options, rng_state)
+
+
+# In FlashAttention these are the forms that torch.compile can trace. Ours are that already.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward

@@ -1,8 +1,10 @@
 """flash_ext.flash_attn, called as code written for FlashAttention-2 calls it."""
 
+import functools
 import inspect
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -94,6 +96,55 @@ def test_positional_options_reach_the_op(device, name, case):
     assert torch.equal(call(name, q, k, v, offsets, *positional).view_as(q), results["out"])
 
 
+def other_forms(device):
+    """Each is the option's name, a form that FlashAttention takes, and the plain value."""
+    for make in (lambda x: torch.tensor(x, device=device), numpy.array, lambda x: numpy.array(x)[()]):
+        yield "window_size", make([3, 5]), (3, 5)
+        yield "window_size", [make(3), make(-7)], (3, -1)
+        yield "softmax_scale", make(0.25), 0.25
+        yield "softmax_scale", make([2]), 2.0
+        yield "softcap", make(0.5), 0.5
+        yield "dropout_p", make(0.5), 0.5
+        yield "causal", make(True), True
+        yield "deterministic", make(1), True
+    yield "window_size", torch.Size([3, 5]), (3, 5)
+    yield "window_size", range(3, 5), (3, 4)
+    yield "dropout_p", False, 0.0
+
+
+@each_function
+def test_options_may_be_tensors_or_numpy_values(device, name):
+    tensors, offsets = make_case(name, device)
+
+    def attend(**option):
+        torch.manual_seed(0)
+        return call(name, *tensors, offsets, **option)
+
+    for option, form, plain in other_forms(device):
+        assert torch.equal(attend(**{option: form}), attend(**{option: plain})), (option, form)
+
+
+def test_the_cached_and_packed_functions_take_those_forms_too(device):
+    q, k, v = harness.make_qkv(device, lengths=(4, 40))
+    cached = functools.partial(flash_attn.flash_attn_with_kvcache, q, k, v)
+    for option, form, plain in other_forms(device):
+        if option not in ("dropout_p", "deterministic"):
+            assert torch.equal(cached(**{option: form}), cached(**{option: plain})), (option, form)
+    offsets = torch.tensor([0, 40], device=device)
+    packed = functools.partial(flash_attn.flash_attn_varlen_func, k[0], k[0], v[0], offsets, offsets)
+    assert torch.equal(packed(offsets.max(), numpy.array(40)), packed(40, 40))
+
+
+def test_the_documented_step_from_our_lse_to_flash_attentions_under_causal_alibi(device):
+    q, k, v = harness.make_qkv(device, lengths=(9, 14))
+    slopes = torch.tensor([0.5, 0.125], device=device)
+    _, lse, _ = flash_attn.flash_attn_func(q, k, v, causal=True, alibi_slopes=slopes, return_attn_probs=True)
+    by_key_alone = slopes[:, None, None] * torch.arange(14, device=device)
+    _, theirs = formula.attention(q.double(), k.double(), v.double(), causal=True, bias=by_key_alone)
+    step = slopes[:, None] * (torch.arange(9, device=device) + 14 - 9)
+    torch.testing.assert_close(lse + step, theirs.float(), atol=1e-4, rtol=1e-5)
+
+
 @each_function
 def test_dropout_follows_torchs_generator(device, name):
     tensors, offsets = make_case(name, device)
@@ -129,6 +180,9 @@ def test_compiles_as_one_graph(name):
         ({"return_attn_probs": True, "dropout_p": 0.1}, NotImplementedError),
         ({"window_size": 128}, TypeError),
         ({"window_size": (1.5, 0)}, TypeError),
+        ({"window_size": torch.tensor([1.5, 0])}, TypeError),
+        ({"window_size": torch.tensor([1, 2, 3])}, TypeError),
+        ({"softmax_scale": torch.ones(2)}, TypeError),
         ({"softmax_scale": True}, TypeError),
         ({"causal": (-1, -1)}, TypeError),
         ({"softcap": None}, TypeError),
@@ -184,6 +238,32 @@ def test_unpad_attend_pad_is_masked_attention(device):
     del results["lse"]
     mask = real[:, None, :, None] & real[:, None, None, :]
     harness.assert_meet_rule(results, *harness.expectations(q, k, v, dout, causal=True, mask=mask))
+
+
+def test_rows_of_several_sequences_are_unpadded(device):
+    x = torch.arange(15.0, device=device).view(3, 5, 1)
+    lengths = torch.tensor([[1, 3, 0, 0, 0], [0, 0, 0, 0, 0], [2, 2, 1, 0, 0]], device=device)
+    tokens, indices, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert tokens.flatten().tolist() == indices.tolist() == [0, 1, 2, 3, 10, 11, 12, 13, 14]
+    assert (offsets.tolist(), offsets.dtype, longest) == ([0, 1, 4, 6, 8, 9], torch.int32, 3)
+    assert pad_input(tokens, indices, torch.tensor(3), numpy.int64(5)).shape == x.shape
+
+
+def test_the_indexing_helpers_and_their_gradients(device):
+    x, indices = torch.tensor([[1.0], [2.0], [3.0]], device=device), torch.tensor([2, 0], device=device)
+    picked, residual = bert_padding.IndexFirstAxisResidual.apply(x.requires_grad_(), indices)
+    assert torch.equal(picked, bert_padding.IndexFirstAxis.apply(x, indices)) and torch.equal(residual, x)
+    spread = bert_padding.IndexPutFirstAxis.apply(picked, indices + 1, 4)
+    assert spread.flatten().tolist() == [0, 1, 0, 3]
+    (spread.square().sum() + residual.sum()).backward()
+    assert x.grad.flatten().tolist() == [3, 1, 7]
+
+
+def test_einops_can_be_imported_through_bert_padding():
+    einops = pytest.importorskip("einops")
+    from flash_ext.flash_attn.bert_padding import rearrange, repeat
+
+    assert (rearrange, repeat) == (einops.rearrange, einops.repeat)
 
 
 def test_padding_helpers_refuse_mismatched_shapes():

@@ -1,0 +1,1 @@
+"""What FlashAttention writes in Triton. Here it runs on our kernels, and needs no Triton."""
