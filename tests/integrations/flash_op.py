@@ -11,7 +11,7 @@ from flash_ext.integrations import pytorch
 from flash_ext.integrations.pytorch import flash
 
 
-def through_aten(query, key, value, *, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+def through_aten(query, key, value, *, dropout_p=0.0, is_causal=False, scale=None, **_):
     """What PyTorch's function calls once it has chosen flash attention, which it does on CUDA alone."""
     flash_op = torch.ops.aten._scaled_dot_product_flash_attention
     return flash_op(query, key, value, dropout_p, is_causal, scale=scale)[0]

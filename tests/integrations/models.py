@@ -6,6 +6,8 @@ import tokenizers
 import torch
 import transformers
 
+from tools.sweep import transformers_cases
+
 VOCAB, LENGTH, WINDOW = 96, 14, 5
 
 _COMMON = {
@@ -89,6 +91,31 @@ def build(name, backend="eager", **changes):
         config, attn_implementation=backend, **extra
     )
     return vary_constants(model).eval()
+
+
+def shrunk(name, device="cpu"):
+    """Any architecture and inputs for it, as the sweep makes them: on its default backend, in fp32."""
+    case = transformers_cases.build(name)
+    return case.model.to(device), {key: value.to(device) for key, value in case.inputs.items()}
+
+
+def qwen_vl(name, backend, **vision):
+    """Its images have patches of 2 x 2 pixels, and four patches make one token."""
+    text = _GROUPED | {
+        "hidden_size": 256,
+        "rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 12]},
+    }
+    widths = (
+        {"embed_dim": 64, "hidden_size": 256}
+        if name == "qwen2_vl"
+        else {"hidden_size": 64, "out_hidden_size": 256}
+    )
+    vision = {"depth": 2, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1, **widths, **vision}
+    config = transformers.AutoConfig.for_model(
+        name, text_config=text, vision_config=vision | {"initializer_range": 0.1}, image_token_id=1
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=backend).eval()
 
 
 @torch.no_grad()

@@ -1,19 +1,15 @@
 """attn_implementation="fext" against eager attention."""
 
-import itertools
-
 import pytest
 import torch
 import transformers
 
 import flash_ext
-from flash_ext.integrations.transformers import masks
 
 from .harness import assert_close, assert_matches, place, watch, widened
 from .models import ALL, DECODERS, LENGTH, SEQ2SEQ, WINDOW, batch, build
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOCUMENTS = ((3, 8, 3), (14,), (1, 13))
 
 
 def pair(name, device, **changes):
@@ -51,34 +47,6 @@ def test_a_plain_mask_is_only_a_window(device, name, windows, padding):
     calls.assert_served()
     assert {(options.window_left, options.window_right) for options in calls.attention} == windows
     assert all(options.key_range is options.mask is options.bias is None for options in calls.attention)
-
-
-def each_document_alone(ids):
-    def forward(model):
-        rows = [row[None].split(lengths, 1) for row, lengths in zip(ids, DOCUMENTS, strict=True)]
-        return torch.cat([torch.cat([model(document).logits for document in row], 1) for row in rows])
-
-    return forward
-
-
-@pytest.mark.parametrize(
-    ("name", "boundaries"),
-    # In 5.17, gpt-oss does not show its position ids to the mask function.
-    [case for case in itertools.product(DECODERS, (False, True)) if case != ("gpt_oss", False)]
-    + [("bert", True)],
-)
-def test_packed_documents_do_not_see_each_other(device, name, boundaries, monkeypatch):
-    monkeypatch.setattr(masks, "_ELEMENTS_PER_BLOCK", 4 * 3 * LENGTH)
-    inputs, real = batch(name, device)
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in DOCUMENTS])
-    # With a cache, transformers does not look for packing, which leaves it all to the boundaries.
-    inputs |= {"position_ids": positions.to(device), "use_cache": boundaries}
-    if boundaries:
-        ends = torch.tensor([0, *itertools.chain(*DOCUMENTS), 0, 0], device=device).cumsum(0).int()
-        inputs |= {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends}
-    calls = assert_matches(*pair(name, device), inputs, real, each_document_alone(inputs["input_ids"]))
-    calls.assert_served()
-    assert all(options.key_range is not None and options.mask is None for options in calls.attention)
 
 
 @pytest.mark.parametrize("padding", ["all ones", "left"])

@@ -1,6 +1,7 @@
 """PyTorch's context_parallel over our override. On CUDA both ranks share one GPU."""
 
 import contextlib
+import types
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.nn import functional
 
 import flash_ext
-from flash_ext.integrations import attention
+from flash_ext.integrations.transformers.forward import attention_forward
 from tests.attention import harness
 
 from .flash_op import activated, counted_ops
@@ -50,10 +51,12 @@ def check_ring(device, dtype):
             results = harness.run(*tensors, function=attend)
         with pytest.raises(NotImplementedError, match="dropout_p must be 0 under context_parallel"):
             attend(*tensors[:3], dropout_p=0.5)
-        for stand_in_for_pytorch in (attention.attend, flash_ext.scaled_dot_product_attention):
-            with pytest.raises(NotImplementedError, match="only its own rank's keys"):
-                stand_in_for_pytorch(*tensors[:3])
-    assert attention.attend(*tensors[:3]).shape == tensors[0].shape
+        with pytest.raises(NotImplementedError, match="only its own rank's keys"):
+            flash_ext.scaled_dot_product_attention(*tensors[:3])
+        layer = types.SimpleNamespace(is_causal=True, num_key_value_groups=2)
+        with pytest.warns(UserWarning, match="only its own rank's keys"):
+            handed_back, _ = attention_forward(layer, *(x.transpose(1, 2) for x in tensors[:3]))
+        assert torch.equal(handed_back, results["out"])
 
     del results["lse"]
     assert len(own) == 132

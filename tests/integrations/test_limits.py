@@ -1,4 +1,4 @@
-"""What the backend hands back to PyTorch, what it refuses, and what importing and registering change."""
+"""What the backend refuses, how it reads masks, and what importing and registering change."""
 
 import subprocess
 import sys
@@ -9,68 +9,29 @@ import torch
 import transformers
 
 import flash_ext
+from flash_ext import _handing_back
 from flash_ext.integrations.transformers.forward import attention_forward
 from flash_ext.integrations.transformers.masks import make_mask
 from tests.attention import harness
 
-from .harness import assert_matches, place, watch
-from .models import ALL, batch, build
+from .harness import watch
+from .models import build
 
 
-@pytest.mark.parametrize("padding", [None, "left", "holes"])
-@pytest.mark.parametrize("name", ALL)
-def test_pytorch_gives_the_same_results(cuda_limits, name, padding):
-    calls = assert_matches(build(name, "fext"), build(name), *batch(name, "cpu", padding))
-    assert not calls.attention
-    assert any("only fp16 and bf16" in reason for reason in calls.handed_back)
-
-
-def test_each_reason_warns_once(cuda_limits):
-    model = build("llama", "fext", head_dim=512)
-    inputs, _ = batch("llama", "cpu")
-    with watch() as calls:
-        model(**inputs)
-        model(**inputs)
-    assert [reason.split()[1] for reason in calls.handed_back] == ["head", "CUDA"]
-
-
-def test_handing_back_compiles_as_one_graph_and_still_warns(cuda_limits):
-    model = build("mistral", "fext")
-    inputs, real = batch("mistral", "cpu", "left")
-    torch.compiler.reset()
-    with pytest.warns(UserWarning, match="hands attention back"):
-        actual = torch.compile(model, backend="eager", fullgraph=True)(**inputs).logits
-    torch.testing.assert_close(actual[real], build("mistral")(**inputs).logits[real])
-
-
-def test_a_large_head_dim_is_handed_back(device):
-    model, eager = (place(build("llama", backend, head_dim=512), device) for backend in ("fext", "eager"))
-    calls = assert_matches(model, eager, *batch("llama", device))
-    assert calls.handed_back == ["the head dim is above 256."]
-
-
-@pytest.mark.parametrize("argument", ["indices", "block_indices", "sinks", "cache", "output_attentions"])
-def test_arguments_that_are_refused(argument):
+@pytest.mark.parametrize("argument", ["indices", "block_indices", "sinks"])
+def test_sparse_attention_is_refused_in_a_model_that_was_switched_by_hand(argument):
     q = torch.randn(1, 2, 3, 8)
-    with pytest.raises(NotImplementedError, match='attn_implementation="eager"'):
+    with pytest.raises(NotImplementedError, match=f"passes {argument}"):
         attention_forward(torch.nn.Identity(), q, q, q, None, **{argument: torch.ones(1)})
 
 
-def test_packing_with_a_cache_and_a_flat_mask_are_refused():
-    q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 5, 8)
-    with pytest.raises(NotImplementedError, match="as many keys as queries"):
-        attention_forward(torch.nn.Identity(), q, k, k, None, cu_seq_lens_q=torch.tensor([0, 3]))
-    with pytest.raises(ValueError, match="attention_mask must be"):
-        attention_forward(torch.nn.Identity(), q, k, k, torch.ones(1, 5))
-
-
-def test_without_a_mask_the_module_says_what_is_causal():
+def test_without_a_mask_the_flags_mean_what_they_mean_to_sdpa():
     module, q = torch.nn.Identity(), torch.randn(1, 2, 6, 8)
     module.is_causal = True
     with watch() as calls:
         for options in ({}, {"is_causal": False}, {"sliding_window": 3}):
             attention_forward(module, q, q, q, None, **options)
-    assert [(o.window_left, o.window_right) for o in calls.attention] == [(-1, 0), (-1, -1), (2, 0)]
+    assert [(o.window_left, o.window_right) for o in calls.attention] == [(-1, 0), (-1, -1), (-1, 0)]
 
 
 def test_a_mask_acts_as_eagers_tensor_and_edits_count():
@@ -96,7 +57,7 @@ def test_a_model_with_its_own_attention_is_refused(backend):
         build("bloom", backend)
 
 
-def test_a_tower_that_reads_its_own_mask_keeps_the_default_backend():
+def test_a_tower_that_reads_its_own_mask_keeps_its_backend():
     def tower(backend):
         config = transformers.Gemma4AudioConfig(hidden_size=32, num_hidden_layers=1, output_proj_dims=8)
         return transformers.AutoModel.from_config(config, attn_implementation=backend)
@@ -106,15 +67,11 @@ def test_a_tower_that_reads_its_own_mask_keeps_the_default_backend():
     assert "Gemma4AudioModel: it computes attention itself" in str(flash_ext.patch(patched))
     with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
         built = tower("flash_ext")
+    _handing_back._warned.clear()
     with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
         switched.set_attn_implementation("flash_ext")
-    assert {model.config._attn_implementation for model in (patched, built, switched)} == {default}
-
-
-def test_a_mask_for_other_keys_is_refused():
-    q, k = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 6, 8)
-    with pytest.raises(NotImplementedError, match="mask for 4 keys and then attends to 6"):
-        attention_forward(torch.nn.Identity(), q, k, k, make_mask(1, 4, 4))
+    assert {model.config._attn_implementation for model in (patched, built)} == {default}
+    assert switched.config._attn_implementation == "eager"
 
 
 def test_the_alias_can_be_set_later_and_loaded(tmp_path):
@@ -149,10 +106,10 @@ def test_names_in_a_fresh_process():
     assert done.returncode == 0, done.stderr
 
 
-def packed_by(boundaries, device="cpu", **more):
+def packed_by(boundaries, device="cpu"):
     torch.manual_seed(0)
     q = harness.make_qkv(device, batch=1, lengths=(12, 12))[0].transpose(1, 2)
-    return attention_forward(torch.nn.Identity(), q, q, q, None, cu_seq_lens_q=boundaries, **more)[0]
+    return attention_forward(torch.nn.Identity(), q, q, q, None, cu_seq_lens_q=boundaries, is_causal=True)[0]
 
 
 @pytest.mark.parametrize(
@@ -167,12 +124,10 @@ def test_boundaries_are_converted(device, convert):
 
 @pytest.mark.parametrize("bad", [[0, 5, 2**32 + 5], [0, 9, 4, 12], [-3, 5, 12]], ids=str)
 def test_bad_boundaries_touch_nothing_out_of_bounds(device, bad):
-    assert packed_by(torch.tensor(bad, device=device), device, is_causal=True).isfinite().all()
+    assert packed_by(torch.tensor(bad, device=device), device).isfinite().all()
 
 
-def test_boundaries_of_floats_or_of_unequal_counts_are_refused():
+def test_boundaries_of_floats_are_refused():
     boundaries = torch.tensor([0, 5, 9, 12])
     with pytest.raises(TypeError, match=r"cu_seq_lens_q must be a tensor of torch\.int32"):
         packed_by(boundaries.float())
-    with pytest.raises(ValueError, match="cu_seq_lens_k must be as long as cu_seq_lens_q, 4"):
-        packed_by(boundaries, cu_seq_lens_k=boundaries[:1])

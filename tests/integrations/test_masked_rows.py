@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash_ext
-from flash_ext.integrations import attention
+from flash_ext.integrations.transformers.forward import attention_forward
 from tests.attention import harness
 
-pytestmark = pytest.mark.filterwarnings("ignore:flash_ext hands attention back")
+pytestmark = pytest.mark.filterwarnings("error:flash_ext hands")
 
 
 def as_sdpa(q, k, v, mask=None, bias=None):
@@ -18,20 +17,21 @@ def as_sdpa(q, k, v, mask=None, bias=None):
     return flash_ext.scaled_dot_product_attention(q, k, v, bias if mask is None else mask).transpose(1, 2)
 
 
-@pytest.fixture(params=["sdpa", "backend", "handed-back"])
-def run(request, monkeypatch):
-    if request.param == "handed-back":
-        monkeypatch.setattr(attention, "_reasons_to_hand_back", lambda q, v: ["a test asks for it"])
-    attend = as_sdpa if request.param == "sdpa" else attention.attend
+def as_backend(q, k, v, mask=None, bias=None):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return attention_forward(torch.nn.Identity(), q, k, v, (bias if mask is None else mask)[None, None])[0]
+
+
+@pytest.fixture(params=[as_sdpa, as_backend])
+def run(request):
+    attend = request.param
 
     def without_lse(*tensors, **options):
         results = harness.run(*tensors, function=lambda **x: (attend(**x), torch.empty(0)), **options)
         del results["lse"]
         return results
 
-    # PyTorch's other backends take no call that is really handed back.
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        yield without_lse
+    return without_lse
 
 
 @pytest.mark.parametrize("kind", ["mask", "bias"])

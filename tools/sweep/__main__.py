@@ -48,7 +48,7 @@ def main(arguments: list[str] | None = None) -> int:
 def _line(result: Result) -> str:
     facts = f"{', '.join(result.compared)}; replaced: {', '.join(result.ours) or 'nothing'}"
     parts = (result.detail, f"[{facts}]" if result.compared else "")
-    return f"{result.status:<8} {result.name}: {' '.join(filter(None, parts))}"
+    return f"{result.status:<8} {result.seconds:4.1f} s  {result.name}: {' '.join(filter(None, parts))}"
 
 
 def _summary(library: str, results: list[Result]) -> str:

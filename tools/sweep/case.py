@@ -36,6 +36,7 @@ class Result(NamedTuple):
     detail: str = ""
     ours: tuple[str, ...] = ()  # the parts that `patch` replaced
     compared: tuple[str, ...] = ()
+    seconds: float = 0.0  # of processor time
 
 
 class Skip(Exception):

@@ -43,6 +43,7 @@ def _compare_once(library: str, name: str, device: str, announce_patching: Calla
         eager = copy.deepcopy(case.model).to(device)
         case.make_eager(eager)
         exact = _measure(case, eager, device, torch.float32)
+        del eager
         model = _cast(case.model.to(device), dtype)
         stock = _measure(case, model, device, dtype)
         # What stock cannot do is not asked of us.

@@ -9,8 +9,8 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from .case import Case, Skip, build_if_tiny, float_tensors
-from .tiny_configs import shrink
+from .case import Case, Skip, build_if_tiny, describe, float_tensors
+from .tiny_configs import tiny_versions
 from .transformers_inputs import PADDING, candidates
 
 # Classes that generate come first. Any other head serves a model type that has none of these.
@@ -40,24 +40,23 @@ def names() -> list[str]:
 
 
 def build(name: str) -> Case:
-    errors = []
-    for narrow in (True, False):
+    model_class, errors = getattr(transformers, _class_names()[name]), []
+    for fields in tiny_versions(model_class.config_class().to_dict()):
         try:
-            return _build(getattr(transformers, _class_names()[name]), narrow)
+            return _build(model_class, model_class.config_class.from_dict(fields))
         except Exception as error:
-            errors.append(error)
-    raise errors[0]
+            errors.append(describe(error))
+    raise Skip(errors[0])
 
 
-def _build(model_class: Any, narrow: bool) -> Case:
-    config_class = model_class.config_class
-    config = config_class.from_dict(shrink(config_class().to_dict(), narrow))
+def _build(model_class: Any, config: Any) -> Case:
     model: Any = build_if_tiny(lambda: model_class(copy.deepcopy(config)))
     first_error: Exception | None = None
     for inputs in candidates(model):
         try:
             with torch.no_grad():
-                _forward(model, copy.deepcopy(inputs))
+                if any(x.isnan().any() for x in _forward(model, copy.deepcopy(inputs))):
+                    raise Skip("stock's outputs are not finite")
         except Exception as error:
             first_error = first_error or error
         else:

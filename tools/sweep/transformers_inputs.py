@@ -11,6 +11,8 @@ from torch import Tensor
 
 BATCH, LENGTH, PADDING = 2, 12, 3
 
+_OTHER_TEXTS = ("decoder_input_ids", "qformer_input_ids")
+
 Inputs = dict[str, Any]
 
 
@@ -19,18 +21,19 @@ def candidates(model: Any) -> Iterator[Inputs]:
     names = inspect.signature(model.forward).parameters
     config = model.config
     text = _text(config, LENGTH) if "input_ids" in names else {}
-    decoder = {}
-    if "decoder_input_ids" in names:
-        decoder["decoder_input_ids"] = _text(config, LENGTH)["input_ids"]  # As long as the text, on purpose.
+    # Other texts are as long as the first, so that a guess from sizes would show.
+    others = {name: _text(config, LENGTH)["input_ids"] for name in _OTHER_TEXTS if name in names}
+    if "bbox" in names:
+        others["bbox"] = torch.randint(50, (BATCH, LENGTH, 4)).sort().values
     for media in (*_images(config, names), *_sounds(config, names), *_series(config, names)):
         if text:
             with contextlib.suppress(Exception):
-                yield _with_image_tokens(model, media, names) | decoder
-        yield media | text | decoder
+                yield _with_image_tokens(model, media, names) | others
+        yield media | text | others
         if text:
-            yield media | decoder
+            yield media | others
     if text:
-        yield text | decoder
+        yield text | others
         if books := _setting(config, "num_codebooks", "num_channels"):
             yield text | {"input_ids": text["input_ids"].repeat_interleave(books, 0)}
             yield text | {"input_ids": text["input_ids"][..., None].repeat(1, 1, books)}
@@ -56,7 +59,8 @@ def _text(config: Any, length: int) -> Inputs:
 
 
 def _images(config: Any, names: Any) -> Iterator[Inputs]:
-    name = next((name for name in ("pixel_values", "pixel_values_videos") if name in names), None)
+    choices = ("pixel_values", "pixel_values_videos", *(["hidden_states"] if "grid_thw" in names else []))
+    name = next((name for name in choices if name in names), None)
     if name is None:
         return
 
@@ -66,7 +70,7 @@ def _images(config: Any, names: Any) -> Iterator[Inputs]:
     channels, patch = setting("num_channels", "in_channels") or 3, _pair(setting("patch_size") or 16)
     if grid := next((name for name in ("image_grid_thw", "grid_thw") if name in names), None):
         grids = {grid: torch.tensor([[1, 4, 4], [1, 4, 4]])}
-        for frames in (setting("temporal_patch_size") or 1, 1):
+        for frames in (setting("temporal_patch_size") or 2, 1):
             yield {name: torch.randn(32, channels * frames * math.prod(patch))} | grids
         yield {name: torch.randn(32, channels, *patch)} | grids
     size = _pair(setting("image_size", "img_size") or 64)
@@ -97,7 +101,12 @@ def _with_image_tokens(model: Any, media: Inputs, names: Any) -> Inputs:
 
 def _sounds(config: Any, names: Any) -> Iterator[Inputs]:
     bins = _setting(
-        config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", tower="audio"
+        config,
+        "num_mel_bins",
+        "input_feat_per_channel",
+        "feature_projection_input_dim",
+        "input_dim",
+        tower="audio",
     )
     if "input_values" in names:
         yield {"input_values": torch.randn(BATCH, 4000), "attention_mask": _lengths_mask(4000)}
@@ -105,8 +114,13 @@ def _sounds(config: Any, names: Any) -> Iterator[Inputs]:
         yield {"input_values": torch.randn(BATCH, _setting(config, "max_length") or 64, bins or 80)}
     if "input_features" in names:
         yield {"input_features": torch.randn(BATCH, 64, bins or 80), "attention_mask": _lengths_mask(64)}
+        yield {"input_features": torch.randn(BATCH, 64, bins or 80)}
         frames = 2 * (_setting(config, "max_source_positions", tower="audio") or 32)
-        yield {"input_features": torch.randn(BATCH, bins or 80, frames)}
+        features = {"input_features": torch.randn(BATCH, bins or 80, frames)}
+        yield features
+        for name in ("input_features_mask", "feature_attention_mask", "attention_mask"):
+            if name in names:
+                yield features | {name: _lengths_mask(frames)}
 
 
 def _lengths_mask(length: int) -> Tensor:
@@ -118,3 +132,12 @@ def _series(config: Any, names: Any) -> Iterator[Inputs]:
         length = _setting(config, "context_length") or 32
         yield {"past_values": torch.randn(BATCH, length, _setting(config, "num_input_channels") or 1)}
         yield {"past_values": torch.randn(BATCH, length)}
+    if "past_time_features" in names:
+        past, future = config.context_length + max(config.lags_sequence), config.prediction_length
+        yield {
+            "past_values": torch.randn(BATCH, past),
+            "past_observed_mask": torch.ones(BATCH, past),
+            "past_time_features": torch.randn(BATCH, past, config.num_time_features),
+            "future_values": torch.randn(BATCH, future),
+            "future_time_features": torch.randn(BATCH, future, config.num_time_features),
+        }

@@ -108,7 +108,9 @@ def _serve(pipe: Connection, device: str) -> None:
         library, name = pipe.recv()
         cases_of(library)
         pipe.send(_STARTED)
+        start = time.process_time()
         result = compare(library, name, device, lambda: pipe.send(_PATCHING))
+        result = result._replace(seconds=time.process_time() - start)
         pipe.send((result, device != "cuda" or _gpu_is_usable()))
 
 

@@ -1,15 +1,15 @@
-"""Gives the kernel's repository id, whichever it is, the mask function and the refusals of "fext"."""
+"""Makes the kernel's repository id, whichever it is, behave as "fext" does."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
+from ..transformers.adoption import is_ours
 from ..transformers.forward import attention_forward
 from ..transformers.masks import make_mask
-from ..transformers.support import bypasses_interface, refuse
+from ..transformers.registration import adopt_models_that_ask
 
 
 @functools.cache
@@ -18,21 +18,11 @@ def attention_function() -> Callable[..., Any]:
 
     That one is quadratic in memory, and leaves out the mask of a static cache's prefill.
     """
-    register_mask, post_init = ALL_MASK_ATTENTION_FUNCTIONS.register, PreTrainedModel.post_init
+    register_mask = ALL_MASK_ATTENTION_FUNCTIONS.register
 
     def register_our_mask(name: str, function: Callable[..., Any]) -> None:
-        register_mask(name, make_mask if _is_ours(name) else function)
-
-    @functools.wraps(post_init)
-    def refusing_post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-        if _is_ours(model.config._attn_implementation) and bypasses_interface(model):
-            refuse(model)
-        post_init(model, *args, **kwargs)
+        register_mask(name, make_mask if is_ours(name) else function)
 
     ALL_MASK_ATTENTION_FUNCTIONS.register = register_our_mask  # type: ignore[method-assign, assignment]
-    PreTrainedModel.post_init = refusing_post_init  # type: ignore[method-assign, assignment]
+    adopt_models_that_ask()
     return attention_forward
-
-
-def _is_ours(name: str) -> bool:
-    return ALL_ATTENTION_FUNCTIONS.get(name) is attention_forward

@@ -5,115 +5,120 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...attention import checks
-from ..attention import attend, intersect
+from ..._handing_back import Unserved, serve
+from ...attention import attn_fwd, attn_varlen
+from ..attention import compute_type, only_math_is_allowed, why_unserved
+from .documents import document_ranges, packing_of
+from .facts import Facts, facts_of
+from .handing_back import facts_of_stranger, hand_back
 from .key_mask import KeyMask
-
-_REFUSED = {
-    "indices": "sparse attention over chosen keys",
-    "block_indices": "sparse attention over chosen blocks",
-    "sinks": "a sink for each token",
-    "cache": "a paged cache",
-}
+from .ranges import intersect, window_ranges
+from .windows import WINDOWS
 
 
 def attention_forward(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Takes (batch, heads, seq, dim). Returns (batch, Sq, heads, v_dim), and weights if eager is asked to."""
+    facts, mask = facts_of(module) or facts_of_stranger(module, kwargs), attention_mask
+    packing = packing_of(kwargs, mask, query, key) if facts.reads_text else None
+    return serve("attention", _attend, hand_back, facts, module, query, key, value, mask, packing, kwargs)
+
+
+def _attend(
+    facts: Facts,
     module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: KeyMask | Tensor | None = None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """Takes (batch, heads, seq, dim), and returns (batch, Sq, heads, v_dim) and no attention weights."""
-    for name, meaning in _REFUSED.items():
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(
-                f"flash_ext cannot serve {type(module).__name__}, which asks for {meaning} ({name}). "
-                'Use attn_implementation="eager".'
-            )
-    if kwargs.get("output_attentions"):
-        raise NotImplementedError('flash_ext keeps no attention weights. Use attn_implementation="eager".')
-    causal = kwargs.get("is_causal")
-    if causal is None:
-        causal = getattr(module, "is_causal", False)
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    packing: Tensor | None,
+    kwargs: dict[str, Any],
+) -> tuple[Tensor, None] | Unserved:
+    if q.shape[0] != k.shape[0]:
+        q, k, v = _in_one_batch(q, k, v)
+    if reason := why_unserved(q, k, v) or _why_not_ours(facts, mask, q, k, kwargs):
+        return Unserved(reason)
 
-    options = _mask_options(attention_mask, query, key, causal, kwargs.get("sliding_window"))
-    if kwargs.get("cu_seq_lens_q") is not None:
-        documents = _document_ranges(kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"), query, key, causal)
-        options["key_range"] = intersect(options.get("key_range"), documents)
-    position_bias = kwargs.get("position_bias")
-    if position_bias is not None:
+    options = _mask_options(mask, q, k) if mask is not None else _flag_options(facts, module, q, k, kwargs)
+    if packing is not None:
+
+        def ranges() -> Tensor:
+            return intersect(options.get("key_range"), document_ranges(kwargs, packing, mask, q, k))
+
+        is_shared = isinstance(mask, KeyMask) and mask.built is None
+        options["key_range"] = mask.remember("key_range", packing, ranges) if is_shared else ranges()
+    if (position_bias := kwargs.get("position_bias")) is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
+    options["scale"], options["dropout_p"] = kwargs.get("scaling"), kwargs.get("dropout") or 0.0
+    options["softcap"], options["sink_logits"] = kwargs.get("softcap") or None, kwargs.get("s_aux")
 
-    out = attend(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        scale=scaling,
-        softcap=kwargs.get("softcap") or None,
-        sink_logits=kwargs.get("s_aux"),
-        dropout_p=dropout or None,
-        **options,
-    )
-    return out.contiguous(), None
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if not q.dtype == k.dtype == v.dtype:
+        dtype = compute_type(q, v)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if WINDOWS in kwargs:
+        return attn_varlen(q.squeeze(0), k.squeeze(0), v.squeeze(0), kwargs[WINDOWS], **options)[None], None
+    return attn_fwd(q, k, v, **options), None
 
 
-def _mask_options(
-    mask: KeyMask | Tensor | None, query: Tensor, key: Tensor, causal: bool, sliding_window: int | None
-) -> dict[str, Any]:
-    """As in eager attention, a mask says everything. The module's flags count only without one."""
+def _in_one_batch(*tensors: Tensor) -> list[Tensor]:
+    """A batch of 1 is broadcast, as a matrix product would."""
+    batch = max(x.shape[0] for x in tensors)
+    return [x.expand(batch, *x.shape[1:]) if x.shape[0] == 1 else x for x in tensors]
+
+
+def _why_not_ours(facts: Facts, mask: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> str | None:
+    if kwargs.get("output_attentions"):
+        return "output_attentions asks for weights that it does not keep"
+    if facts.previous == "sdpa" and only_math_is_allowed():
+        return "sdpa_kernel asks for PyTorch's math backend"
+    if WINDOWS in kwargs and q.shape[0] != 1:
+        return "it packs the windows of one sequence only"
     if mask is None:
-        reach = None if sliding_window is None else sliding_window - 1
-        return {"window": (reach, 0 if causal else reach)} if causal or reach is not None else {}
+        return None
+    if not isinstance(mask, (KeyMask, Tensor)):
+        return f"it takes no mask of type {type(mask).__name__}"
+    # Eager attention adds even a bool mask to the scores.
+    if not (mask.dtype.is_floating_point or (mask.dtype == torch.bool and facts.previous != "eager")):
+        return f"it takes no mask of {mask.dtype}"
+    if isinstance(mask, KeyMask) and mask.built is None and _fits(mask, q, k):
+        return None
+    scores = (*q.shape[:3], k.shape[2])
+    if mask.ndim != 4 or any(mask.shape[i] != 1 and mask.shape[i] != scores[i] for i in range(4)):
+        return "the mask is not (batch, heads, Sq, Sk)"
+    return None
+
+
+def _fits(mask: KeyMask, q: Tensor, k: Tensor) -> bool:
+    if mask.window is None and mask.key_range is None and mask.mask is None:
+        return True
+    batch, _, q_len, k_len = mask.shape
+    return q_len == q.shape[2] and k_len == k.shape[2] and (batch == q.shape[0] or batch == 1)
+
+
+def _mask_options(mask: KeyMask | Tensor, q: Tensor, k: Tensor) -> dict[str, Any]:
     if isinstance(mask, KeyMask):
-        if mask.built is None:
-            if mask.window is None and mask.key_range is None and mask.mask is None:
-                return {}
-            if mask.shape[2] == query.shape[2] and mask.shape[3] == key.shape[2]:
-                return {"window": mask.window, "key_range": mask.key_range, "mask": mask.mask}
-            if mask.shape[3] not in (1, key.shape[2]):
-                raise NotImplementedError(
-                    f"flash_ext cannot serve a model that makes its mask for {mask.shape[3]} keys and then "
-                    f'attends to {key.shape[2]}. Use attn_implementation="eager".'
-                )
+        if mask.built is None and _fits(mask, q, k):
+            return {"window": mask.window, "key_range": mask.key_range, "mask": mask.mask}
         mask = mask.additive()
-    if mask.dim() != 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
-        raise ValueError(
-            "attention_mask must be a bool or additive (batch, heads or 1, Sq, Sk) tensor, "
-            f"got {mask.dtype} of shape {tuple(mask.shape)}"
-        )
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
 
 
-def _document_ranges(
-    q_ends: Tensor, k_ends: Tensor | None, query: Tensor, key: Tensor, causal: bool
-) -> Tensor:
-    """Each query's own document. The boundaries count through the flattened batch, and may repeat."""
-    batch, _, length, _ = query.shape
-    if key.shape[2] != length:
-        raise NotImplementedError(
-            f"cu_seq_lens_q needs as many keys as queries, got {key.shape[2]} and {length}. "
-            "Packed sequences cannot use a cache or cross-attention."
-        )
-    total = batch * length
-    q_ends = _boundaries("cu_seq_lens_q", q_ends, query.device)
-    k_ends = q_ends if k_ends is None else _boundaries("cu_seq_lens_k", k_ends, query.device)
-    if k_ends.shape != q_ends.shape:
-        checks.refuse(ValueError, "cu_seq_lens_k", f"as long as cu_seq_lens_q, {len(q_ends)}", k_ends)
-    tokens = torch.arange(total, device=query.device).view(batch, length)
-    after = torch.searchsorted(q_ends, tokens, right=True)
-    # Tokens beyond the last boundary are one more document.
-    bounds = torch.cat((k_ends.new_zeros(1), k_ends, k_ends.new_full((1,), total)))
-    ranges = (torch.stack((bounds[after], bounds[after + 1]), -1) - tokens[:, :1, None]).clamp(0, length)
-    if causal:
-        return ranges
-    # A vision tower is passed the text's boundaries too. They do not add up to its own tokens.
-    return torch.where(q_ends[-1] == total, ranges, torch.arange(2, device=query.device) * length)
-
-
-def _boundaries(name: str, value: Tensor, device: torch.device) -> Tensor:
-    checks.tensor(name, value, checks.INDEX_TYPES)
-    return value.to(device, torch.int64).flatten().contiguous()
+def _flag_options(
+    facts: Facts, module: nn.Module, q: Tensor, k: Tensor, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Without a mask, the layer's flags mean what they meant to the previous implementation."""
+    causal = kwargs.get("is_causal")
+    if causal is None:
+        causal = getattr(module, "is_causal", False)
+    if "flash" in facts.previous:
+        size = kwargs.get("sliding_window")
+        left, right = size if isinstance(size, tuple) else (None, None) if size is None else (size - 1,) * 2
+        return {"window": (left, 0 if causal else right)}
+    q_len, k_len = q.shape[2], k.shape[2]
+    if facts.previous != "sdpa" or not causal or q_len == 1:
+        return {}
+    if q_len == k_len:
+        return {"window": (None, 0)}
+    return {"key_range": window_ranges((None, 0), q_len, k_len, 0, q.device)}

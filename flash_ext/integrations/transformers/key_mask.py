@@ -1,14 +1,16 @@
 """The mask that travels from our mask function, through a model, to our attention function."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...attention.dense import Window
-from ..attention import visible_keys
+from .ranges import visible_keys
+
+_Value = TypeVar("_Value")
 
 
 class KeyMask:
@@ -21,26 +23,35 @@ class KeyMask:
     ndim = 4
     requires_grad = False
 
-    def __init__(
-        self,
-        shape: tuple[int, int, int, int],
-        dtype: torch.dtype,
-        device: torch.device,
-        window: Window | None = None,
-        key_range: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> None:
-        self.shape, self.dtype, self.device = shape, dtype, device
-        self.window, self.key_range, self.mask = window, key_range, mask
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.request = request  # transformers' arguments, from which another backend can make its own mask
+        self.shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
+        self.dtype: torch.dtype = request["dtype"]
+        self.device: torch.device = request["device"]
+        self.window: Window | None = None
+        self.key_range: Tensor | None = None
+        self.mask: Tensor | None = None
+        self.real: Tensor | None = None  # (batch, Sk), False at padding
         self.built: Tensor | None = None
+        self.remembered: dict[str, tuple[object, Any]] = {}
+
+    def visible(self) -> Tensor:
+        _, _, q_len, k_len = self.shape
+        return visible_keys(q_len, k_len, self.device, self.window, self.key_range, self.mask)
 
     def additive(self) -> Tensor:
         if self.built is None:
-            _, _, q_len, k_len = self.shape
-            visible = visible_keys(q_len, k_len, self.device, self.window, self.key_range, self.mask)
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-            self.built = zeros.masked_fill(~visible, torch.finfo(self.dtype).min)
+            self.built = zeros.masked_fill(~self.visible(), torch.finfo(self.dtype).min)
         return self.built
+
+    def remember(self, name: str, source: object, make: Callable[[], _Value]) -> _Value:
+        """Lets all layers share what the first has derived from this mask and from `source`."""
+        if torch.compiler.is_compiling():  # A checkpointed layer must have no side effect.
+            return make()
+        if name not in self.remembered or self.remembered[name][0] is not source:
+            self.remembered[name] = source, make()
+        return self.remembered[name][1]
 
     def dim(self) -> int:
         return self.ndim
@@ -50,8 +61,14 @@ class KeyMask:
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if self.built is not None or target.dtype != self.dtype:
             return self.additive().to(*args, **kwargs)
-        key_range, mask = (None if x is None else x.to(target.device) for x in (self.key_range, self.mask))
-        return KeyMask(self.shape, self.dtype, target.device, self.window, key_range, mask)
+        if target.device == self.device:
+            return self
+        moved = KeyMask(self.request)
+        moved.device, moved.window = target.device, self.window
+        moved.key_range, moved.mask, moved.real = (
+            None if x is None else x.to(target.device) for x in (self.key_range, self.mask, self.real)
+        )
+        return moved
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

@@ -1,16 +1,28 @@
-"""Whether a model would call the attention backend that its config names."""
+"""What a model's code says about its attention: whether it would call our backend, and what it would ask."""
 
+import ast
+import functools
 import inspect
+import re
 import sys
-from typing import NoReturn
+import textwrap
+from collections.abc import Callable
+from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..function_copies import names_in
+from ..function_copies import globals_of, names_in
 
 OWN_ATTENTION = "it computes attention itself, not through transformers' AttentionInterface"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+# The keywords that we follow, or that change no result. None stands for **kwargs.
+_KNOWN_KEYWORDS = {
+    *("query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "sliding_window"),
+    *("softcap", "s_aux", "position_bias", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k"),
+    *("max_length_q", "max_length_k", "output_attentions", "deterministic", "use_cache", None),
+}
 
 
 def refuse(model: PreTrainedModel) -> NoReturn:
@@ -40,14 +52,89 @@ def layers_bypass_interface(model: nn.Module) -> bool:
 
 
 def uses_interface(model: nn.Module) -> bool:
-    return any(map(_calls_interface, {type(layer) for layer in model.modules()}))
+    return any(map(calls_interface, {type(layer) for layer in model.modules()}))
 
 
 def _is_attention(cls: type) -> bool:
     return issubclass(cls, nn.Module) and "Attention" in cls.__name__
 
 
-def _calls_interface(cls: type) -> bool:
+def calls_interface(cls: type) -> bool:
+    return _calling_method(cls) is not None
+
+
+def why_unsuited(layer: nn.Module, model: PreTrainedModel) -> str | None:
+    """Why our backend must not even be named to a layer that calls the interface."""
+    if any(word in type(part).__name__ for part in layer.modules() for word in ("Indexer", "Compressor")):
+        return "its attention is sparse"
+    if unknown := set().union(*_keywords_of_calls(type(layer))) - _KNOWN_KEYWORDS:
+        return f"its attention takes {', '.join(sorted(map(str, unknown)))}"
+    if _tests_type_of_mask(type(layer)):
+        return "its attention depends on the type of its mask"
+    allows_others = model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
+    if not allows_others and not _eager_is_plain(layer):
+        return "it supports only an eager attention of its own"
+    return None
+
+
+def loops_over_windows(cls: type) -> bool:
+    """It makes one packed call for FlashAttention, and else one for each window, passing its **kwargs on."""
+    calls = _keywords_of_calls(cls)
+    return (
+        "cu_seqlens" in inspect.signature(cls.forward).parameters  # type: ignore[attr-defined]
+        and any("cu_seq_lens_q" in keywords for keywords in calls)
+        and all(None in keywords for keywords in calls)
+    )
+
+
+def eager_function(cls: type) -> Callable[..., Any] | None:
+    """The default that the layer gives the interface."""
+    mentioned = globals_of(_calling_method(cls))
+    return next((value for name, value in mentioned.items() if "eager" in name and callable(value)), None)
+
+
+@functools.cache
+def _calling_method(cls: type) -> Any:
     bases = [base for base in cls.__mro__ if base not in PreTrainedModel.__mro__]
     methods = [value for base in bases for value in vars(base).values() if inspect.isfunction(value)]
-    return any(_INTERFACE in names_in(method) for method in methods)
+    return next((method for method in methods if _INTERFACE in names_in(method)), None)
+
+
+@functools.cache
+def _calls(cls: type) -> list[ast.Call]:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(_calling_method(cls))))
+    except (OSError, SyntaxError):  # The class was typed at a prompt.
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+
+@functools.cache
+def _keywords_of_calls(cls: type) -> list[set[str | None]]:
+    """For each call of the attention function, which is known by its first argument, the layer itself."""
+    return [
+        {keyword.arg for keyword in call.keywords}
+        for call in _calls(cls)
+        if len(call.args) + len(call.keywords) >= 5 and call.args and ast.unparse(call.args[0]) == "self"
+    ]
+
+
+@functools.cache
+def _tests_type_of_mask(cls: type) -> bool:
+    """Our mask acts as a tensor, but is none."""
+    return any(re.match(r"(isinstance|torch\.is_tensor)\(\w*mask", ast.unparse(call)) for call in _calls(cls))
+
+
+def _eager_is_plain(layer: nn.Module) -> bool:
+    """Whether it computes softmax(scale * q k^T) v on a small input."""
+    function, groups = eager_function(type(layer)), getattr(layer, "num_key_value_groups", 1)
+    q, k, v = 2 * torch.arange(3 * 5 * 8, dtype=torch.float32, device="cpu").square().sin().view(
+        3, 1, 1, 5, 8
+    )
+    with torch.autocast("cpu", enabled=False):
+        expected = ((0.7 * q @ k.mT).softmax(-1) @ v).transpose(1, 2)
+        try:
+            out, _ = function(layer, q.repeat(1, groups, 1, 1), k, v, None, scaling=0.7, dropout=0.0)  # type: ignore[misc]
+            return torch.allclose(out, expected, atol=1e-4)
+        except Exception:  # It needs something that plain attention does not.
+            return False

@@ -1,0 +1,97 @@
+"""Keeps working those switches of transformers that go by the backend's name, and offer no hook."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..._handing_back import warn_once
+from ..report import PatchReport
+from .adoption import NO_LAYER, Names, adopt, configs_of, is_ours, names_in_use, remover, set_name
+from .facts import Facts, facts_of
+
+
+def keep_working(model: PreTrainedModel, report: PatchReport) -> None:
+    """Overrides two methods on this one model."""
+    for method in (set_attn_implementation, init_continuous_batching):
+        if hasattr(model, method.__name__) and method.__name__ not in vars(model):
+            vars(model)[method.__name__] = _WeakMethod(model, method)
+            report.undo_steps.append(remover(model, method.__name__))
+    if (facts := facts_of(model)) and facts.previous == "eager":
+        _allow_output_attentions()
+
+
+def adopt_and_warn(model: PreTrainedModel, before: Names) -> None:
+    """For a backend that is asked for by name, where there is no report to read."""
+    report = PatchReport([], [], [])
+    adopt(model, before, report)
+    for entry in report.left:
+        # A layer that is left warns when it is called.
+        if entry.detail != NO_LAYER and isinstance(model.get_submodule(entry.path), PreTrainedModel):
+            warn_once(entry.class_name, entry.detail)
+    if any(facts_of(module) for module in model.modules()):
+        keep_working(model, report)
+
+
+def names_before_switch(model: PreTrainedModel) -> Names:
+    """Continuous batching marks the names that it is about to take back."""
+    return {key: name and name.removeprefix("paged|") for key, name in names_in_use(model).items()}
+
+
+def set_attn_implementation(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+    """transformers gives the name to every tower, even to one that we cannot serve."""
+    before = names_before_switch(model)
+    type(model).set_attn_implementation(model, *args, **kwargs)
+    adopt(model, before, PatchReport([], [], []))
+
+
+def init_continuous_batching(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    """It accepts only transformers' own backends. The previous one serves until the manager stops."""
+    switched: list[tuple[PreTrainedConfig, Facts]] = [
+        (config, facts)
+        for module in model.modules()
+        if (facts := facts_of(module))
+        for config in configs_of(module).values()
+        if is_ours(config._attn_implementation)
+    ]
+    for config, facts in switched:
+        warn_once("attention", "it does not serve continuous batching")
+        set_name(config, facts.previous)
+    try:
+        manager = type(model).init_continuous_batching(model, *args, **kwargs)  # type: ignore[attr-defined]
+    except BaseException:
+        for config, facts in switched:
+            set_name(config, facts.name)
+        raise
+    if switched:
+        manager._original_attn_impl = switched[0][1].name
+    return manager
+
+
+@functools.cache
+def _allow_output_attentions() -> None:
+    """A config takes output_attentions=True only while it names eager, so setting it hands the model back."""
+    original: Any = PreTrainedConfig.output_attentions
+
+    def setter(config: PreTrainedConfig, value: bool) -> None:
+        if value and is_ours(config._attn_implementation):
+            warn_once("attention", "config.output_attentions asks for weights that it does not keep")
+            set_name(config, "eager")
+        original.fset(config, value)
+
+    PreTrainedConfig.output_attentions = original.setter(setter)  # type: ignore[method-assign]
+
+
+class _WeakMethod:
+    """A bound method among the model's own attributes would keep its weights alive after `del model`."""
+
+    def __init__(self, model: PreTrainedModel, function: Callable[..., Any]) -> None:
+        self.model, self.function = weakref.ref(model), function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.model(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WeakMethod, (self.model(), self.function)
