@@ -5,31 +5,19 @@ import operator
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from .._handing_back import run_while_tracing
-from .._ops import transforms
+from .._handing_back import run_while_tracing, why_intercepted, why_not_plain
 from .._ops.attention import Options
 from . import checks
 from .explanation import explain_on_device
-
-# Other subclasses, such as DTensor and CausalBias, have their own rules for PyTorch's function.
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 def for_tensors(*tensors: Tensor) -> str | None:
     """The reasons that hold before a shape can be read."""
     for x in tensors:
-        if x.is_nested:
-            return "nested tensors are not supported"
-        if type(x) not in _PLAIN_TYPES:
-            return f"the tensor subclass {type(x).__name__} is not supported"
-        if not (x.is_cuda or x.is_cpu or x.is_meta):
-            return f"tensors on {x.device.type} are not supported"
-    if transforms.are_active():
-        return "torch.func and forward-mode differentiation are not supported"
-    return None
+        if reason := why_not_plain(x):
+            return reason
+    return why_intercepted()
 
 
 def for_problem(query: Tensor, key: Tensor, value: Tensor) -> str | None:

@@ -1,62 +1,206 @@
-"""Gives one module a new forward, in a way that survives copies and offloading hooks."""
+"""Gives one module a new forward, and leaves its class alone.
 
+The new forward is an attribute of the module. It refers to the module weakly, or `del` would free nothing,
+and is bound anew in every copy, or the copy would compute with the original's weights.
+"""
+
+import functools
+import weakref
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+
+from .._handing_back import History, Unserved, serve
 
 PATCHED_ALREADY = "it is patched already"
 
 
 class Forward:
-    """Unlike a closure, this follows its module through deepcopy and pickle."""
+    """Stands in for one method of one module. With neither of its two parts, it only passes calls on."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
-        self.module, self.function = module, function
+    def __init__(self, module: nn.Module, name: str = "forward") -> None:
+        self.module, self.name = weakref.ref(module), name
+        self.stock = getattr(type(module), name)
+        self.foreign: Any = None  # what another library had put in the method's place
+        self.replacement: Any = None  # computes the method's result; see the layers package
+        self.wrapper: Any = None  # wrapper(method, module, *args, **kwargs) runs the method in a context
+        self.history = History()
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module, *args, **kwargs)
+    @staticmethod
+    def installed_in(module: nn.Module, name: str = "forward") -> "Forward | None":
+        owner = getattr(vars(module).get(_slot(module, name)), "__self__", None)
+        return owner if isinstance(owner, Forward) else None
+
+    @staticmethod
+    def of(module: nn.Module, name: str = "forward") -> "Forward":
+        """The one that the module has, or else a new one."""
+        forward = Forward.installed_in(module, name)
+        if forward is None:
+            forward = Forward(module, name)
+            forward.foreign = _foreign(module, name)
+            vars(module)[_slot(module, name)] = forward.run
+            _Copier(module).install()
+        return forward
+
+    def reinstall(self, yielding: bool) -> None:
+        """After a library has reset the method. With `yielding`, another method that it has set stays."""
+        module: Any = self.module()
+        if not (yielding and _foreign(module, self.name)):
+            vars(module)[_slot(module, self.name)] = self.run
+
+    @property
+    def run(self) -> MethodType:
+        # torch.compile knows a method by its code. It would compile again for each callable object.
+        return MethodType(_entry_point(self.stock), self)
+
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.replacement is None:
+            return self._call_stock(module, *args, **kwargs)
+        return serve(self.replacement.operation, self._call_ours, self._call_stock, module, *args, **kwargs)
+
+    def _call_ours(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if type(module).forward is self.stock:
+            reason = self.replacement.why_outdated(module)
+        else:
+            reason = "its class has been given another forward"
+        reason = self.history.reconcile(reason)
+        return Unserved(reason) if reason else self.replacement(module, *args, **kwargs)
+
+    def _call_stock(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.foreign is not None:
+            return self.foreign(*args, **kwargs)
+        return getattr(type(module), self.name)(module, *args, **kwargs)
+
+    def remove(self, part: str) -> None:
+        """A hook that has wrapped this object since may go on calling it."""
+        setattr(self, part, None)
+        module = self.module()
+        if module is None or self.replacement is not None or self.wrapper is not None:
+            return
+        members = vars(module)
+        for slot in [slot for slot, forward in _forwards_of(module).items() if forward is self]:
+            if self.foreign is None and slot == self.name:
+                del members[slot]
+            else:
+                members[slot] = self.foreign or MethodType(getattr(type(module), self.name), module)
+        if not _forwards_of(module):
+            _Copier(module).remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forward, (self.module(), self.name), self.parts()
+
+    def parts(self) -> dict[str, Any]:
+        return {"foreign": self.foreign, "replacement": self.replacement, "wrapper": self.wrapper}
+
+
+@functools.cache
+def _entry_point(stock: Any) -> FunctionType:
+    """To `inspect` and TorchScript it looks like `stock`, whose globals it has in place of ours."""
+    receivers = _receivers
+
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        forward, module = receivers(self, stock)
+        if forward.wrapper is None:
+            return forward.call(module, *args, **kwargs)
+        return forward.wrapper(forward.call, module, *args, **kwargs)
+
+    # torch.compile limits the graphs for one code object, so each class gets its own.
+    entry = FunctionType(run.__code__.replace(), getattr(stock, "__globals__", {}), closure=run.__closure__)
+    entry.__wrapped__ = stock  # type: ignore[attr-defined]
+    return entry
+
+
+def _receivers(owner: Any, stock: Any) -> tuple[Forward, nn.Module]:
+    if isinstance(owner, nn.Module):  # For autocast, accelerate binds a method's function to the model.
+        known = [forward for forward in _forwards_of(owner).values() if forward.stock is stock]
+        return known[0] if known else Forward(owner), owner
+    module = owner.module()
+    if module is None:
+        raise ReferenceError(f"this {owner.name} has outlived its patched module; keep the module itself")
+    return owner, module
+
+
+def _forwards_of(module: nn.Module) -> dict[str, Forward]:
+    methods = [(slot, value) for slot, value in vars(module).items() if isinstance(value, MethodType)]
+    return {slot: method.__self__ for slot, method in methods if isinstance(method.__self__, Forward)}
+
+
+class _Copier:
+    """`copy.copy` and nn.DataParallel share a module's attributes with its copy. These rebind ours."""
+
+    NAMES = ("__reduce_ex__", "_replicate_for_data_parallel")
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)
 
     def install(self) -> None:
-        # torch.compile knows a method by its code. It would compile again for each callable object.
-        setattr(self.module, _slot(self.module), self.run)
+        vars(self.module()).update(zip(self.NAMES, (self.reduce, self.replicate), strict=True))
 
     def remove(self) -> None:
-        # A hook that has wrapped this object since may go on calling it.
-        self.function = type(self.module).forward
-        members = vars(self.module)
-        if members.get("forward") == self.run:
-            del members["forward"]
-        if members.get("_old_forward") == self.run:
-            members["_old_forward"] = self.function.__get__(self.module)
+        for name in self.NAMES:
+            vars(self.module()).pop(name, None)
+
+    def replicate(self) -> nn.Module:
+        module = self.module()
+        return _rebound(type(module)._replicate_for_data_parallel(module))
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        module = self.module()
+        cls: Any = type(module)
+        make, arguments, *state = cls.__reduce_ex__(module, protocol)
+        return _blank, (make, arguments), *state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Copier, (self.module(),)
+
+
+def _blank(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    """The copy, which is about to be given its attributes."""
+    module = make(*arguments)
+
+    def set_state(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        _rebound(module)
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
+def _rebound(module: nn.Module) -> nn.Module:
+    for slot, original in _forwards_of(module).items():
+        if original.module() is not module:
+            forward = Forward(module, original.name)
+            vars(forward).update(original.parts(), stock=original.stock)
+            vars(module)[slot] = forward.run
+    _Copier(module).install()
+    return module
 
 
 def why_taken(module: nn.Module) -> str | None:
-    """None if the module runs the forward that its class defines."""
-    current = getattr(module, _slot(module))
-    if isinstance(getattr(current, "__self__", None), Forward):
+    """None if what computes the module's result is the forward that its class defines."""
+    forward = Forward.installed_in(module)
+    if forward is not None and forward.replacement is not None:
         return PATCHED_ALREADY
-    if str(getattr(current, "__module__", "")).startswith("liger_kernel"):
+    foreign = _foreign(module, "forward") if forward is None else forward.foreign
+    if str(getattr(foreign or type(module).forward, "__module__", "")).startswith("liger_kernel"):
         return "Liger has replaced it"
-    if getattr(current, "__func__", None) is not type(module).forward:
-        return "something else has replaced its forward; patch before adding hooks"
-    return None
+    if foreign is None:
+        return None
+    return "something else has replaced its forward; patch before adding hooks"
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+def _foreign(module: nn.Module, name: str) -> Any:
+    """What hides the class's method, if anything does."""
+    current = vars(module).get(_slot(module, name))
+    return None if getattr(current, "__func__", None) is getattr(type(module), name) else current
 
 
-def is_plain_linear(module: Any) -> bool:
-    """Whether calling it does nothing but F.linear."""
-    return type(module) is nn.Linear and not has_hooks(module) and "forward" not in vars(module)
-
-
-def _slot(module: nn.Module) -> str:
+def _slot(module: nn.Module, name: str = "forward") -> str:
     """accelerate's hook moves the weights, and then calls _old_forward."""
-    return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
+    members = vars(module)
+    return (
+        "_old_forward" if name == "forward" and "_hf_hook" in members and "_old_forward" in members else name
+    )

@@ -1,14 +1,21 @@
 """Changes what one layer calls by a global name. Replacing the global itself would change every model."""
 
 import inspect
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
 def names_in(function: Any) -> tuple[str, ...]:
     """The globals and attributes that a function's code mentions."""
     function = inspect.unwrap(function)
-    return function.__code__.co_names if isinstance(function, FunctionType) else ()
+    codes = codes_in(function.__code__) if isinstance(function, FunctionType) else []
+    return tuple(dict.fromkeys(name for code in codes for name in code.co_names))
+
+
+def codes_in(code: CodeType) -> list[CodeType]:
+    """Itself, and the code of the lambdas, comprehensions and functions inside it."""
+    nested = (codes_in(value) for value in code.co_consts if isinstance(value, CodeType))
+    return [code, *(each for codes in nested for each in codes)]
 
 
 def globals_of(function: Any) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """patch: finds the parts of a model that flash_ext computes, and replaces them on that model alone."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._row_checks import check_flag
@@ -12,13 +14,13 @@ from .report import Entry, PatchReport
 def patch(
     model: Any, *, attention: bool = True, norms: bool = True, rope: bool = True, mlp: bool = True
 ) -> PatchReport:
-    """Makes a transformers or diffusers model, a pipeline or any other module run on flash_ext, in place.
+    """Makes a model, a pipeline, or a trainer's model and reference model run on flash_ext, in place.
 
-    A layer is replaced only if it gives our formula's results on test inputs. Parameters, submodules and
-    state-dict keys stay as they are.
+    What ran before runs afterwards, with the same results up to rounding: a call that we cannot serve goes
+    to the original code, with one warning. Parameters, submodules and state-dict keys stay as they are.
 
     Args:
-        attention: switch to our attention backend.
+        attention: replace the attention of transformers and diffusers, and calls of PyTorch's function.
         norms: replace RMSNorms, and LTX-Video's modulation.
         rope: replace the rotary embedding in attention layers.
         mlp: fuse the activation and the product of gated MLPs, and GELU into diffusers' projections.
@@ -29,26 +31,21 @@ def patch(
     for name, value in (("attention", attention), ("norms", norms), ("rope", rope), ("mlp", mlp)):
         check_flag(name, value)
     root = _as_module(model)
-    # They import Dynamo, which is slow to load.
-    from .layers import gated_mlp, gelu_projection, modulation, rms_norm, rotary, rotary_tables
-
     report = PatchReport([], [], [])
     try:
         if attention:
-            _switch_attention(root, report)
-        if norms:
-            _replace_layers(root, "norms", modulation, report)
-            _replace_layers(root, "norms", rms_norm, report)
-        if rope:
-            _replace_layers(root, "rope", rotary, report)
-        if rope and _holds(root, "diffusers"):
-            from .diffusers.switching import switch_rope
+            _switch_libraries_attention(root, report)
+        _replace_row_operations(root, report, norms, rope, mlp)
+        if attention:
+            _redirect_plain_attention(root, report)
+        if report.replaced and _holds(root, "transformers"):
+            from . import hub_switches, reference_models
 
-            switch_rope(root, report)
-            _replace_layers(root, "rope", rotary_tables, report)
-        if mlp:
-            _replace_layers(root, "mlp", gated_mlp, report)
-            _replace_layers(root, "mlp", gelu_projection, report)
+            for module in root.modules():
+                hub_switches.keep_patched(module, report)
+            reference_models.pass_on(
+                root, partial(_replace_row_operations, norms=norms, rope=rope, mlp=mlp), report
+            )
     except BaseException:
         report.undo()
         raise
@@ -69,13 +66,15 @@ def _as_module(model: Any) -> nn.Module:
     if _comes_from(model, "diffusers") and hasattr(model, "components"):
         parts = model.components
     elif _comes_from(model, "transformers") and hasattr(model, "model"):
-        parts = {"model": model.model}
+        parts = {"model": model.model, "ref_model": getattr(model, "ref_model", None)}
     else:
-        raise TypeError(f"model must be a torch.nn.Module or a pipeline, not {type(model).__name__}")
+        raise TypeError(
+            f"model must be a torch.nn.Module, a pipeline or a trainer, not {type(model).__name__}"
+        )
     return nn.ModuleDict({name: part for name, part in parts.items() if isinstance(part, nn.Module)})
 
 
-def _switch_attention(root: nn.Module, report: PatchReport) -> None:
+def _switch_libraries_attention(root: nn.Module, report: PatchReport) -> None:
     if _holds(root, "transformers"):
         from .transformers import switching as in_transformers
 
@@ -84,25 +83,57 @@ def _switch_attention(root: nn.Module, report: PatchReport) -> None:
         from .diffusers import switching as in_diffusers
 
         in_diffusers.switch_attention(root, report)
-    if not (report.replaced or report.left):
-        reason = "it has no attention of transformers or diffusers; call flash_ext.attn_fwd in your own"
+
+
+def _redirect_plain_attention(root: nn.Module, report: PatchReport) -> None:
+    from . import plain_attention
+
+    plain_attention.switch_attention(root, report)
+    if not any(entry.part == "attention" for entry in (*report.replaced, *report.left)):
+        reason = "no call of scaled_dot_product_attention was found in it"
         report.left.append(Entry("attention", "", type(root).__name__, reason))
+
+
+def _replace_row_operations(root: nn.Module, report: PatchReport, norms: bool, rope: bool, mlp: bool) -> None:
+    # They import Dynamo, which is slow to load.
+    from .layers import gated_mlp, gelu_projection, modulation, rms_norm, rotary, rotary_tables
+
+    if norms:
+        _replace_layers(root, "norms", modulation, report)
+        _replace_layers(root, "norms", rms_norm, report)
+    if rope:
+        _replace_layers(root, "rope", rotary, report)
+    if rope and _holds(root, "diffusers"):
+        from .diffusers.switching import switch_rope
+
+        switch_rope(root, report)
+        _replace_layers(root, "rope", rotary_tables, report)
+    if mlp:
+        _replace_layers(root, "mlp", gated_mlp, report)
+        _replace_layers(root, "mlp", gelu_projection, report)
 
 
 def _replace_layers(root: nn.Module, part: str, layer: Any, report: PatchReport) -> None:
     """`layer` is a module of the layers package."""
+    from .layers.calling import why_no_kernel
     from .layers.probing import neutral_modes
 
     for path, module in root.named_modules():
-        if not layer.is_candidate(module):
+        if isinstance(module, torch.jit.ScriptModule) or not layer.is_candidate(module):
             continue
         taken = why_taken(module)
         with neutral_modes():
             fused, reasons = (None, [taken]) if taken else layer.match(module)
-        name = type(module).__name__
-        report.left += [Entry(part, path, name, reason) for reason in reasons]
-        if fused is not None:
-            forward = Forward(module, fused)
-            forward.install()
-            report.undo_steps.append(forward.remove)
-            report.replaced.append(Entry(part, path, name, str(fused)))
+        entry = partial(Entry, part, path, type(module).__name__)
+        report.left += map(entry, reasons)
+        if fused is None:
+            continue
+        forward = Forward.of(module)
+        forward.replacement = fused
+        report.undo_steps.append(partial(forward.remove, "replacement"))
+        # What cannot run today is installed all the same, as the model may yet be cast, moved or unhooked.
+        weight = next((each for each in module.parameters() if each.dim() and each.element_size() > 1), None)
+        idle = fused.why_outdated(module)
+        if weight is not None and weight.is_floating_point():
+            idle = idle or why_no_kernel(weight.device, weight.dtype)
+        (report.left if idle else report.replaced).append(entry(idle or str(fused)))

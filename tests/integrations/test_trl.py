@@ -1,7 +1,10 @@
-"""TRL's SFTTrainer, which trains without complaint on a backend that lets packed documents mix."""
+"""TRL's trainers, which train without complaint when documents mix or the reference model differs."""
+
+import math
 
 import pytest
 import torch
+import transformers
 
 import flash_ext
 
@@ -67,3 +70,69 @@ def test_every_layout_trains_as_padded_eager_attention_does(device, name, tmp_pa
         # Logged losses have the rounding of the logits, which the yardstick's two numbers need not show.
         torch.testing.assert_close(losses, exact[0], rtol=2**-8 if half else 1e-5, atol=0)
         assert_close(f"{layout} update", update, exact[1], yardstick[1], factor=3)
+
+
+def dpo_trainer(model, device, folder):
+    config = trl.DPOConfig(
+        folder,
+        max_steps=1,
+        beta=1.0,  # The default of 0.1 would hide most of a difference between the two models.
+        use_cpu=device == "cpu",
+        bf16=True,
+        logging_steps=1,
+        disable_tqdm=True,
+        save_strategy="no",
+        report_to="none",
+    )
+    pairs = {
+        "prompt": ["3 4 5", "6 7"],
+        "chosen": [" 8 9 10 11", " 12 13"],
+        "rejected": [" 14 15", " 16 17 18"],
+    }
+    dataset = datasets.Dataset.from_dict(pairs)
+    return trl.DPOTrainer(model, args=config, train_dataset=dataset, processing_class=tokenizer())
+
+
+def load(folder, **settings):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **settings)
+
+
+@pytest.mark.parametrize("parts", [{}, {"attention": False}, {"mlp": False}], ids=str)
+@pytest.mark.parametrize("patched", ["model", "trainer"])
+def test_dpo_starts_from_a_loss_of_ln_2(device, patched, parts, tmp_path):
+    build("qwen3").save_pretrained(tmp_path)
+    model = load(tmp_path)
+    if patched == "model":
+        flash_ext.patch(model, **parts)
+    trainer = dpo_trainer(model, device, tmp_path)
+    if patched == "trainer":
+        report = flash_ext.patch(trainer, **parts)
+        assert {entry.path.partition(".")[0] for entry in report.replaced} == {"model", "ref_model"}
+    with watch() as calls:
+        trainer.train()
+    assert calls.counts["rms_norm"] == 2 * 9 and not calls.handed_back
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_only_a_patched_models_own_setting_passes_the_patch_on(tmp_path):
+    build("qwen3").save_pretrained(tmp_path)
+    model = load(tmp_path)
+    report = flash_ext.patch(model)
+    setting = model.config._attn_implementation
+
+    def row_ops(setting):
+        with watch() as calls:
+            load(tmp_path, attn_implementation=setting)(torch.ones(1, 3, dtype=torch.long))
+        return calls.row_ops()
+
+    assert (row_ops(setting), row_ops("fext"), row_ops("sdpa")) == ((9, 4, 2), (0, 0, 0), (0, 0, 0))
+    model.added = torch.nn.RMSNorm(8)
+    assert "forward" not in vars(model.added)
+    report.undo()
+    assert row_ops(setting) == (0, 0, 0)
+
+
+def test_a_trainer_without_a_reference_model(tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    report = flash_ext.patch(transformers.Trainer(build("llama"), arguments))
+    assert {entry.part for entry in report.replaced} == {"attention", "norms", "rope", "mlp"}

@@ -1,61 +1,91 @@
 """MLPs of the form down(activation(gate(x)) * up(x)). The projections stay, so adapters on them work."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations, product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from ..._handing_back import PLAIN_TYPES, serve
 from ...glu import geglu, swiglu
-from ..forwards import is_plain_linear
-from .probing import agrees_with_gradient, only_input, rows, stand_in, takes_one_input
+from .assumptions import assumptions_about, is_plain_linear
+from .calling import MORE_THAN_ITS_INPUT, run_kernel
+from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
+from .replacement import Replacement
 
-_GATES = {"swiglu": swiglu, "geglu": geglu, "geglu (tanh)": partial(geglu, approximate="tanh")}
+# Our function, and PyTorch's activation.
+_GATES: dict[str, tuple[Any, Any]] = {
+    "swiglu": (swiglu, functional.silu),
+    "geglu": (geglu, functional.gelu),
+    "geglu (tanh)": (partial(geglu, approximate="tanh"), partial(functional.gelu, approximate="tanh")),
+}
 _WIDTH = 32
 
 
 @dataclass(frozen=True)
-class FusedMlp:
+class FusedMlp(Replacement):
+    operation = "the gated MLP"
+
     activation: str
-    inner: tuple[str, ...]  # two projections, or one that gives both halves
+    inner: tuple[str, ...]  # two projections in the order of their calls, or one that gives both halves
     down: str | None  # None when that is left to another module, as in diffusers
     gate_first: bool
 
-    def __call__(self, module: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        x = only_input("the gated MLP", args, kwargs)
-        if x is None:
-            return type(module).forward(module, *args, **kwargs)
+    def __call__(self, module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Any:
+        if len(args) + len(kwargs) != 1:
+            return MORE_THAN_ITS_INPUT
+        (x,) = args or kwargs.values()
         projected = [getattr(module, name)(x) for name in self.inner]
         first, second = projected if len(projected) == 2 else projected[0].chunk(2, -1)
-        down = None if self.down is None else getattr(module, self.down)
-        if _keeps_its_input(down):
-            # Backward repeats the gate alone, since a checkpoint stops at the last tensor that is needed.
-            return checkpoint(
-                self._finish, down, first, second, use_reentrant=False, preserve_rng_state=False
-            )
-        return self._finish(down, first, second)
-
-    def _finish(self, down: Any, first: Tensor, second: Tensor) -> Tensor:
         gate, up = (first, second) if self.gate_first else (second, first)
+        if self.down is None:
+            return self._gated(gate, up)
+        down = getattr(module, self.down)
+        if not _keeps_its_input(down, gate):
+            return down(self._gated(gate, up))
+        pending = [down]
+
+        def finish(gate: Tensor, up: Tensor, *weights: Tensor) -> Tensor:
+            # By backward, the module may have other weights or new hooks.
+            gated = self._gated(gate, up)
+            return pending.pop()(gated) if pending else functional.linear(gated, *weights)
+
+        # Backward repeats the gate alone, since a checkpoint stops at the last tensor that is needed.
+        return checkpoint(
+            finish, gate, up, down.weight, down.bias, use_reentrant=False, preserve_rng_state=False
+        )
+
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        """The projections have run, and their hooks must not run twice. So only this is handed back."""
+        return serve(self.operation, self._fused, self._written_out, gate, up)
+
+    def _fused(self, gate: Tensor, up: Tensor) -> Any:
+        return run_kernel(self._gate_in_one_type, gate, up)
+
+    def _gate_in_one_type(self, gate: Tensor, up: Tensor) -> Tensor:
         if gate.dtype != up.dtype:
             dtype = torch.promote_types(gate.dtype, up.dtype)
             gate, up = gate.to(dtype), up.to(dtype)
-        gated = _GATES[self.activation](gate, up)  # type: ignore[operator]
-        return gated if down is None else down(gated)
+        return _GATES[self.activation][0](gate, up)
+
+    def _written_out(self, gate: Tensor, up: Tensor) -> Tensor:
+        return _GATES[self.activation][1](gate) * up
 
     def __str__(self) -> str:
         return self.activation
 
 
-def _keeps_its_input(down: Any) -> bool:
+def _keeps_its_input(down: Any, gate: Tensor) -> bool:
     """Whether this is a plain linear layer in training, whose input would be a third of the MLP's memory."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not is_plain_linear(down):
         return False
-    return is_plain_linear(down) and down.weight.requires_grad
+    trained = all(type(x) in PLAIN_TYPES and x.requires_grad for x in (down.weight, gate))
+    return trained and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def _projections(module: nn.Module) -> list[str]:
@@ -79,9 +109,12 @@ def match(module: nn.Module) -> tuple[FusedMlp | None, list[str]]:
         return None, ["its parameters are not those of a gate's linear layers"]
     if not takes_one_input(module):
         return None, ["its forward takes more than one input"]
+    assumptions = assumptions_about(module, live=names)
+    if assumptions.hold_a_tensor():
+        return None, ["it reads a tensor besides those of its linear layers"]
     for fused in _arrangements(module, names):
         if all(_same_formula(module, fused, training) for training in (False, True)):
-            return fused, []
+            return replace(fused, assumptions=assumptions), []
     return None, ["it is not a plain SiLU or GELU gate between its linear layers"]
 
 
@@ -89,7 +122,7 @@ def _arrangements(module: nn.Module, names: list[str]) -> Iterator[FusedMlp]:
     for order in permutations(names):
         inner, down = (order, None) if len(order) == 1 else (order[:-1], order[-1])
         if len({getattr(getattr(module, name), "out_features", 0) for name in inner}) == 1:
-            for gate_first, activation in product((True, False) if len(inner) == 1 else (True,), _GATES):
+            for gate_first, activation in product((True, False), _GATES):
                 yield FusedMlp(activation, inner, down, gate_first)
 
 
@@ -97,10 +130,26 @@ def _same_formula(module: nn.Module, fused: FusedMlp, training: bool) -> bool:
     widths = dict.fromkeys(fused.inner, 2 * _WIDTH // len(fused.inner))
     if fused.down:
         widths[fused.down] = _WIDTH
+    calls: list[tuple[str, torch.dtype]] = []
+
+    def project(name: str, weight: Tensor, x: Tensor) -> Tensor:
+        calls.append((name, x.dtype))
+        return functional.linear(x.float(), weight).to(x.dtype)
+
+    def trace(layer: Any) -> tuple[Any, ...]:
+        """Adapters draw random numbers in this order, and a real projection takes only its own type."""
+        calls.clear()
+        return getattr(attempt(layer, rows(2, _WIDTH).bfloat16()), "dtype", None), *calls
+
     # Bare functions, so that a forward which reads the projections' weights fails and is left alone.
     projections = {
-        name: partial(nn.functional.linear, weight=rows(width, _WIDTH, seed=2 + index)[0] / _WIDTH**0.5)
+        name: partial(project, name, rows(width, _WIDTH, seed=2 + index)[0] / _WIDTH**0.5)
         for index, (name, width) in enumerate(widths.items())
     }
     twin = stand_in(module, training, **projections)
-    return agrees_with_gradient(twin.forward, partial(fused, twin), rows(8, _WIDTH, scales=(1.0, 8.0, 1e3)))
+    layer, formula = twin.forward, partial(fused, twin)
+    return (
+        trace(layer) == trace(formula)
+        and agrees_with_gradient(layer, formula, rows(8, _WIDTH, scales=(1.0, 8.0, 1e3)))
+        and agrees_at_other_ranks(layer, formula, _WIDTH)
+    )

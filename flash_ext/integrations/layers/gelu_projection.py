@@ -9,15 +9,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...attention.checks import HALF_TYPES
-from ..forwards import is_plain_linear
+from .assumptions import assumptions_about, is_plain_linear
 from .probing import agrees_with_gradient, rows, stand_in, takes_one_input
+from .replacement import Replacement
 
 _WIDTH = 32
 
 
 @dataclass(frozen=True)
-class GeluProjection:
-    def __call__(self, module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+class GeluProjection(Replacement):
+    operation = "GELU"
+
+    def __call__(self, module: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x, *others = (*args, *kwargs.values())
         linear = module.proj
         if others or not _can_fuse(linear, x):
@@ -34,7 +37,8 @@ def _can_fuse(linear: Any, x: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cuda") or not is_plain_linear(linear):
         return False
     plain = type(x) is Tensor and type(linear.weight) is nn.Parameter and type(linear.bias) is nn.Parameter
-    return plain and x.dtype in HALF_TYPES and _fusing_pays(x.device)
+    same_types = plain and not x.is_nested and x.dtype == linear.weight.dtype == linear.bias.dtype
+    return same_types and x.dtype in HALF_TYPES and _fusing_pays(x.device)
 
 
 @torch.compiler.assume_constant_result
@@ -55,6 +59,12 @@ def match(module: nn.Module) -> tuple[GeluProjection | None, list[str]]:
 
     x = rows(8, _WIDTH, scales=(1.0, 8.0, 1e3))
     twins = (stand_in(module, training, proj=project) for training in (False, True))
-    if takes_one_input(module) and all(agrees_with_gradient(twin.forward, formula, x) for twin in twins):
-        return GeluProjection(), []
-    return None, ["it is not a linear layer and then GELU (tanh)"]
+    if not (
+        takes_one_input(module) and all(agrees_with_gradient(twin.forward, formula, x) for twin in twins)
+    ):
+        return None, ["it is not a linear layer and then GELU (tanh)"]
+    device = next(module.parameters(), x).device
+    may_move_to_a_gpu = device.type != "cuda" and torch.cuda.device_count() > 0
+    if not (_fusing_pays(device) or may_move_to_a_gpu):
+        return None, ["fusing GELU pays only on Hopper"]
+    return GeluProjection(assumptions=assumptions_about(module, live=("proj",))), []

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._handing_back import serve
 from ...norm import ada_norm
-from ..forwards import PATCHED_ALREADY, has_hooks, why_taken
+from ..forwards import PATCHED_ALREADY, why_taken
 from . import rms_norm
-from .probing import agrees_with_gradient, argument_names, has_kernel, rows, stand_in
+from .assumptions import assumptions_about
+from .calling import run_kernel
+from .probing import agrees_with_gradient, argument_names, rows, stand_in
+from .replacement import Replacement
 
 _CHILDREN = {"norm1", "attn1", "norm2", "attn2", "ff"}
 _WIDTH, _TOKENS = 48, 3
 
 
 @dataclass(frozen=True)
-class ModulatedBlock:
+class ModulatedBlock(Replacement):
+    operation = "the modulation"
+
     eps_name: str
 
     def __call__(
@@ -44,13 +50,18 @@ class ModulatedBlock:
         return torch.addcmul(x, block.ff(self._modulate(block.norm2, x, ff_scale, ff_shift)), ff_gate)
 
     def _modulate(self, norm: nn.Module, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        if has_hooks(norm) or not has_kernel("the modulation", x, scale):
-            return norm(x) * (1 + scale) + shift
+        return serve(self.operation, self._fused, _written_out, norm, x, scale, shift)
+
+    def _fused(self, norm: nn.Module, x: Tensor, scale: Tensor, shift: Tensor) -> Any:
         x = x.to(torch.promote_types(x.dtype, scale.dtype))
-        return ada_norm(x, scale, shift, rms_norm.eps_of(norm, self.eps_name))
+        return run_kernel(ada_norm, x, scale, shift, eps=rms_norm.eps_of(norm, self.eps_name))
 
     def __str__(self) -> str:
         return "ada_norm in place of its norms and modulation"
+
+
+def _written_out(norm: nn.Module, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return norm(x) * (1 + scale) + shift
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -62,9 +73,10 @@ def match(module: Any) -> tuple[ModulatedBlock | None, list[str]]:
     if module._modules.keys() != _CHILDREN or module.scale_shift_table.shape[:-1] != (6,):
         return None, other
     first, second = (_plain_norm(norm) for norm in (module.norm1, module.norm2))
-    if first is None or first != second:
+    if first is None or second is None or first.eps_name != second.eps_name:
         return None, ["its norms are not plain RMSNorms without a weight"]
-    fused = ModulatedBlock(first.eps_name)
+    assumptions = assumptions_about(module, live=("attn1", "attn2", "ff", "scale_shift_table"))
+    fused = ModulatedBlock(first.eps_name, assumptions=assumptions)
     if argument_names(type(module).forward) != argument_names(fused):
         return None, other
     cases = ((1, False), (_TOKENS, True))

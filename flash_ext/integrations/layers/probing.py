@@ -1,18 +1,18 @@
 """Running a layer on test inputs, without touching the layer itself."""
 
 import contextlib
-import copy
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from ..._handing_back import warn_once
-from ..._row_checks import FLOAT_TYPES
+from torch.overrides import _pop_mode_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
 # Relative to a row's largest value. The two GELUs, the closest formulas to tell apart, differ by over 1e-4.
 _TOLERANCE = 1e-5
@@ -22,12 +22,22 @@ _TOLERANCE = 1e-5
 def neutral_modes() -> Iterator[None]:
     """A probe must not depend on the caller's modes, nor draw from the caller's random numbers."""
     with (
+        _without_function_modes(),
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),
+        _disable_current_modes(),
         torch.autocast("cpu", enabled=False),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(_pop_mode_temporarily())
         yield
 
 
@@ -39,8 +49,11 @@ def rows(*shape: int, scales: tuple[float, ...] = (1.0,), seed: int = 0) -> Tens
 
 def stand_in(module: nn.Module, training: bool, **members: Any) -> nn.Module:
     """A shallow copy with other parameters or children, so that size, device and type do not matter."""
-    twin = copy.copy(module)
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
     vars(twin).pop("forward", None)  # An offloading hook's would load the weights, and run the original.
+    # Calling it goes straight to forward, since no hook must see our test inputs.
+    vars(twin)["_compiled_call_impl"] = partial(type(twin).forward, weakref.proxy(twin))
     twin._parameters = {name: value for name, value in module._parameters.items() if name not in members}
     twin._modules = {
         name: None if child is None else stand_in(child, training)
@@ -79,6 +92,15 @@ def agrees_with_gradient(
     return agrees(gradient, torch.autograd.grad(expected, x, dout)[0])
 
 
+def agrees_at_other_ranks(
+    layer: Callable[[Tensor], Any], formula: Callable[[Tensor], Tensor], width: int
+) -> bool:
+    """A layer that names a dimension from the front agrees with ours at one rank, and may run at others."""
+    inputs = (rows(*[2] * extra, width, scales=(1.0, 3.0)) for extra in range(4))
+    results = ((attempt(layer, x.clone()), x) for x in inputs)
+    return all(actual is None or agrees(actual, formula(x)) for actual, x in results)
+
+
 def argument_names(function: Any) -> list[str]:
     """Those after the first, which is the layer."""
     return list(inspect.signature(function).parameters)[1:]
@@ -89,24 +111,3 @@ def takes_one_input(module: nn.Module) -> bool:
     kinds = [parameter.kind for parameter in inspect.signature(type(module).forward).parameters.values()]
     named = [kind for kind in kinds[1:] if kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
     return len(named) == 1 and named[0] != Parameter.KEYWORD_ONLY
-
-
-def only_input(operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """The one argument of a call, if there is a kernel for it. Warns if not."""
-    if len(args) + len(kwargs) != 1:
-        warn_once(operation, "the layer was given more than its input")
-        return None
-    (x,) = (*args, *kwargs.values())
-    return x if has_kernel(operation, x) else None
-
-
-def has_kernel(operation: str, *tensors: Tensor) -> bool:
-    """Warns if not."""
-    for x in tensors:
-        if type(x).__name__ == "DTensor":
-            warn_once(operation, "its tensors are DTensors")
-            return False
-        if x.dtype not in FLOAT_TYPES or not (x.is_cuda or x.is_cpu or x.is_meta):
-            warn_once(operation, f"there is no kernel for {x.dtype} on {x.device.type}")
-            return False
-    return True

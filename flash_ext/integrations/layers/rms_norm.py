@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ...norm import rms_norm
-from .probing import agrees_with_gradient, attempt, has_kernel, only_input, rows, stand_in, takes_one_input
+from ..function_copies import names_in
+from .assumptions import assumptions_about
+from .calling import MORE_THAN_ITS_INPUT, heads_are_inside, run_kernel
+from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
+from .replacement import Replacement
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 # A norm over groups of channels agrees with ours at one width only.
@@ -16,32 +20,43 @@ _WIDTHS_WITHOUT_WEIGHT = (48, 1280)
 
 
 @dataclass(frozen=True)
-class FusedNorm:
+class FusedNorm(Replacement):
+    operation = "RMSNorm"
+
     eps_name: str
     weighted: bool
     weight_offset: float = 0.0
     round_before_weight: bool = False
     result_type: str = "input"  # or "weight", or "wider"
+    keeps_order: bool = False  # whether the result has its input's memory order, which a view may rely on
 
-    def __call__(self, module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        x = only_input("RMSNorm", args, kwargs)
-        if x is None or (self.weighted and not has_kernel("RMSNorm", module.weight)):
-            return type(module).forward(module, *args, **kwargs)
-        return self.compute(module, x)
+    def __call__(self, module: Any, /, *args: Tensor, **kwargs: Tensor) -> Any:
+        if len(args) + len(kwargs) != 1:
+            return MORE_THAN_ITS_INPUT
+        (x,) = args or kwargs.values()
+        eps = eps_of(module, self.eps_name)
+        if self.weighted:
+            return run_kernel(self._normalize, x, module.weight, eps=eps)
+        return run_kernel(self._normalize, x, eps=eps)
 
-    def compute(self, module: Any, x: Tensor) -> Tensor:
-        weight = module.weight if self.weighted else None
+    def _normalize(self, x: Tensor, weight: Tensor | None = None, *, eps: float) -> Tensor:
+        reordered = self.keeps_order and not x.is_contiguous()
+        if reordered and heads_are_inside(x):
+            return self._normalize(x.transpose(1, 2), weight, eps=eps).transpose(1, 2)
         dtype = x.dtype
         if weight is not None and self.result_type != "input":
             dtype = weight.dtype if self.result_type == "weight" else torch.promote_types(dtype, weight.dtype)
-        return rms_norm(
+        out = rms_norm(
             x,
             weight,
-            eps_of(module, self.eps_name),
+            eps,
             weight_offset=self.weight_offset,
             round_before_weight=self.round_before_weight,
             out_dtype=dtype,
         )
+        if reordered and not (ordered := torch.empty_like(x, dtype=dtype)).is_contiguous():
+            return ordered.copy_(out)
+        return out
 
     def __str__(self) -> str:
         if not self.weighted:
@@ -75,12 +90,17 @@ def match(module: nn.Module) -> tuple[FusedNorm | None, list[str]]:
     if shape is not None and len(shape) != 1:
         return None, ["it has a shape of more than one dimension"]
 
+    assumptions = assumptions_about(module, live=(eps_name,) if weight is None else (eps_name, "weight"))
+    if assumptions.hold_a_tensor():
+        return None, ["it reads a tensor besides its weight"]
+
     widths = shape or _WIDTHS_WITHOUT_WEIGHT
     for offset in (0.0,) if weight is None else (0.0, 1.0):
-        fused = FusedNorm(eps_name, weight is not None, offset)
+        fused = FusedNorm(eps_name, weight is not None, offset, assumptions=assumptions)
         if all(
             _same_formula(module, fused, width, training) for width in widths for training in (False, True)
         ):
+            fused = replace(fused, keeps_order=_keeps_order(module, fused, widths[0]))
             typed = _with_same_types(module, fused, widths[0])
             return typed, [] if typed else ["its result has a type that rms_norm would not give"]
     return None, ["it does not compute RMSNorm"]
@@ -98,7 +118,16 @@ def _same_formula(module: nn.Module, fused: FusedNorm, width: int, training: boo
     # The small rows show how eps is used, the large ones any clamp, and the offset a subtracted mean.
     x = rows(2, 3, width, scales=(1.0, eps_of(module, fused.eps_name) ** 0.5 or 1.0, 1e4))
     x = x + x.abs().mean(-1, keepdim=True)
-    return agrees_with_gradient(twin.forward, partial(fused.compute, twin), x)
+    formula = partial(fused, twin)
+    return agrees_with_gradient(twin.forward, formula, x) and agrees_at_other_ranks(
+        twin.forward, formula, width
+    )
+
+
+def _keeps_order(module: nn.Module, fused: FusedNorm, width: int) -> bool:
+    """On CUDA, PyTorch's own rms_norm writes a contiguous result, whatever it does here."""
+    out = attempt(_twin(module, fused, width, torch.float32).forward, rows(2, 3, width).transpose(1, 2))
+    return out is not None and not out.is_contiguous() and "rms_norm" not in names_in(type(module).forward)
 
 
 def _with_same_types(module: nn.Module, fused: FusedNorm, width: int) -> FusedNorm | None:
@@ -117,4 +146,4 @@ def _with_same_types(module: nn.Module, fused: FusedNorm, width: int) -> FusedNo
     roundings = [
         replace(fused, result_type=result_type, round_before_weight=early) for early in (False, True)
     ]
-    return min(roundings, key=lambda option: int((option.compute(twin, x.to(half)) != in_half).sum()))
+    return min(roundings, key=lambda option: int((option(twin, x.to(half)) != in_half).sum()))

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .assumptions import assumptions_about
 from .probing import argument_names, attempt, rows, stand_in
+from .replacement import Replacement
 
 
 class PairedTables(tuple[Tensor, ...]):
@@ -16,7 +18,9 @@ class PairedTables(tuple[Tensor, ...]):
 
 
 @dataclass(frozen=True)
-class SharedTables:
+class SharedTables(Replacement):
+    operation = "the rotary tables"
+
     pairs_are_equal: bool = False
 
     def __call__(
@@ -32,7 +36,8 @@ class SharedTables:
         forward = type(module).forward
         others = (num_frames, height, width, rope_interpolation_scale, video_coords)
         scales = () if rope_interpolation_scale is None else rope_interpolation_scale
-        if any(isinstance(value, Tensor) for value in (video_coords, *scales)):  # It may differ by sample.
+        # A tensor may differ by sample, and a hook may write into the tables.
+        if module._forward_hooks or any(isinstance(value, Tensor) for value in (video_coords, *scales)):
             return forward(module, hidden_states, *others)
         tables = forward(module, hidden_states[:1], *others)
         expanded = tuple(table.expand(hidden_states.shape[0], -1, -1) for table in tables)
@@ -64,5 +69,5 @@ def match(module: nn.Module) -> tuple[SharedTables | None, list[str]]:
         return all(torch.equal(table[..., ::2], table[..., 1::2]) for table in tables)
 
     if attempt(same_tables, False, None) and attempt(same_tables, True, (0.3, 32.0, 32.0)):
-        return SharedTables(bool(attempt(pairs_are_equal))), []
+        return SharedTables(bool(attempt(pairs_are_equal)), assumptions=assumptions_about(module)), []
     return None, ["its tables are not the same for every sample"]
