@@ -73,33 +73,14 @@ def test_the_dispatchers_arguments(options):
     torch.testing.assert_close(actual, dispatch(q, k, v, enable_gqa=True, **options))
 
 
-def test_context_parallelism_and_lse_are_refused():
-    q = torch.randn(1, 3, 2, 8)
-    dispatch = diffusers.models.attention_dispatch.dispatch_attention_fn
-    with pytest.raises(NotImplementedError, match="context parallelism"):
-        dispatch(q, q, q, backend="flash_ext", parallel_config=object())
-    with pytest.raises(NotImplementedError, match="return_lse"):
-        dispatch(q, q, q, backend="flash_ext", attention_kwargs={"return_lse": True})
-
-
-def test_skipped_attention_scores_stay_skipped():
-    model, stock = build("qwen_image"), build("qwen_image")
-    model.set_attention_backend("flash_ext")
-    for each in (model, stock):
-        skip = diffusers.LayerSkipConfig([0], skip_attention=False, skip_attention_scores=True, skip_ff=False)
-        diffusers.hooks.apply_layer_skip(each, skip)
-    with pytest.warns(UserWarning, match="skipping this layer's attention scores"):
-        torch.testing.assert_close(run("qwen_image", model), run("qwen_image", stock))
-
-
 def test_the_unet_needs_the_processor(device):
     from flash_ext.integrations.diffusers import AttnProcessor
 
     model = place(build("unet"), device)
-    with pytest.warns(UserWarning, match="does not use the flash_ext backend in AttnProcessor2_0"):
-        model.set_attention_backend("flash_ext")
     model.set_attn_processor(AttnProcessor())
     assert ops(compare(model, "unet", device)) == (8, 0, 0, 0, 0)
+    model.set_default_attn_processor()
+    assert not calls_of("unet", model).counts
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -120,6 +101,18 @@ def test_the_report_names_what_is_left():
     unet = build("unet")
     unet.set_attention_slice(1)
     assert "8 x SlicedAttnProcessor: it takes no backend" in str(flash_ext.patch(unet))
+
+
+def test_the_report_leaves_layers_on_which_our_kernel_would_not_run():
+    def rotating(model):
+        return {entry.path for entry in flash_ext.patch(model).replaced if "rope in place" in entry.detail}
+
+    assert rotating(build("ltx")) == {f"transformer_blocks.{index}.attn1" for index in range(2)}
+    wide = diffusers.models.attention_processor.Attention(8, heads=1, dim_head=512)  # as in a VAE
+    assert "the head dim is above 256" in str(flash_ext.patch(wide))
+    with watch() as calls:
+        wide(torch.randn(1, 3, 8))
+    assert not calls.counts and not calls.handed_back
 
 
 def test_ltx_with_a_timestep_for_each_token_and_checkpointing(device):

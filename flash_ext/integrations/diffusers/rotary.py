@@ -7,27 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._handing_back import Unserved, serve
 from ...rope import rope
-from ..layers.probing import agrees, attempt, has_kernel, rows
+from ..layers.calling import run_kernel
+from ..layers.probing import agrees, attempt, rows
 
 _SIZE, _CHANNELS = 3, 32
 
 
 @dataclass(frozen=True)
-class TokenRotation:
-    """LTX-Video's: x and both tables are (batch, seq, heads * dim)."""
+class _Rotation:
+    """Stands in for a function. `rotate` has its signature."""
 
     original: Any
 
-    def __call__(self, x: Tensor, freqs: tuple[Tensor, Tensor]) -> Tensor:
-        if not has_kernel("the rotary embedding", x, *freqs):
-            return self.original(x, freqs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return serve("the rotary embedding", self.rotate, self.original, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class TokenRotation(_Rotation):
+    """LTX-Video's: x and both tables are (batch, seq, heads * dim)."""
+
+    def rotate(self, x: Tensor, freqs: tuple[Tensor, Tensor]) -> Tensor | Unserved:
         if by_pair := getattr(freqs, "by_pair", None):
-            return rope(x, by_pair[0], by_pair[1], interleaved=True)
+            return run_kernel(rope, x, by_pair[0], by_pair[1], interleaved=True)
         cos, sin = freqs
         if cos.dim() == 3 and cos.stride(0) == sin.stride(0) == 0:
             cos, sin = cos[:1], sin[:1]  # Told that the samples share them, the kernel reads them once.
-        return rope(x, cos, sin, interleaved=True, full_tables=True)
+        return run_kernel(rope, x, cos, sin, interleaved=True, full_tables=True)
 
     def test_arguments(self) -> list[tuple[Any, ...]]:
         x, cos, sin = (rows(_SIZE, _CHANNELS, scales=(1.0, 1e3), seed=seed) for seed in range(3))
@@ -35,29 +43,28 @@ class TokenRotation:
 
 
 @dataclass(frozen=True)
-class HeadRotation:
+class HeadRotation(_Rotation):
     """Flux's, Qwen-Image's and most others': x has four dimensions, and the heads share the tables."""
 
-    original: Any
     complex_head_axis: int
 
-    def __call__(
+    def rotate(
         self,
         x: Tensor,
         freqs_cis: Any,
         use_real: bool = True,
         use_real_unbind_dim: int = -1,
         sequence_dim: int = 2,
-    ) -> Tensor:
-        known = use_real_unbind_dim in (-1, -2) and sequence_dim in (1, 2)
-        cos, sin = freqs_cis if use_real else torch.view_as_real(freqs_cis).unbind(-1)
-        if not (known and has_kernel("the rotary embedding", x, cos, sin)):
-            named = {} if sequence_dim == 2 else {"sequence_dim": sequence_dim}  # Some lack this argument.
-            return self.original(x, freqs_cis, use_real, use_real_unbind_dim, **named)
+    ) -> Tensor | Unserved:
+        if use_real_unbind_dim not in (-1, -2) or sequence_dim not in (1, 2):
+            return Unserved("it is asked to pair or order the channels in another way")
+        cos, sin = freqs_cis if use_real else torch.view_as_real(freqs_cis.resolve_conj()).unbind(-1)
         if not use_real or sequence_dim == 1:
             cos, sin = (table.unsqueeze(1 if use_real else self.complex_head_axis) for table in (cos, sin))
         interleaved = not use_real or use_real_unbind_dim == -1
-        return rope(x, cos.to(x.device), sin.to(x.device), interleaved=interleaved, full_tables=use_real)
+        # Lumina's tables are fp64, which the kernel does not take. x is rounded to fp32 in any case.
+        cos, sin = (t.to(x.device, torch.float32 if t.dtype == torch.float64 else None) for t in (cos, sin))
+        return run_kernel(rope, x, cos, sin, interleaved=interleaved, full_tables=use_real)
 
     def test_arguments(self) -> list[tuple[Any, ...]]:
         x = rows(_SIZE, _SIZE, _CHANNELS, scales=(1.0, 1e3))
@@ -73,7 +80,7 @@ class HeadRotation:
 def match_function(function: Any) -> TokenRotation | HeadRotation | None:
     parameters = _parameters(function)
     for rotation in (TokenRotation(function), HeadRotation(function, 1), HeadRotation(function, 2)):
-        if parameters == _parameters(rotation)[: max(2, len(parameters))] and all(
+        if parameters == _parameters(rotation.rotate)[: max(2, len(parameters))] and all(
             _same_result(rotation, *arguments) for arguments in rotation.test_arguments()
         ):
             return rotation
@@ -88,4 +95,9 @@ def _parameters(function: Any) -> list[tuple[str, Any]]:
 def _same_result(rotation: TokenRotation | HeadRotation, x: Tensor, *others: Any) -> bool:
     in_half = attempt(rotation.original, x.bfloat16(), *others)
     keeps_type = getattr(in_half, "dtype", None) == torch.bfloat16
-    return keeps_type and agrees(attempt(rotation.original, x.clone(), *others), rotation(x, *others))
+    ours = rotation.rotate(x, *others)
+    return (
+        keeps_type
+        and isinstance(ours, Tensor)
+        and agrees(attempt(rotation.original, x.clone(), *others), ours)
+    )
