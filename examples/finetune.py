@@ -32,7 +32,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{arguments.text} holds no text")
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    print(flash_ext.patch(model))
 
     on_gpu = torch.cuda.is_available()
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -55,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         train_dataset=Dataset.from_dict({"text": paragraphs}),
         processing_class=AutoTokenizer.from_pretrained(arguments.model),
     )
+    print(flash_ext.patch(trainer))
     trainer.train()
     trainer.save_model()
     print(f"Saved {arguments.out}, which also loads without flash_ext.")

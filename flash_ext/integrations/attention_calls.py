@@ -110,12 +110,13 @@ def _methods(cls: type) -> dict[str, list[Any]]:
 
 
 def _strings_in(function: Any) -> set[str]:
-    """They may be names for getattr."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    codes = codes_in(code) if code else []
-    return {
-        value for each in codes for value in each.co_consts if type(value) is str and value.isidentifier()
-    }
+    """They may be names for getattr. With hasattr, a function only asks whether PyTorch is new enough."""
+    names = names_in(function)
+    if "getattr" not in names or "hasattr" in names:
+        return set()
+    function = inspect.unwrap(function)
+    constants = [value for code in codes_in(function.__code__) for value in code.co_consts]
+    return {value for value in (*constants, *(function.__defaults__ or ())) if type(value) is str}
 
 
 def _values_in(function: Any, names: set[str]) -> Iterator[Any]:

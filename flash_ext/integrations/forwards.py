@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from .._handing_back import History, Unserved, serve
+from .attention import only_math_is_allowed
 
 PATCHED_ALREADY = "it is patched already"
 
@@ -30,8 +31,9 @@ class Forward:
 
     @staticmethod
     def installed_in(module: nn.Module, name: str = "forward") -> "Forward | None":
-        owner = getattr(vars(module).get(_slot(module, name)), "__self__", None)
-        return owner if isinstance(owner, Forward) else None
+        current = vars(module).get(_slot(module, name))
+        is_ours = isinstance(current, MethodType) and isinstance(current.__self__, Forward)
+        return current.__self__ if is_ours else None  # type: ignore[union-attr, return-value]
 
     @staticmethod
     def of(module: nn.Module, name: str = "forward") -> "Forward":
@@ -61,7 +63,9 @@ class Forward:
         return serve(self.replacement.operation, self._call_ours, self._call_stock, module, *args, **kwargs)
 
     def _call_ours(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if type(module).forward is self.stock:
+        if only_math_is_allowed():  # Our backward kernels have no derivative.
+            reason: str | None = "sdpa_kernel asks for PyTorch's math backend, as double backward does"
+        elif type(module).forward is self.stock:
             reason = self.replacement.why_outdated(module)
         else:
             reason = "its class has been given another forward"
@@ -190,6 +194,11 @@ def why_taken(module: nn.Module) -> str | None:
     if foreign is None:
         return None
     return "something else has replaced its forward; patch before adding hooks"
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    forward = Forward.installed_in(module)
+    return (_foreign(module, "forward") if forward is None else forward.foreign) is not None
 
 
 def _foreign(module: nn.Module, name: str) -> Any:

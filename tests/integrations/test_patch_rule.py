@@ -16,8 +16,11 @@ import torch
 import transformers
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.func import functional_call
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize, prune
 from torch.overrides import TorchFunctionMode
@@ -29,6 +32,7 @@ from flash_ext.integrations.layers import calling
 
 from .harness import watch
 from .models import _SETTINGS, batch, build
+from .processes import run_ranks
 from .test_patch import ROW_OPS, Gated, Scaler, calls_of
 
 
@@ -278,6 +282,19 @@ def test_transforms(device, transform):
     assert_same(result(model), result(stock))
 
 
+@pytest.mark.parametrize("backend", ["sdpa", "eager"])
+def test_double_backward_under_the_math_backend(device, backend):
+    def second_gradients(model):
+        weights = list(model.parameters())
+        with sdpa_kernel(SDPBackend.MATH):
+            first = torch.autograd.grad(model(ids(model)).logits.sin().mean(), weights, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), weights)
+
+    model, stock = build("llama", backend).to(device), build("llama", backend).to(device)
+    flash_ext.patch(model)
+    assert_same(second_gradients(model), second_gradients(stock))
+
+
 # Modes
 
 
@@ -490,6 +507,19 @@ def test_del_frees_the_model(no_collector, duplicate, keep_report):
         report.undo()
 
 
+@pytest.mark.parametrize("name", ["pickle", "dill", "cloudpickle"])
+def test_picklers(name):
+    """datasets hashes with dill, and Ray and Dask send with cloudpickle."""
+    pickler, model, x = pytest.importorskip(name), small_model()[1], torch.randn(5, 16)
+    flash_ext.patch(model)
+    copied = pickler.loads(pickler.dumps(model))
+    expected = model(x)
+    nn.init.zeros_(model.c.weight)
+    with watch() as calls:
+        assert torch.equal(copied(x), expected)
+    assert calls.counts["glu"] == 1
+
+
 def test_a_shallow_copy_is_a_layer_of_its_own(no_collector):
     original, x = Scaler(), torch.randn(5, 16)
     flash_ext.patch(original)
@@ -526,6 +556,27 @@ def test_data_parallel(cuda):
     flash_ext.patch(model)
     x = torch.randn(6, 16, device=cuda)
     assert_same(nn.DataParallel(model, [0, 0])(x), stock(x))
+
+
+def train_sharded(patch_first):
+    model, stock = build("llama"), build("llama")
+    if patch_first:
+        flash_ext.patch(model)
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (mlp_of(model).down_proj, *model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    if not patch_first:
+        assert not flash_ext.patch(model).left
+    for _ in range(2):
+        with watch() as calls:
+            logits, gradients = step(model)
+        assert calls.row_ops() == ROW_OPS["llama"] and not calls.handed_back
+        assert_same((logits, {name: each.full_tensor() for name, each in gradients.items()}), step(stock))
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_fsdp(patch_first, tmp_path):
+    run_ranks(2, tmp_path, train_sharded, patch_first)
 
 
 def test_undo_leaves_no_trace():

@@ -99,6 +99,11 @@ class ByAttribute(Attention):
         return self.join(self.attend(*self.split(x)))
 
 
+class ByName(Attention):
+    def forward(self, x, name="scaled_dot_product_attention"):
+        return self.join(getattr(F, name)(*self.split(x)))
+
+
 class ByMethod(Attention):
     def attend(self, q, k, v):
         return nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout)
@@ -126,7 +131,17 @@ class CheckpointsAFunction(Attention):
         return self.join(checkpoint(sdpa, *self.split(x), None, self.dropout, use_reentrant=self.reentrant))
 
 
-STYLES = [Attention, VisionAttention, ByAlias, ByLocalImport, ByTable, ByAttribute, ByMethod, ByBaseClass]
+STYLES = [
+    Attention,
+    VisionAttention,
+    ByAlias,
+    ByLocalImport,
+    ByTable,
+    ByAttribute,
+    ByName,
+    ByMethod,
+    ByBaseClass,
+]
 
 
 class Stack(nn.Module):
@@ -375,6 +390,9 @@ def test_a_call_that_never_reaches_our_kernel_is_reported_as_left(style, setting
 
 
 class HasItsOwn(Attention):
+    def could_be_fused(self):
+        return hasattr(F, "scaled_dot_product_attention")
+
     def scaled_dot_product_attention(self, q, k, v):
         return (q @ k.mT).softmax(-1) @ v
 

@@ -22,7 +22,7 @@ LAYOUTS = {
 }
 
 
-def train(model, device, folder, half, **layout):
+def train(model, device, folder, half, prepare=id, **layout):
     """Two steps on one batch of all documents. Returns the losses, and the change of the weights."""
     generator = torch.Generator().manual_seed(1)
     documents = [torch.randint(3, VOCAB, (length,), generator=generator).tolist() for length in LENGTHS]
@@ -41,6 +41,7 @@ def train(model, device, folder, half, **layout):
     )
     dataset = datasets.Dataset.from_dict({"input_ids": documents})
     trainer = trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer())
+    prepare(trainer)
     before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     trainer.train()
     losses = torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
@@ -62,9 +63,8 @@ def test_every_layout_trains_as_padded_eager_attention_does(device, name, tmp_pa
     assert exact[0][1] < exact[0][0]
     for layout, settings in LAYOUTS.items():
         model = build(name)
-        flash_ext.patch(model)
         with watch() as calls:
-            losses, update = train(model, device, tmp_path, half, **settings)
+            losses, update = train(model, device, tmp_path, half, flash_ext.patch, **settings)
         calls.assert_served()
         assert all(options.key_range is not None and options.mask is None for options in calls.attention)
         # Logged losses have the rounding of the logits, which the yardstick's two numbers need not show.

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ..forwards import PATCHED_ALREADY, why_taken
+from ..forwards import has_foreign_forward
 from ..function_copies import codes_in
 
 _LINEAR_FORWARD = nn.Linear.forward
@@ -97,7 +97,7 @@ def can_be_skipped(module: nn.Module) -> bool:
         return True
     hook = getattr(module, "_hf_hook", None)
     only_moves_tensors = hook is None or type(hook).__name__ == "AlignDevicesHook"
-    return only_moves_tensors and why_taken(module) in (None, PATCHED_ALREADY)
+    return only_moves_tensors and not has_foreign_forward(module)
 
 
 def is_plain_linear(module: Any) -> bool:
