@@ -53,6 +53,28 @@ def test_the_previous_backend_gets_its_own_mask(cuda_limits, name, backend, padd
     assert torch.equal(patched(stock)[0](**inputs).logits, stock(**inputs).logits)
 
 
+def test_flash_attention_gets_its_own_mask_and_name(cuda_limits, monkeypatch):
+    seen = []
+
+    def flash_attention(query, key, value, mask, attn_implementation, **kwargs):
+        seen.append((mask.tolist(), attn_implementation))
+        return query
+
+    monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", flash_attention)
+    stock, (inputs, real) = build("llama"), batch("llama", "cpu", "left")
+    stock.config._attn_implementation = "flash_attention_2"
+    patched(stock)[0](**inputs)
+    assert seen == 2 * [(real.tolist(), "flash_attention_2")]
+
+
+def test_arguments_that_only_eager_understands():
+    stock, (inputs, _) = build("llama"), batch("llama", "cpu")
+    for layer in stock.model.layers:
+        layer.self_attn.scaling = torch.rand(4, 1, 1)  # one for each head
+    with pytest.warns(UserWarning, match="does not take these arguments"):
+        assert torch.equal(patched(stock)[0](**inputs).logits, stock(**inputs).logits)
+
+
 def test_a_static_cache_is_handed_back(cuda_limits):
     stock, (inputs, _) = build("mistral", "sdpa"), batch("mistral", "cpu", "left")
     options = {"cache_implementation": "static", "max_new_tokens": 3, "output_logits": True}
@@ -65,7 +87,7 @@ def test_a_static_cache_is_handed_back(cuda_limits):
 
 @pytest.mark.parametrize("name", ["mistral", "gpt_oss"])
 def test_handing_back_compiles_as_one_graph_and_still_warns(cuda_limits, name):
-    model = build(name, "fext", **({"num_hidden_layers": 2} if name == "gpt_oss" else {}))
+    model = build(name, "fext")
     model.set_experts_implementation("batched_mm" if name == "gpt_oss" else "eager")
     inputs, real = batch(name, "cpu", "left")
     torch.compiler.reset()
@@ -235,6 +257,27 @@ def test_output_attentions_at_the_call(name):
     with watch() as calls:
         model(**inputs)
     calls.assert_served()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt", "falcon", "siglip_vision_model"])
+def test_output_attentions_in_layers_that_do_not_pass_it_on(name):
+    stock, inputs = shrunk(name)
+    stock.set_attn_implementation("eager")
+    inputs["output_attentions"] = True
+    assert_same_weights(patched(stock)[0](**inputs), stock(**inputs))
+
+
+def test_a_checkpoint_recomputes_the_attention_that_gave_weights():
+    stock, inputs = shrunk("gpt2")
+    stock.set_attn_implementation("eager")
+
+    def gradient(model):
+        model.train().gradient_checkpointing_enable()
+        torch.manual_seed(0)
+        model(**inputs, output_attentions=True).attentions[1].square().sum().backward()
+        return model.transformer.wpe.weight.grad
+
+    assert torch.equal(gradient(patched(stock)[0]), gradient(stock))
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

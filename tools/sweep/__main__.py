@@ -47,6 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _line(result: Result) -> str:
     facts = f"{', '.join(result.compared)}; replaced: {', '.join(result.ours) or 'nothing'}"
+    facts += "".join(f"; handed back {each}" for each in result.handed_back)
     parts = (result.detail, f"[{facts}]" if result.compared else "")
     return f"{result.status:<8} {result.seconds:4.1f} s  {result.name}: {' '.join(filter(None, parts))}"
 

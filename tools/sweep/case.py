@@ -36,6 +36,7 @@ class Result(NamedTuple):
     detail: str = ""
     ours: tuple[str, ...] = ()  # the parts that `patch` replaced
     compared: tuple[str, ...] = ()
+    handed_back: tuple[str, ...] = ()  # what went back to PyTorch at the call, and why
     seconds: float = 0.0  # of processor time
 
 

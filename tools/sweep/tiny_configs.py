@@ -116,6 +116,8 @@ def _small_count(key: str, value: int, fields: Fields, recipe: _Recipe, widths: 
         return min(value, HEADS)
     if re.search("(key_value|kv)_heads$", key) and "linear" not in key:
         return HEADS if any(value == n for name, n in fields.items() if _is_query_heads(name)) else 1
+    if re.search("^linear_.*heads$", key):
+        return min(value, HEADS)
     if key.endswith("lora_rank"):
         return min(value, 64)
     return widths.get(value, value) if _WIDTH_LIKE.search(key) and not _NOT_A_WIDTH.search(key) else value
@@ -130,6 +132,9 @@ def _fill_blanks(fields: Fields) -> None:
         "vocabulary_map": {"<image>": 1},
         "n_routed_experts": EXPERTS,
         "num_experts_per_tok": EXPERTS,
+        "num_experts": EXPERTS,
+        "top_k_experts": EXPERTS,
+        "moe_intermediate_size": 64,
     }
     if heads and isinstance(width, int):
         usual |= {"head_dim": width // heads, "num_key_value_heads": heads}
@@ -155,6 +160,7 @@ def _drop_layers(fields: Fields, least: int) -> None:
     lists = {key: x for key, x in fields.items() if isinstance(x, (list, tuple))}
     if "depths" in lists:
         fields["depths"] = [min(n, 2) if _is_count(n) else n for n in lists["depths"]]
+        depths.pop("num_layers", None)  # It counts the stages.
     for key, depth in depths.items():
         by_layer = {name: x for name, x in lists.items() if len(x) == depth and _is_by_layer(name)}
         kinds = [str([x[index] for name, x in by_layer.items() if "type" in name]) for index in range(depth)]

@@ -132,12 +132,3 @@ def _series(config: Any, names: Any) -> Iterator[Inputs]:
         length = _setting(config, "context_length") or 32
         yield {"past_values": torch.randn(BATCH, length, _setting(config, "num_input_channels") or 1)}
         yield {"past_values": torch.randn(BATCH, length)}
-    if "past_time_features" in names:
-        past, future = config.context_length + max(config.lags_sequence), config.prediction_length
-        yield {
-            "past_values": torch.randn(BATCH, past),
-            "past_observed_mask": torch.ones(BATCH, past),
-            "past_time_features": torch.randn(BATCH, past, config.num_time_features),
-            "future_values": torch.randn(BATCH, future),
-            "future_time_features": torch.randn(BATCH, future, config.num_time_features),
-        }

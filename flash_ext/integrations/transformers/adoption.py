@@ -116,8 +116,8 @@ def _why_left(model: PreTrainedModel, previous: str) -> str | None:
         if support.calls_interface(type(layer)):
             if reason := support.why_unsuited(layer, model):
                 return reason
-            if previous == "eager" and support.eager_function(type(layer)) is None:
-                return "its eager attention cannot be found, to take what flash_ext cannot serve"
+            if previous == "eager" and (reason := support.why_eager_must_stay(layer, model)):
+                return reason
     return None
 
 

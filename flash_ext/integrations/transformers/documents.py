@@ -55,7 +55,7 @@ def packing_of(kwargs: dict[str, Any], mask: Any, query: Tensor, key: Tensor) ->
         return None
     if boundaries is not None:
         return boundaries
-    if isinstance(mask, Tensor):  # The caller's own mask says everything.
+    if positions is None or isinstance(mask, Tensor):  # The caller's own mask says everything.
         return None
     fits = positions.shape[:-1] in ((), (1,), query.shape[:1]) and positions.shape[-1] == query.shape[2]
     return positions if fits else None

@@ -21,13 +21,16 @@ class Facts:
         return _unpickle, (self.name, self.previous, self.eager, self.reads_text)
 
 
-def _unpickle(name: str, *others: Any) -> Facts:
+def _unpickle(name: str, previous: str, *others: Any) -> Facts:
     """The process that loads a whole model may never have heard of our backend."""
+    from .host_switches import allow_output_attentions
     from .registration import register_backend
 
     if name == NAME:
         register_backend()
-    return Facts(name, *others)
+    if previous == "eager":
+        allow_output_attentions()
+    return Facts(name, previous, *others)
 
 
 def facts_of(module: object) -> Facts | None:

@@ -13,6 +13,7 @@ from .facts import Facts, facts_of
 from .handing_back import facts_of_stranger, hand_back
 from .key_mask import KeyMask
 from .ranges import intersect, window_ranges
+from .weights import why_weights_are_needed
 from .windows import WINDOWS
 
 
@@ -50,16 +51,21 @@ def _attend(
         options["key_range"] = mask.remember("key_range", packing, ranges) if is_shared else ranges()
     if (position_bias := kwargs.get("position_bias")) is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
-    options["scale"], options["dropout_p"] = kwargs.get("scaling"), kwargs.get("dropout") or 0.0
+    if kwargs.get("dropout") and (facts.previous != "eager" or module.training):  # Eager checks that itself.
+        options["dropout_p"] = kwargs["dropout"]
+    options["scale"] = kwargs.get("scaling")
     options["softcap"], options["sink_logits"] = kwargs.get("softcap") or None, kwargs.get("s_aux")
 
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if not q.dtype == k.dtype == v.dtype:
         dtype = compute_type(q, v)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    if WINDOWS in kwargs:
+    try:
+        if WINDOWS not in kwargs:
+            return attn_fwd(q, k, v, **options), None
         return attn_varlen(q.squeeze(0), k.squeeze(0), v.squeeze(0), kwargs[WINDOWS], **options)[None], None
-    return attn_fwd(q, k, v, **options), None
+    except (TypeError, ValueError):  # such as a scale that is a tensor
+        return Unserved("it does not take these arguments")
 
 
 def _in_one_batch(*tensors: Tensor) -> list[Tensor]:
@@ -69,9 +75,9 @@ def _in_one_batch(*tensors: Tensor) -> list[Tensor]:
 
 
 def _why_not_ours(facts: Facts, mask: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> str | None:
-    if kwargs.get("output_attentions"):
-        return "output_attentions asks for weights that it does not keep"
-    if facts.previous == "sdpa" and only_math_is_allowed():
+    if reason := why_weights_are_needed(facts, kwargs):
+        return reason
+    if only_math_is_allowed():
         return "sdpa_kernel asks for PyTorch's math backend"
     if WINDOWS in kwargs and q.shape[0] != 1:
         return "it packs the windows of one sequence only"

@@ -20,7 +20,7 @@ def keep_working(model: PreTrainedModel, report: PatchReport) -> None:
             vars(model)[method.__name__] = _WeakMethod(model, method)
             report.undo_steps.append(remover(model, method.__name__))
     if (facts := facts_of(model)) and facts.previous == "eager":
-        _allow_output_attentions()
+        allow_output_attentions()
 
 
 def adopt_and_warn(model: PreTrainedModel, before: Names) -> None:
@@ -71,7 +71,7 @@ def init_continuous_batching(model: PreTrainedModel, *args: Any, **kwargs: Any) 
 
 
 @functools.cache
-def _allow_output_attentions() -> None:
+def allow_output_attentions() -> None:
     """A config takes output_attentions=True only while it names eager, so setting it hands the model back."""
     original: Any = PreTrainedConfig.output_attentions
 

@@ -65,15 +65,28 @@ def calls_interface(cls: type) -> bool:
 
 def why_unsuited(layer: nn.Module, model: PreTrainedModel) -> str | None:
     """Why our backend must not even be named to a layer that calls the interface."""
+    cls: type = type(layer)
     if any(word in type(part).__name__ for part in layer.modules() for word in ("Indexer", "Compressor")):
         return "its attention is sparse"
-    if unknown := set().union(*_keywords_of_calls(type(layer))) - _KNOWN_KEYWORDS:
+    if unknown := set().union(*_keywords_of_calls(cls)) - _KNOWN_KEYWORDS:
         return f"its attention takes {', '.join(sorted(map(str, unknown)))}"
-    if _tests_type_of_mask(type(layer)):
+    if _tests_type_of_mask(cls):
         return "its attention depends on the type of its mask"
     allows_others = model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
     if not allows_others and not _eager_is_plain(layer):
         return "it supports only an eager attention of its own"
+    return None
+
+
+def why_eager_must_stay(layer: nn.Module, model: PreTrainedModel) -> str | None:
+    """For a layer that is on eager attention, which is what would return its weights."""
+    cls: type = type(layer)
+    if eager_function(cls) is None:
+        return "its eager attention cannot be found, to take what flash_ext cannot serve"
+    consumes = "output_attentions" in inspect.signature(_calling_method(cls)).parameters
+    passes_on = any("output_attentions" in keywords for keywords in _keywords_of_calls(cls))
+    if consumes and not passes_on and not model.can_record_outputs:
+        return "it would not tell flash_ext when output_attentions is asked for"
     return None
 
 
