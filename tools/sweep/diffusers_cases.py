@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from importlib.util import find_spec
 from typing import Any
 
 import diffusers
@@ -37,7 +38,10 @@ def build(name: str) -> Case:
     for piece, reason in _SKIPPED.items():
         if piece in name:
             raise Skip(reason)
-    model = build_if_tiny(lambda: _construct(name))
+    if name == "CosmosControlNetModel" and not find_spec("torchvision"):
+        raise Skip("it needs torchvision")
+    model_class = getattr(diffusers, name)  # Its file's constants must not be made on the meta device.
+    model = build_if_tiny(lambda: _construct(model_class))
     errors = []
     for inputs in candidates(model):
         try:
@@ -50,11 +54,10 @@ def build(name: str) -> Case:
     raise errors[0]
 
 
-def _construct(name: str) -> Any:
-    model_class = getattr(diffusers, name)
+def _construct(model_class: Any) -> Any:
     model = model_class(**settings_for(model_class))
-    if name == "ZImageControlNetModel":  # It borrows its embeddings.
-        model_class.from_transformer(model, _construct("ZImageTransformer2DModel"))
+    if model_class.__name__ == "ZImageControlNetModel":  # It borrows its embeddings.
+        model_class.from_transformer(model, _construct(diffusers.ZImageTransformer2DModel))
         model.gradient_checkpointing = False  # Its forward reads this, and its constructor does not set it.
     return model
 
