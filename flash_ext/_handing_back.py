@@ -73,7 +73,7 @@ class History:
         self.changes: deque[tuple[int, str | None]] = deque(maxlen=256)
 
     def reconcile(self, reason: str | None) -> str | None:
-        if torch.compiler.is_compiling() or not (reason or self.changes):
+        if torch.compiler.is_dynamo_compiling() or not (reason or self.changes):
             return reason
         node = torch._C._current_autograd_node()
         if node is not None:

@@ -335,6 +335,21 @@ def test_a_rotation_without_keys_keeps_the_memory_order(device):
     assert calls.row_ops() == (0, 1, 0)
 
 
+class RotatesBoth(nn.Module):
+    def forward(self, q, k, cos, sin):
+        return apply_rope(q, k, cos, sin)
+
+
+@pytest.mark.parametrize("keys", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["bhsd", "bshd"])
+def test_queries_and_keys_each_keep_their_memory_order(device, keys):
+    layer, q = RotatesBoth(), torch.randn(2, 5, 3, 32, device=device).transpose(1, 2)
+    k = torch.empty_permuted(q.shape, keys, device=device).normal_()
+    tables = torch.randn(2, 2, 5, 32, device=device)
+    expected = layer(q, k, *tables)
+    assert flash_ext.patch(layer).replaced
+    torch.testing.assert_close(layer(q, k, *tables), expected, check_stride=True)
+
+
 def test_a_transformers_pipeline():
     pipeline = transformers.pipeline("text-generation", build("llama"), tokenizer=tokenizer(), device="cpu")
     expected = pipeline("3 4 5", max_new_tokens=3, do_sample=False)

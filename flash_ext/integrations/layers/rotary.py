@@ -29,17 +29,23 @@ class Rotation:
     full_tables: bool
     widens: bool  # whether the result has the tables' type when that is wider
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int) -> Tensor:
-        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-        if self.widens:
-            x = x.to(torch.promote_types(x.dtype, cos.dtype))
-        # The result keeps the projection's memory order, or its backward would have to copy the gradient.
-        if cos.dim() == 4 and heads_are_inside(x):
-            return self._rope(x.transpose(1, 2), cos.transpose(1, 2), sin.transpose(1, 2)).transpose(1, 2)
-        return self._rope(x, cos, sin)
-
-    def _rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return rope(x, cos, sin, interleaved=self.interleaved, full_tables=self.full_tables)
+    def __call__(
+        self, inputs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, unsqueeze_dim: int
+    ) -> list[Tensor]:
+        # The results keep the projections' memory order, or their backward would have to copy the gradients.
+        inside = heads_are_inside(inputs[0])
+        if inside != heads_are_inside(inputs[-1]):
+            return [self((x,), cos, sin, unsqueeze_dim)[0] for x in inputs]
+        swap = inside and cos.dim() == 3 and unsqueeze_dim in (1, 2)
+        axis = 3 - unsqueeze_dim if swap else unsqueeze_dim
+        cos, sin, results = cos.unsqueeze(axis), sin.unsqueeze(axis), []
+        for x in inputs:
+            if self.widens and x.dtype != cos.dtype:
+                x = x.to(torch.promote_types(x.dtype, cos.dtype))
+            x = x.transpose(1, 2) if swap else x
+            out = rope(x, cos, sin, interleaved=self.interleaved, full_tables=self.full_tables)
+            results.append(out.transpose(1, 2) if swap else out)
+        return results
 
 
 @dataclass(frozen=True)
@@ -62,14 +68,14 @@ class StandIn:
     ) -> Any:
         if k is None:
             return self.one(q, cos, sin, unsqueeze_dim)
-        return run_kernel(self._rotate_both, q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+        return run_kernel(self._rotate, q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
 
-    def _rotate_both(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int) -> Any:
-        return self._rotate(q, cos, sin, unsqueeze_dim), self._rotate(k, cos, sin, unsqueeze_dim)
-
-    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int) -> Tensor:
-        out = self.rotation(x, cos, sin, unsqueeze_dim)
-        return out.contiguous() if self.contiguous else out
+    def _rotate(self, *tensors: Tensor, unsqueeze_dim: int) -> Any:
+        """One or two inputs, and then the tables."""
+        results = self.rotation(tensors[:-2], tensors[-2], tensors[-1], unsqueeze_dim)
+        if self.contiguous:
+            results = [out.contiguous() for out in results]
+        return results[0] if len(results) == 1 else tuple(results)
 
 
 class ForwardWithRope:
