@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
@@ -54,6 +55,8 @@ def _watch_new_models() -> None:
 
 
 def _patch_new_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if torch.compiler.is_dynamo_compiling():  # Any forward that slices a ModuleList comes here.
+        return
     marked = _marked.get(id(_name_of(parent)))
     # post_init sets this attribute. A module that is added to a finished model is the user's own change.
     if marked is not None and child is not None and "all_tied_weights_keys" not in vars(parent):
