@@ -1,5 +1,6 @@
 """The attention ops: their CPU implementations, fakes and autograd, and the shortest way to call them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -209,10 +210,13 @@ def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, T
 
 def _cpu_backward(*inputs: Any) -> tuple[Tensor, ...]:
     (dout, dlse, q, k, v), offsets, options, bias_grad = _parse_backward(inputs)
+    out, row_stats, residual = inputs[5:8]
+    # Without a residual the call comes from backward_from_lse, whose out and lse may cover more keys.
+    whole = (out, row_stats[..., 1] * math.log(2)) if residual is None else None
     if offsets:
-        gradients = packed_reference.backward(dout, dlse, q, k, v, offsets, options)
+        gradients = packed_reference.backward(dout, dlse, q, k, v, offsets, options, whole)
     else:
-        gradients = reference.backward(dout, dlse, q, k, v, options, bias_grad)
+        gradients = reference.backward(dout, dlse, q, k, v, options, bias_grad, whole=whole)
     return tuple(q.new_empty(0) if x is None else x for x in gradients)
 
 

@@ -12,7 +12,7 @@ _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 @torch._disable_dynamo
 def check() -> None:
-    """Waits for the GPUs, and raises ValueError if a call had a wrong index there that was not raised yet.
+    """Waits for the GPUs, and raises RuntimeError if a call had a wrong index there that was not raised yet.
 
     Without it the error comes from the first flash_ext call after the kernel has run.
     """

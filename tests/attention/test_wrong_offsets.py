@@ -38,7 +38,7 @@ def recorded_once(message):
 
     def function(*tensors, **options):
         results = packed(*tensors, **options)
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(RuntimeError, match=message):
             flash_ext.check()
         return results
 
@@ -100,7 +100,7 @@ def test_compiled_code_checks_too(device):
     attend = torch.compile(packed, fullgraph=True, backend="aot_eager")
     for where in {device, "cpu"}:
         attend(q, k, v, cu_seqlens_q=torch.tensor([0, 64, 128], device=where))
-        with pytest.raises(ValueError, match=r"cu_seqlens_q\[2\]"):
+        with pytest.raises(ValueError if where == "cpu" else RuntimeError, match=r"cu_seqlens_q\[2\]"):
             attend(q, k, v, cu_seqlens_q=torch.tensor([0, 64, 999], device=where))
             flash_ext.check()
 

@@ -103,7 +103,7 @@ def _one_head_with_offsets(make: Maker, dims: Dims) -> list[Tensor]:
 
 
 def _forget_wrong_index() -> None:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(RuntimeError):
         check()
 
 

@@ -90,9 +90,9 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
   BackwardParams params{call.params, call.rows_of(in.dout), call.rows_of(dq), call.rows_of(dk),
                         call.rows_of(dv)};
   params.problem.deterministic = deterministic;
-  params.problem.summed_deltas = precise_grad      ? SummedDeltas::kAlways
-                                 : in.out_residual ? SummedDeltas::kWhereSensitive
-                                                   : SummedDeltas::kNever;
+  params.problem.summed_deltas = !in.out_residual ? SummedDeltas::kNever
+                                 : precise_grad   ? SummedDeltas::kAlways
+                                                  : SummedDeltas::kWhereSensitive;
   params.options.packing.reporter = {};  // Forward has reported on the offsets.
   params.out = call.rows_of(in.out);
   params.row_stats = static_cast<RowStats*>(call.dense_data_of(in.row_stats));

@@ -69,9 +69,10 @@ void raise_wrong_index() {
   std::atomic_thread_fence(std::memory_order_acquire);
   const WrongIndex wrong = std::exchange(*record, {});
   if (!wrong.exists()) return;  // Another thread has raised it.
-  throw std::invalid_argument(std::string("an earlier call of ") + name_of(wrong.caller) +
-                              " had a wrong index on the GPU: " + describe_index(wrong) +
-                              ". The sequences that use it got NaN, and changed no cache.");
+  // Not a ValueError, which callers would take for a refusal of the present call's arguments.
+  throw std::runtime_error(std::string("an earlier call of ") + name_of(wrong.caller) +
+                           " had a wrong index on the GPU: " + describe_index(wrong) +
+                           ". The sequences that use it got NaN, and changed no cache.");
 }
 
 FLASH_EXT_OPS_WITHOUT_TENSORS(m) { m.impl("raise_wrong_index", TORCH_BOX(&raise_wrong_index)); }

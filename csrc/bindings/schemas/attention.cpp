@@ -25,8 +25,8 @@ FLASH_EXT_SCHEMAS(m) {
   m.def("attn_fwd_train(Tensor q, Tensor k, Tensor v, " ATTENTION_OPTIONS
         ", bool deterministic, bool precise_grad) -> (Tensor, Tensor, Tensor, Tensor)");
 
-  // -> (dq, dk, dv, dbias, dsink_logits). With neither out_residual nor precise_grad, out and row_stats may
-  // cover more keys than k and v hold.
+  // -> (dq, dk, dv, dbias, dsink_logits). Without out_residual, out and row_stats may cover more keys than k
+  // and v hold.
   m.def(
       "attn_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor row_stats, "
       "Tensor? out_residual, " ATTENTION_OPTIONS

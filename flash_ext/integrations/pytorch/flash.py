@@ -1,8 +1,6 @@
 """Our kernels in the place of aten's two flash attention ops, whose tensors are (batch, heads, seq, dim)."""
 
-import math
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor
 
 from ... import _context_parallel
 from ..._ops.attention import Options
+from ..._ops.from_lse import backward_from_lse
 from ..._ops.library import ops
 from ...attention import checks
 from . import carried
@@ -17,7 +16,6 @@ from . import carried
 _attn_fwd = ops.attn_fwd.default
 _attn_fwd_train = ops.attn_fwd_train.default
 _attn_bwd = ops.attn_bwd.default
-_LOG2_E = 1 / math.log(2)
 _MOST_DECODING_QUERIES = 16
 
 
@@ -100,13 +98,14 @@ def _backward(
     options = _options(query, dropout_p, is_causal, scale, rng_state)
     dout, q, k, v, out = _in_layout(options, dout, query, key, value, out)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    saved: Sequence[Tensor | None] | None
-    if _context_parallel.is_active():  # k and v are one rank's share, while out and lse cover every key.
-        saved = _row_stats(lse), None
-    elif (saved := carried.unpack(rng_state, unused, lse, v.shape[3])) is None:
-        out, _, *saved = _attn_fwd_train(q, k, v, *options, False, False)
-    gradients = _attn_bwd(dout, None, q, k, v, out, *saved, *options, deterministic, False, False)
-    return _as_aten_returns(options, gradients[:3], (query, key, value))
+    if _context_parallel.is_active():
+        gradients = backward_from_lse(dout, q, k, v, out, lse, (), options, deterministic)
+    else:
+        saved = carried.unpack(rng_state, unused, lse, v.shape[3])
+        if saved is None:
+            saved = _attn_fwd_train(q, k, v, *options, False, False)[2:]
+        gradients = _attn_bwd(dout, None, q, k, v, out, *saved, *options, deterministic, False, False)[:3]
+    return _as_aten_returns(options, gradients, (query, key, value))
 
 
 def _options(
@@ -131,11 +130,6 @@ def _options(
         dropout_p=checks.number("dropout_p", dropout_p, 0.0, 1.0),
         heads_first=query.stride(1) >= query.stride(2),  # Results are then written in the query's order.
     )
-
-
-def _row_stats(lse: Tensor) -> Tensor:
-    """A maximum of 0, with all of lse in the base-2 log-sum. A maximum of -inf marks an empty row."""
-    return torch.stack((lse.where(lse == -math.inf, 0.0), lse * _LOG2_E), -1)
 
 
 def _in_layout(options: Options, *tensors: Tensor) -> tuple[Tensor, ...]:

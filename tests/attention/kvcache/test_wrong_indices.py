@@ -47,6 +47,10 @@ def entry_of(name, index):
     return rf"{name}\[{str(index).strip('()')}\] must"
 
 
+def error_on(device):
+    return RuntimeError if device == "cuda" else ValueError
+
+
 def on_host(arguments):
     return arguments | {name: arguments[name].cpu() for name in INDICES if name in arguments}
 
@@ -63,7 +67,7 @@ def assert_contained(case, arguments, wrong, message, **options):
         arguments[name] = mapped(lambda x: guards.append(Guarded(x)) or guards[-1].tensor, arguments[name])
     before = [each.tensor.clone() for each in guards]
     results = ours(**arguments, **options)
-    with pytest.raises(ValueError, match=f"earlier call of attn_kvcache .*{message}"):
+    with pytest.raises(RuntimeError, match=f"earlier call of attn_kvcache .*{message}"):
         flash_ext.check()
     flash_ext.check()
 
@@ -130,7 +134,7 @@ def test_every_query_and_head_of_a_wrong_sequence_gets_nan(cuda):
 def test_a_new_token_needs_a_page_even_if_no_query_sees_it(device, queries):
     case = make_case(device, q_len=queries, appended=60)
     arguments = spoiled(case, "block_table", (1, 44), -1)
-    with pytest.raises(ValueError, match=r"block_table\[1, 44\]"):
+    with pytest.raises(error_on(device), match=r"block_table\[1, 44\]"):
         ours(**arguments, window=(0, 0))
         flash_ext.check()
     assert_caches_hold(case, arguments, (80, 700, 91) if device == "cuda" else HELD)
@@ -200,10 +204,19 @@ def test_the_next_call_of_any_function_raises_and_writes_nothing(cuda):
     for call in (lambda: ours(**sound), lambda: flash_ext.rms_norm(x)):
         ours(**spoiled(case, "cache_seqlens", 1, -1))
         torch.cuda.synchronize()
-        with pytest.raises(ValueError, match=r"earlier call of attn_kvcache .*cache_seqlens\[1\]"):
+        with pytest.raises(RuntimeError, match=r"earlier call of attn_kvcache .*cache_seqlens\[1\]"):
             call()
     assert_caches_hold(case, sound, HELD)
     case.check()
+
+
+def test_a_patched_layer_does_not_take_the_error_for_a_refusal(cuda):
+    norm = torch.nn.Sequential(torch.nn.RMSNorm(64, eps=1e-6, device=cuda))
+    assert flash_ext.patch(norm).replaced
+    ours(**spoiled(make_case(cuda), "cache_seqlens", 1, -1))
+    torch.cuda.synchronize()
+    with pytest.raises(RuntimeError, match="earlier call of attn_kvcache"):
+        norm(torch.ones(4, 64, device=cuda))
 
 
 def test_a_fault_makes_no_call_wait(cuda):
@@ -213,7 +226,7 @@ def test_a_fault_makes_no_call_wait(cuda):
     with busy_gpu():
         ours(**arguments)
         ours(**arguments)
-    with pytest.raises(ValueError, match="cache_seqlens"):
+    with pytest.raises(RuntimeError, match="cache_seqlens"):
         flash_ext.check()
 
 
@@ -229,7 +242,7 @@ def test_a_cuda_graph_records_the_fault_of_a_replay(cuda):
         graph.replay()
         assert results["out"].isnan().flatten(1).any(1).tolist() == [False, is_wrong, False]
         if is_wrong:
-            with pytest.raises(ValueError, match=rf"cache_seqlens\[1\] .*got {length}"):
+            with pytest.raises(RuntimeError, match=rf"cache_seqlens\[1\] .*got {length}"):
                 flash_ext.check()
         flash_ext.check()
 
@@ -251,7 +264,7 @@ def test_compiled_code_checks_too(device, backend, host):
     attend = torch.compile(ours, fullgraph=True, backend=backend)
     assert_same(attend(**place(spoiled(case, "block_table", (0, 9), -1))), case.run())
     arguments = spoiled(case, "block_table", (1, 9), -1)
-    with pytest.raises(ValueError, match=r"block_table\[1, 9\]"):
+    with pytest.raises(error_on("cpu" if host else device), match=r"block_table\[1, 9\]"):
         attend(**place(arguments))
         flash_ext.check()
     assert_caches_hold(case, arguments, HELD if host or device == "cpu" else (22, 700, 33))
@@ -288,7 +301,7 @@ def test_flash_attentions_arguments_keep_their_names(device, options, message):
     q, k, v, lengths = (given[name][:2] for name in ("q", "k_new", "v_new", "cache_seqlens"))
     options = {name: torch.tensor(x, device=device) for name, x in options.items()}
     prefix = "earlier call of flash_attn_with_kvcache .*" if device == "cuda" else "^"
-    with pytest.raises(ValueError, match=prefix + message):
+    with pytest.raises(error_on(device), match=prefix + message):
         flash_attn_with_kvcache(q, given["k_cache"], given["v_cache"], k, v, cache_seqlens=lengths, **options)
         flash_ext.check()
 
