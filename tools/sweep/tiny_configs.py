@@ -126,7 +126,7 @@ def _small_count(key: str, value: int, fields: Fields, recipe: _Recipe, widths: 
 def _fill_blanks(fields: Fields) -> None:
     """Some configs leave to a checkpoint what their model cannot do without."""
     heads, width = _heads(fields), fields.get("hidden_size")
-    usual = {"vocab_size": VOCAB, "pad_token_id": 0, "prediction_length": 4, "n_shared_experts": 1}
+    usual: Fields = {"vocab_size": VOCAB, "pad_token_id": 0, "prediction_length": 4, "n_shared_experts": 1}
     usual |= {
         "attn_layer_indices": [1],
         "vocabulary_map": {"<image>": 1},
