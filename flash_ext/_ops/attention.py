@@ -12,7 +12,8 @@ from torch._C._functorch import unwrap_if_dead
 from ..reference import attention as reference
 from ..reference import packed as packed_reference
 from ..reference.attention import Options
-from . import attention_flops, transforms  # noqa: F401  (the first registers its formulas)
+from . import attention_flops, double_backward, transforms  # noqa: F401  (the first registers its formulas)
+from .indices import packed_offsets
 from .library import ops, register
 
 _attn_fwd = ops.attn_fwd.default
@@ -98,7 +99,7 @@ def _gradients(
         out = saved[3]
         dout = out.new_zeros(()).expand(out.shape)
     arguments = (dout, dlse, *saved, *ctx.scalars, bias_grad)
-    if torch.is_grad_enabled():  # create_graph=True: let the op record its refusal of a double backward.
+    if torch.is_grad_enabled():  # create_graph=True: let the op record itself for a double backward.
         dq, dk, dv, dbias, dsinks = op(*arguments)
     else:
         with torch._C._AutoDispatchBelowAutograd():
@@ -122,11 +123,12 @@ def _op_backward(
     return tuple(by_input)
 
 
-def _refuse_double_backward(function: str, *_: Any) -> None:
-    raise RuntimeError(
-        f"{function} does not support double backward (a gradient of its gradients). "
-        "Write attention out in PyTorch for the layers that need one."
-    )
+def _differentiable_backward(*inputs: Any) -> tuple[Tensor, ...]:
+    """The reference indexes with the offsets, and on a GPU a wrong one would end the CUDA context."""
+    (_, _, q, k, _), offsets, _, _ = _parse_backward(inputs)
+    for name, each, x in zip(("cu_seqlens_q", "cu_seqlens_k"), offsets, (q, k), strict=False):
+        packed_offsets(each.cpu(), name, x.shape[1], torch.device("cpu"))
+    return _cpu_backward(*inputs)
 
 
 class _Attention(torch.autograd.Function):
@@ -223,14 +225,15 @@ def _cpu_backward(*inputs: Any) -> tuple[Tensor, ...]:
 # Registration
 
 
-def _register(function: str, forward: Any, forward_train: Any, backward: Any) -> None:
+def _register(forward: Any, forward_train: Any, backward: Any) -> None:
     """The three ops behind one public function."""
     torch.library.register_autograd(forward_train, partial(_op_backward, backward), setup_context=_op_setup)
-    torch.library.register_autograd(backward, partial(_refuse_double_backward, function))
+    derivative = partial(double_backward.differentiate, _differentiable_backward)
+    torch.library.register_autograd(backward, derivative, setup_context=double_backward.save)
     register(forward, _cpu_forward, _fake_forward)
     register(forward_train, partial(_forward_train, _cpu_forward), partial(_forward_train, _fake_forward))
     register(backward, _cpu_backward, _fake_backward)
 
 
-_register("attn_fwd", _attn_fwd, _attn_fwd_train, _attn_bwd)
-_register("attn_varlen", _attn_varlen_fwd, _attn_varlen_fwd_train, ops.attn_varlen_bwd.default)
+_register(_attn_fwd, _attn_fwd_train, _attn_bwd)
+_register(_attn_varlen_fwd, _attn_varlen_fwd_train, ops.attn_varlen_bwd.default)

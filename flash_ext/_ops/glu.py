@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..reference import glu as reference
-from .rows import define, fake_like
+from .rows import define, define_backward, fake_like
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -18,4 +18,6 @@ def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
 
 
 glu = define("glu", reference.glu, lambda gate, *_: fake_like(gate), _save, _backward)
-glu_bwd = define("glu_bwd", reference.glu_bwd, lambda _dout, gate, up, _: (fake_like(gate), fake_like(up)))
+glu_bwd = define_backward(
+    "glu_bwd", reference.glu_bwd, lambda _dout, gate, up, _: (fake_like(gate), fake_like(up))
+)

@@ -1,6 +1,6 @@
 """The INT4 ops. Dequantization is differentiable in scale and offset; rounding to codes has no gradient."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,6 +21,10 @@ def _fake_dequantize(
 ) -> Tensor:
     width = packed.shape[-1] * reference.CODES_PER_WORD - padding
     return packed.new_empty((*packed.shape[:-1], width), dtype=dtype)
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise RuntimeError("quantize_int4 has no gradient")
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -48,5 +52,7 @@ def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     return None, dscale, None if ctx.symmetric else map_rows(group_sums, dout), None, None, None
 
 
-quantize_int4 = define("quantize_int4", reference.quantize_int4, _fake_quantize)
+quantize_int4 = define(
+    "quantize_int4", reference.quantize_int4, _fake_quantize, lambda *_, **__: None, _refuse
+)
 dequantize_int4 = define("dequantize_int4", reference.dequantize_int4, _fake_dequantize, _save, _backward)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..reference import norm as reference
 from . import transforms
-from .rows import define, fake_like, implement
+from .rows import define, define_backward, fake_like, implement
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -95,8 +95,8 @@ _rms_norm_no_grad = implement("rms_norm_no_grad", reference.rms_norm, _fake_rms_
 add_rms_norm = define(
     "add_rms_norm", reference.add_rms_norm, _fake_add_rms_norm, _save_add_rms_norm, _add_rms_norm_backward
 )
-rms_norm_bwd = define("rms_norm_bwd", reference.rms_norm_bwd, _fake_rms_norm_bwd)
+rms_norm_bwd = define_backward("rms_norm_bwd", reference.rms_norm_bwd, _fake_rms_norm_bwd)
 ada_norm = define(
     "ada_norm", reference.ada_norm, lambda x, *_: fake_like(x), _save_ada_norm, _ada_norm_backward
 )
-ada_norm_bwd = define("ada_norm_bwd", reference.ada_norm_bwd, _fake_ada_norm_bwd)
+ada_norm_bwd = define_backward("ada_norm_bwd", reference.ada_norm_bwd, _fake_ada_norm_bwd)

@@ -1,12 +1,13 @@
 """Registers a row op with PyTorch, and gives the shortest way to call it."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import transforms
+from . import double_backward, transforms
 from .library import ops, register
 
 Function = Callable[..., Any]
@@ -27,32 +28,18 @@ def implement(name: str, on_cpu: Function, fake: Function) -> Function:
     return op
 
 
-def define(
-    name: str,
-    on_cpu: Function,
-    fake: Function,
-    save: Function | None = None,
-    backward: Function | None = None,
-) -> Function:
+def define(name: str, on_cpu: Function, fake: Function, save: Function, backward: Function) -> Function:
     """As `implement`, with autograd. `save` and `backward` are as `register_autograd` takes them."""
     op: Any = implement(name, on_cpu, fake)
-
-    def refuse(*_: Any) -> NoReturn:
-        raise RuntimeError(
-            f"{name} has no gradient: flash_ext does not support double backward through it. "
-            "Write the operation out in PyTorch for the layers that need one."
-        )
-
-    torch.library.register_autograd(op, backward or refuse, setup_context=save)
+    torch.library.register_autograd(op, backward, setup_context=save)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         with _below_autograd():
             output = op(*inputs)
-        if save is not None:
-            save(ctx, inputs, output)
+        save(ctx, inputs, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward or refuse)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     recorded: Any = type(name, (torch.autograd.Function,), methods)
 
     # The op's own autograd wrapper doubles the host time of a call, so plain eager calls avoid it.
@@ -68,6 +55,11 @@ def define(
             return op(*inputs)
 
     return call
+
+
+def define_backward(name: str, on_cpu: Function, fake: Function) -> Function:
+    """As `define`, for an op that computes gradients."""
+    return define(name, on_cpu, fake, double_backward.save, partial(double_backward.differentiate, on_cpu))
 
 
 def fake_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

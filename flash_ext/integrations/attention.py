@@ -36,7 +36,7 @@ def why_no_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim
 
 @run_while_tracing
 def only_math_is_allowed() -> bool:
-    """sdpa_kernel(SDPBackend.MATH) is how a program asks for double backward."""
+    """sdpa_kernel(SDPBackend.MATH) asks for that backend by name, so attention goes to it."""
     cuda = torch.backends.cuda
     return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
 

@@ -13,7 +13,6 @@ from typing import Any
 from torch import nn
 
 from .._handing_back import History, Unserved, serve
-from .attention import only_math_is_allowed
 
 PATCHED_ALREADY = "it is patched already"
 
@@ -63,9 +62,7 @@ class Forward:
         return serve(self.replacement.operation, self._call_ours, self._call_stock, module, *args, **kwargs)
 
     def _call_ours(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if only_math_is_allowed():  # Our backward kernels have no derivative.
-            reason: str | None = "sdpa_kernel asks for PyTorch's math backend, as double backward does"
-        elif type(module).forward is self.stock:
+        if type(module).forward is self.stock:
             reason = self.replacement.why_outdated(module)
         else:
             reason = "its class has been given another forward"

@@ -3,6 +3,8 @@
 Work goes by blocks of queries, so memory is linear in the sequence length. A block holds whole rows of
 scores, so backward recomputes the softmax exactly and needs nothing that forward produced. Arithmetic is in
 fp32, or fp64 for fp64 inputs. Inside this file, tensors are (batch, heads, seq, dim).
+
+Autograd differentiates `backward` for a double backward, on any device.
 """
 
 import math
@@ -157,13 +159,14 @@ class _Block:
             self.tanh = torch.tanh(scores / options.softcap)
             scores = self.tanh * options.softcap
         if options.alibi_slopes is not None:
-            scores -= options.alibi_slopes[..., None, None].to(scores.dtype) * lead.abs()
+            scores -= options.alibi_slopes.detach()[..., None, None].to(scores.dtype) * lead.abs()
         if options.bias is not None:
             bias = self.cut(options.bias)
             if bias.dtype == torch.float64:
                 bias = narrowed(bias, scores.dtype)
             # In eager attention the lowest number of a type swallows the score. fp16's would not in fp32.
-            scores.masked_fill_(bias <= torch.finfo(bias.dtype).min, 0.0)
+            # Its gradient still passes.
+            scores.detach().masked_fill_(bias <= torch.finfo(bias.dtype).min, 0.0)
             scores += bias.to(scores.dtype)
         return scores
 
@@ -186,18 +189,16 @@ class _Block:
             sink.copy_(narrowed(sinks, sink.dtype)[:, None, None])
         peak = torch.maximum(scores.amax(-1, keepdim=True), sink) if scores.shape[3] else sink
         empty = peak == -math.inf
-        peak = peak.masked_fill(empty, 0.0)
+        peak = peak.detach().masked_fill(empty, 0.0)
         weights, sink_weight = (scores - peak).exp_(), (sink - peak).exp_()
-        total = weights.sum(-1, keepdim=True) + sink_weight
-        self.lse = (peak + total.log()).squeeze(-1)
-        total.masked_fill_(empty, 1.0)
-        self.weights, self.sink_weight = weights.div_(total), sink_weight.div_(total)
+        total = (weights.sum(-1, keepdim=True) + sink_weight).masked_fill_(empty, 1.0)
+        self.lse = (peak + total.log()).masked_fill_(empty, -math.inf).squeeze(-1)
+        self.weights, self.sink_weight = weights / total, sink_weight / total
 
     def normalize_by(self, lse: Tensor) -> None:
         """Makes the weights those of a softmax over more keys, which has this lse."""
-        share = (self.lse - lse).exp().masked_fill_(lse == -math.inf, 0.0)[..., None]
-        self.weights.mul_(share)
-        self.sink_weight.mul_(share)
+        share = (self.lse - lse.masked_fill(lse == -math.inf, math.inf)).exp()[..., None]
+        self.weights, self.sink_weight = self.weights * share, self.sink_weight * share
 
 
 def _blocks(q: Tensor, k: Tensor, options: Options, entries: Tensor | None) -> Iterator[_Block]:

@@ -92,13 +92,6 @@ def test_changing_the_output_in_place_is_noticed(device):
         out.sum().backward()
 
 
-def test_double_backward_is_refused(device):
-    q, k, v = (x.requires_grad_() for x in make_qkv(device))
-    (dq,) = torch.autograd.grad(attn_fwd(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="attn_fwd does not support double backward"):
-        (dq.square().sum() + q.sum()).backward()
-
-
 def test_forward_mode_is_refused_rather_than_zero(device):
     q, k, v = make_qkv(device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):

@@ -285,14 +285,10 @@ def test_a_wrong_argument(device, changes, error, message):
 # With the rest of PyTorch
 
 
-def test_derivatives_that_it_lacks_are_refused():
+def test_forward_mode_is_refused():
     q, k, v = make_tensors("cpu")
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         packed(forward_ad.make_dual(q, q), k, v, **offsets("cpu"))
-    out, _ = packed(q.requires_grad_(), k, v, **offsets("cpu"))
-    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="attn_varlen does not support double backward"):
-        dq.sum().backward()
 
 
 def test_autocast(device):

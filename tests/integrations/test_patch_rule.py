@@ -29,8 +29,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flash_ext
 from flash_ext.integrations.layers import calling
+from tests.support.accuracy import GRADIENT_FACTOR
 
-from .harness import watch
+from .harness import assert_close, place, watch, widened
 from .models import _SETTINGS, batch, build
 from .processes import run_ranks
 from .test_patch import ROW_OPS, Gated, Scaler, calls_of
@@ -280,6 +281,36 @@ def test_transforms(device, transform):
     model, stock = build("llama").to(device), build("llama").to(device)
     flash_ext.patch(model, attention=transform != "functional_call")
     assert_same(result(model), result(stock))
+
+
+def penalty_gradients(model):
+    weights = list(model.parameters())
+    loss = model(ids(model), use_cache=False).logits.float().sin().mean()
+    first = torch.autograd.grad(loss, weights, create_graph=True)
+    second = torch.autograd.grad(sum(each.float().square().sum() for each in first), weights)
+    return torch.cat([each.flatten() for each in second])
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_double_backward(device, name, checkpointed):
+    model, stock = (place(build(name), device).train() for _ in range(2))
+    flash_ext.patch(model)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    with watch() as calls:
+        actual = penalty_gradients(model)
+    calls.assert_served()
+    assert all(calls.counts[op] for op in ("attn_bwd", "rms_norm_bwd", "glu_bwd"))
+    exact = penalty_gradients(widened(stock))
+    assert_close("gradients", actual, exact, penalty_gradients(stock), GRADIENT_FACTOR)
+
+
+def test_the_math_backend_leaves_row_operations_on_our_kernels():
+    model, _ = pair()
+    with sdpa_kernel(SDPBackend.MATH):
+        calls = calls_of(model, {"input_ids": ids(model)})
+    assert calls.row_ops() == ROW_OPS["llama"] and not calls.handed_back
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "eager"])

@@ -1,14 +1,17 @@
 """Every operation under PyTorch's machinery: autograd, compilation, export and CUDA graphs."""
 
+from functools import partial
+
 import pytest
 import torch
-from support.accuracy import assert_identical
+from support.accuracy import assert_identical, relative_error
 from torch.utils.checkpoint import checkpoint
 
 import flash_ext
 from flash_ext._ops.library import ops
 
-from .harness import BF16, FP32, as_tuple, assert_same_results, each_operation, make_inputs, run
+from . import formulas
+from .harness import BF16, FP32, OPERANDS, as_tuple, assert_same_results, each_operation, make_inputs, run
 
 SHAPE = (2, 5, 3, 32)
 
@@ -105,13 +108,44 @@ def test_backward_keeps_only_inputs_and_outputs(device, name):
     assert set(saved) <= {tensor.data_ptr() for tensor in (*inputs, *outputs[1:])}
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "ada_norm", "swiglu"])
-def test_double_backward_is_refused(device, name):
-    inputs = [tensor.requires_grad_() for tensor in make_inputs(name, SHAPE, FP32, device)]
-    out = as_tuple(getattr(flash_ext, name)(*inputs))[0]
-    (gradient,) = torch.autograd.grad(out.sum(), inputs[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="does not support double backward"):
-        gradient.sum().backward()
+def gradients_of(function, dtype=None):
+    """As a function of the inputs, on which the incoming gradients depend too."""
+
+    def gradients(*inputs):
+        outputs = as_tuple(function(*(x.to(dtype or x.dtype) for x in inputs)))
+        return torch.autograd.grad(sum(out.sin().sum() for out in outputs), inputs, create_graph=True)
+
+    return gradients
+
+
+@pytest.mark.parametrize("shape", [SHAPE, (2, 90, 3, 512)], ids=["small", "in chunks"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in OPERANDS),
+        ("rms_norm", {"weight_offset": 1.0, "round_before_weight": True}),
+        ("ada_norm", {"kind": "layer"}),
+        ("geglu", {"approximate": "tanh"}),
+    ],
+    ids=str,
+)
+def test_double_backward(device, name, options, shape):
+    inputs = make_inputs(name, shape, FP32, device)
+    _, actual, incoming = run(gradients_of(partial(getattr(flash_ext, name), **options)), inputs)
+    _, exact, _ = run(
+        gradients_of(partial(getattr(formulas, name), **options), torch.float64), inputs, incoming
+    )
+    for x, expected in zip(actual, exact, strict=True):
+        assert relative_error(x, expected) < 1e-5
+
+
+def test_double_backward_with_a_wider_residual(device):
+    x, residual, weight = make_inputs("add_rms_norm", SHAPE, FP32, device)
+    inputs = [x.half(), residual, weight]
+    _, actual, incoming = run(gradients_of(flash_ext.add_rms_norm), inputs)
+    _, exact, _ = run(gradients_of(formulas.add_rms_norm, torch.float64), inputs, incoming)
+    for x, expected in zip(actual, exact, strict=True):
+        assert relative_error(x, expected.double()) < 4 * torch.finfo(torch.float16).eps
 
 
 def test_graph_replay_sees_new_inputs(cuda):
