@@ -85,7 +85,7 @@ def match(module: Any) -> tuple[ModulatedBlock | None, list[str]]:
 
 def _plain_norm(norm: nn.Module) -> rms_norm.FusedNorm | None:
     fused = rms_norm.match(norm)[0] if why_taken(norm) in (None, PATCHED_ALREADY) else None
-    return None if fused is None or fused.weighted else fused
+    return None if fused is None or fused.weighted or fused.autocast_type != "input" else fused
 
 
 def _mix(

@@ -1,5 +1,6 @@
 """RMSNorm. Classes of one name differ in their weight's offset, their rounding and their result's type."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -7,16 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._handing_back import Unserved
 from ...norm import rms_norm
 from ..function_copies import names_in
 from .assumptions import assumptions_about
 from .calling import MORE_THAN_ITS_INPUT, heads_are_inside, run_kernel
+from .cuda_autocast import under_cuda_autocast
 from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
 from .replacement import Replacement
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 # A norm over groups of channels agrees with ours at one width only.
 _WIDTHS_WITHOUT_WEIGHT = (48, 1280)
+_HALF, _FULL = torch.bfloat16, torch.float32
+# The types of input and weight that are tried, and what each rule makes of them.
+_TYPE_PAIRS = ((_HALF, _HALF), (_HALF, _FULL), (_FULL, _HALF))
+_TYPE_RULES: dict[tuple[Any, ...], str] = {
+    (_HALF, _HALF, _FULL): "input",
+    (_HALF, _FULL, _HALF): "weight",
+    (_HALF, _FULL, _FULL): "wider",
+    (_FULL, _FULL, _FULL): "fp32",
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,8 @@ class FusedNorm(Replacement):
     weighted: bool
     weight_offset: float = 0.0
     round_before_weight: bool = False
-    result_type: str = "input"  # or "weight", or "wider"
+    result_type: str = "input"  # one of _TYPE_RULES
+    autocast_type: str | None = "input"  # the same under CUDA's autocast, or None if no rule fits
     keeps_order: bool = False  # whether the result has its input's memory order, which a view may rely on
 
     def __call__(self, module: Any, /, *args: Tensor, **kwargs: Tensor) -> Any:
@@ -39,19 +52,26 @@ class FusedNorm(Replacement):
             return run_kernel(self._normalize, x, module.weight, eps=eps)
         return run_kernel(self._normalize, x, eps=eps)
 
-    def _normalize(self, x: Tensor, weight: Tensor | None = None, *, eps: float) -> Tensor:
+    def _normalize(self, x: Tensor, weight: Tensor | None = None, *, eps: float) -> Any:
+        rule, rounds = self.result_type, self.round_before_weight
+        if self.autocast_type != rule and x.is_cuda and torch.is_autocast_enabled("cuda"):
+            if self.autocast_type is None:
+                return Unserved("under autocast its result has a type that rms_norm would not give")
+            rule, rounds = self.autocast_type, False
         reordered = self.keeps_order and not x.is_contiguous()
         if reordered and heads_are_inside(x):
             return self._normalize(x.transpose(1, 2), weight, eps=eps).transpose(1, 2)
         dtype = x.dtype
-        if weight is not None and self.result_type != "input":
-            dtype = weight.dtype if self.result_type == "weight" else torch.promote_types(dtype, weight.dtype)
+        if rule == "fp32":
+            dtype = torch.float32
+        elif weight is not None and rule != "input":
+            dtype = weight.dtype if rule == "weight" else torch.promote_types(dtype, weight.dtype)
         out = rms_norm(
             x,
             weight,
             eps,
             weight_offset=self.weight_offset,
-            round_before_weight=self.round_before_weight,
+            round_before_weight=rounds,
             out_dtype=dtype,
         )
         if reordered and not (ordered := torch.empty_like(x, dtype=dtype)).is_contiguous():
@@ -131,19 +151,20 @@ def _keeps_order(module: nn.Module, fused: FusedNorm, width: int) -> bool:
 
 
 def _with_same_types(module: nn.Module, fused: FusedNorm, width: int) -> FusedNorm | None:
-    half, full = torch.bfloat16, torch.float32
     x = rows(4, width)
 
-    def result(input_type: torch.dtype, weight_type: torch.dtype) -> Any:
-        return attempt(_twin(module, fused, width, weight_type).forward, x.to(input_type))
+    def type_rule(call: Callable[[Any, Tensor], Any]) -> str | None:
+        outs = (
+            attempt(call, _twin(module, fused, width, weight_type).forward, x.to(input_type))
+            for input_type, weight_type in _TYPE_PAIRS
+        )
+        return _TYPE_RULES.get(tuple(getattr(out, "dtype", None) for out in outs))
 
-    in_half = result(half, half)
-    mixed = tuple(getattr(out, "dtype", None) for out in (result(half, full), result(full, half)))
-    result_type = {(half, full): "input", (full, half): "weight", (full, full): "wider"}.get(mixed)  # type: ignore[arg-type]
-    if getattr(in_half, "dtype", None) != half or result_type is None:
+    result_type = type_rule(lambda layer, x: layer(x))
+    if result_type is None or result_type == "fp32":
         return None
-    twin = _twin(module, fused, width, half)
-    roundings = [
-        replace(fused, result_type=result_type, round_before_weight=early) for early in (False, True)
-    ]
-    return min(roundings, key=lambda option: int((option(twin, x.to(half)) != in_half).sum()))
+    fused = replace(fused, result_type=result_type, autocast_type=type_rule(under_cuda_autocast))
+    twin = _twin(module, fused, width, _HALF)
+    in_half = attempt(twin.forward, x.to(_HALF))
+    roundings = [replace(fused, round_before_weight=early) for early in (False, True)]
+    return min(roundings, key=lambda option: int((option(twin, x.to(_HALF)) != in_half).sum()))
