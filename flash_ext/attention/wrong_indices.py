@@ -19,7 +19,8 @@ def check() -> None:
     if not (cuda_library_loaded and torch.cuda.is_initialized()):
         return
     for index in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(index):  # Waiting for an unused GPU would take memory on it.
+        # Waiting for an unused GPU would take memory on it.
+        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
             torch.cuda.synchronize(index)
     ops.raise_wrong_index()
 

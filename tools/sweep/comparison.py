@@ -46,7 +46,7 @@ def _compare_once(library: str, name: str, device: str, announce_patching: Calla
         exact = _measure(case, eager, device, torch.float32)
         del eager
         model = _cast(case.model.to(device), dtype)
-        stock = _measure(case, model, device, dtype)
+        stock = _measure(case, copy.deepcopy(model), device, dtype)  # Some models cache what a call computes.
         # What stock cannot do is not asked of us.
         kinds = tuple(kind for kind in exact if kind in stock and _is_finite(stock[kind], exact[kind]))
         if "outputs" not in kinds:

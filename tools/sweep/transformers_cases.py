@@ -65,7 +65,10 @@ def _build(model_class: Any, config: Any) -> Case:
 
 
 def _make_eager(model: Any) -> None:
-    model.set_attn_implementation("eager")
+    """Each part on its own: the call does not reach one that holds a copy of its parent's config."""
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.set_attn_implementation("eager")
 
 
 def _forward(model: Any, inputs: dict[str, Any]) -> list[Tensor]:
