@@ -2,22 +2,14 @@
 
 import contextlib
 import copy
-import gc
-import inspect
-import io
-import subprocess
 import sys
 import types
-import weakref
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch.autograd import forward_ad
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.func import functional_call
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -32,38 +24,9 @@ from flash_ext.integrations.layers import calling
 from tests.support.accuracy import GRADIENT_FACTOR
 
 from .harness import assert_close, place, watch, widened
-from .models import _SETTINGS, batch, build
-from .processes import run_ranks
+from .models import build
+from .patched_pairs import assert_same, ids, mlp_of, pair, small_model, step
 from .test_patch import ROW_OPS, Gated, Scaler, calls_of
-
-
-def pair(device="cpu", name="llama", **changes):
-    """A patched model and a stock one. Attention stays, so that fp32 runs our kernels on a GPU too."""
-    model, stock = (build(name, **changes).to(device) for _ in range(2))
-    flash_ext.patch(model, attention=False)
-    return model, stock
-
-
-def ids(model):
-    return batch("llama", model.device)[0]["input_ids"]
-
-
-def step(model, around_forward=contextlib.nullcontext):
-    """The logits and all gradients."""
-    model.zero_grad()
-    with around_forward():
-        logits = model(ids(model), use_cache=False).logits
-    logits.sin().mean().backward()
-    return logits, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
-
-
-def mlp_of(model):
-    return model.model.layers[0].mlp
-
 
 # Changes after patch
 
@@ -414,11 +377,6 @@ class Tagged(torch.Tensor):
     pass
 
 
-def small_model():
-    torch.manual_seed(0)
-    return nn.Sequential(Scaler(), Gated())
-
-
 def test_a_tensor_subclass_is_handed_back(device):
     model, stock = small_model().to(device), small_model().to(device)
     flash_ext.patch(model)
@@ -492,220 +450,3 @@ def test_a_build_without_cuda_kernels_is_handed_back(cuda, monkeypatch):
     with watch() as calls:
         assert_same(step(model), step(stock))
     assert not calls.counts and len(calls.handed_back) == 3
-
-
-# Copies and lifetime
-
-
-def test_torch_save_into_a_new_process(tmp_path):
-    model = build("phi3")  # With the kernels package, a stock Llama cannot be pickled.
-    flash_ext.patch(model)
-    torch.save((model, ids(model), model(ids(model)).logits), tmp_path / "saved")
-    program = (
-        "import sys, torch\n"
-        "model, ids, logits = torch.load(sys.argv[1], weights_only=False)\n"
-        "assert torch.equal(model(ids).logits, logits)"
-    )
-    home = Path(flash_ext.__file__).parents[1]
-    subprocess.run([sys.executable, "-c", program, tmp_path / "saved"], check=True, cwd=home)
-
-
-def saved_and_loaded(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-@pytest.fixture
-def no_collector():
-    flash_ext.patch(build("phi3"))  # The first patch imports modules, which leaves garbage.
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
-@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, saved_and_loaded])
-@pytest.mark.parametrize("keep_report", [False, True])
-def test_del_frees_the_model(no_collector, duplicate, keep_report):
-    model = build("phi3")
-    reports = [flash_ext.patch(model)][: int(keep_report)]
-    model = duplicate(model)
-    step(model)
-    remains = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
-    del model
-    assert not [type(alive) for reference in remains if (alive := reference()) is not None]
-    for report in reports:
-        report.undo()
-
-
-@pytest.mark.parametrize("name", ["pickle", "dill", "cloudpickle"])
-def test_picklers(name):
-    """datasets hashes with dill, and Ray and Dask send with cloudpickle."""
-    pickler, model, x = pytest.importorskip(name), small_model()[1], torch.randn(5, 16)
-    flash_ext.patch(model)
-    copied = pickler.loads(pickler.dumps(model))
-    expected = model(x)
-    nn.init.zeros_(model.c.weight)
-    with watch() as calls:
-        assert torch.equal(copied(x), expected)
-    assert calls.counts["glu"] == 1
-
-
-def test_a_shallow_copy_is_a_layer_of_its_own(no_collector):
-    original, x = Scaler(), torch.randn(5, 16)
-    flash_ext.patch(original)
-    layer = copy.copy(original)
-    layer.eps = 0.5
-    del original
-    with watch() as calls:
-        assert_same(layer(x), Scaler.forward(layer, x))
-    assert calls.counts["rms_norm"] == 1
-
-
-def test_replicas_use_their_own_weights(device, monkeypatch):
-    """As in nn.DataParallel, whose broadcast to a second GPU is here a scaled copy."""
-    replicating = sys.modules["torch.nn.parallel.replicate"]
-    monkeypatch.setattr(replicating, "_get_device_index", lambda device, optional: device)
-    monkeypatch.setattr(
-        replicating,
-        "_broadcast_coalesced_reshape",
-        lambda tensors, *_, **__: [tensors, [1.1 * x for x in tensors]],
-    )
-
-    def results(model):
-        logits = nn.parallel.replicate(model, [0, 1])[1](ids(model)).logits
-        return logits, torch.autograd.grad(logits.sin().mean(), list(model.parameters()))
-
-    model, stock = pair(device)
-    with watch() as calls:
-        assert_same(results(model), results(stock))
-    assert calls.row_ops() == ROW_OPS["llama"]
-
-
-def test_data_parallel(cuda):
-    model, stock = small_model().to(cuda), small_model().to(cuda)
-    flash_ext.patch(model)
-    x = torch.randn(6, 16, device=cuda)
-    assert_same(nn.DataParallel(model, [0, 0])(x), stock(x))
-
-
-def train_sharded(patch_first):
-    model, stock = build("llama"), build("llama")
-    if patch_first:
-        flash_ext.patch(model)
-    mesh = init_device_mesh("cpu", (2,))
-    for module in (mlp_of(model).down_proj, *model.model.layers, model):
-        fully_shard(module, mesh=mesh)
-    if not patch_first:
-        assert not flash_ext.patch(model).left
-    for _ in range(2):
-        with watch() as calls:
-            logits, gradients = step(model)
-        assert calls.row_ops() == ROW_OPS["llama"] and not calls.handed_back
-        assert_same((logits, {name: each.full_tensor() for name, each in gradients.items()}), step(stock))
-
-
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_fsdp(patch_first, tmp_path):
-    run_ranks(2, tmp_path, train_sharded, patch_first)
-
-
-def test_undo_leaves_no_trace():
-    model = small_model()
-    before = [dict(vars(module)) for module in model.modules()]
-    flash_ext.patch(model).undo()
-    assert [vars(module) for module in model.modules()] == before
-
-
-# Tools that look into a module
-
-
-def test_classes_and_signatures_stay():
-    def outline(model):
-        return [(type(module), inspect.signature(module.forward)) for module in model.modules()]
-
-    model, stock = pair()
-    assert outline(model) == outline(stock)
-
-
-TOOLS = {
-    "jit.script": lambda model, x: torch.jit.script(model),
-    "jit.trace": lambda model, x: torch.jit.trace(model, x),
-    "fx": lambda model, x: torch.fx.symbolic_trace(model),
-    "export": lambda model, x: torch.export.export(model, (x,)).module(),
-    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-}
-
-
-@pytest.mark.parametrize("tool", TOOLS)
-def test_tracing_tools(tool):
-    model, x = nn.Sequential(nn.RMSNorm(16), Gated(nn.SiLU())), torch.randn(5, 16)
-    expected = model(x)
-    flash_ext.patch(model)
-    traced = TOOLS[tool](model, x)
-    with watch() as calls:
-        assert_same(traced(x), expected)
-    assert calls.row_ops() == {"jit": (0, 0, 0), "fx": (1, 0, 0)}.get(tool.partition(".")[0], (1, 0, 1))
-
-
-def test_a_scripted_submodule_is_left():
-    model = nn.Sequential(torch.jit.script(nn.RMSNorm(16)), Gated())
-    assert [entry.path for entry in flash_ext.patch(model).replaced] == ["1"]
-
-
-def test_accelerates_autocast_around_a_patched_root():
-    accelerate = pytest.importorskip("accelerate")
-    layer, x = Gated(), torch.randn(5, 16)
-    flash_ext.patch(layer)
-    try:
-        layer = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(layer)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    with watch() as calls:
-        out = layer(x)
-    assert (
-        calls.counts["glu"] == 1 and out.dtype == torch.float32 and torch.equal(out, out.bfloat16().float())
-    )
-
-
-def test_a_loaded_model_stays_patched_when_it_chooses_hub_kernels_again(tmp_path):
-    pytest.importorskip("kernels")
-    build("llama").save_pretrained(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    report = flash_ext.patch(model)
-    for switch in (model.train, model.eval, lambda: model.set_use_kernels(False), model.train):
-        switch()
-        assert calls_of(model, {"input_ids": ids(model)}).row_ops() == ROW_OPS["llama"]
-    report.undo()
-    assert not calls_of(model.eval(), {"input_ids": ids(model)}).counts and "train" not in vars(model)
-
-
-# The report
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "layers"),
-    [
-        ("deepseek_v3", {}, []),
-        ("deepseek_v3", {"rope_interleave": False}, [0, 1]),
-        ("smollm3", {"no_rope_layers": [0, 1]}, [1]),
-        ("gemma4_text", {"vocab_size_per_layer_input": 96, "global_head_dim": 32}, [0, 1]),
-    ],
-)
-def test_a_rotation_is_reported_exactly_where_it_runs(name, changes, layers):
-    config = transformers.AutoConfig.for_model(name, **_SETTINGS.get(name, _SETTINGS["llama"]) | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    expected = step(model)
-    report = flash_ext.patch(model, attention=False, norms=False, mlp=False)
-    assert [entry.path for entry in report.replaced] == [f"model.layers.{n}.self_attn" for n in layers]
-    assert len(report.left) == 2 - len(layers)
-    with watch() as calls:
-        assert_same(step(model), expected)
-    assert calls.counts["rope"] == 2 * len(layers)
-
-
-def test_what_cannot_run_today_is_reported_as_left_and_runs_once_it_can():
-    model = small_model().double()
-    report = flash_ext.patch(model, attention=False)
-    assert not report.replaced and all("float64" in entry.detail for entry in report.left)
-    assert calls_of(model.float(), {"input": torch.randn(5, 16)}).row_ops() == (1, 0, 1)
