@@ -113,7 +113,8 @@ def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, plann
         *_units("bindings/cuda/*.cpp", compile_binding),
         *planner,
     ]
-    link_flags = [*_torch_link_flags(torch), "-Xlinker", "--exclude-libs=ALL"]
+    # c10 has the allocator that out_of_memory.cpp asks.
+    link_flags = [*_torch_link_flags(torch), "-lc10", "-Xlinker", "--exclude-libs=ALL"]
     if settings.strict:
         link_flags += ["-Xlinker", f"--no-undefined,--ignore-unresolved-symbol={CUDA_TORCH_SYMBOL}"]
     return Library("libflash_ext_cuda.so", units, commands.link, link_flags)
