@@ -1,45 +1,38 @@
-// Schemas of the attention ops. Python validates and normalizes the arguments first:
-//   window_left, window_right   -1 is unbounded; causal is window_right = 0
-//   softcap, dropout_p          0 is off
-//   heads_first                 tensors are (batch, heads, seq, dim), not (batch, seq, heads, dim)
-// Every output is contiguous, and one that was not asked for has shape (0,).
+// Schemas of the attention ops. Python validates and normalizes the arguments first. Every output is
+// contiguous, and one that was not asked for has shape (0,).
 #include "bindings/namespace.h"
-
-#define ATTENTION_OPTIONS                                                                      \
-  "Tensor? key_range, Tensor? mask, Tensor? bias, Tensor? alibi_slopes, Tensor? sink_logits, " \
-  "Tensor? dropout_seed, float scale, int window_left, int window_right, float softcap, "      \
-  "float dropout_p, bool heads_first"
+#include "bindings/schemas/attention_options.h"
 
 // The offsets are contiguous int32 (sequences + 1,), on q's device. The CUDA kernels check their values, and
 // packed_offsets does so for those on the host.
-#define PACKED_OPTIONS "Tensor cu_seqlens_q, Tensor cu_seqlens_k, " ATTENTION_OPTIONS
+#define PACKED_OPTIONS ", Tensor cu_seqlens_q, Tensor cu_seqlens_k" ATTENTION_OPTIONS
 
 FLASH_EXT_SCHEMAS(m) {
   // -> (out, lse). It has no autograd formula, which keeps its dispatch short.
-  m.def("attn_fwd(Tensor q, Tensor k, Tensor v, " ATTENTION_OPTIONS ") -> (Tensor, Tensor)");
+  m.def("attn_fwd(Tensor q, Tensor k, Tensor v" ATTENTION_OPTIONS ") -> (Tensor, Tensor)");
 
   // -> (out, lse, row_stats, out_residual). The last two serve attn_bwd alone. row_stats is
   // (batch, heads, Sq, 2): each row's maximum and log-sum, kept apart because their sum loses the
   // log-sum when logits are huge. out_residual is uint8 (batch, heads, ceil(v_dim / 32), Sq, 32): more bits
   // of out.
-  m.def("attn_fwd_train(Tensor q, Tensor k, Tensor v, " ATTENTION_OPTIONS
+  m.def("attn_fwd_train(Tensor q, Tensor k, Tensor v" ATTENTION_OPTIONS
         ", bool deterministic, bool precise_grad) -> (Tensor, Tensor, Tensor, Tensor)");
 
   // -> (dq, dk, dv, dbias, dsink_logits). Without out_residual, out and row_stats may cover more keys than k
   // and v hold.
   m.def(
       "attn_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor row_stats, "
-      "Tensor? out_residual, " ATTENTION_OPTIONS
+      "Tensor? out_residual" ATTENTION_OPTIONS
       ", bool deterministic, bool precise_grad, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   // The same three for packed sequences. Tensors are a batch of one, (1, tokens, heads, dim), except that
   // alibi_slopes may have a row for each sequence. mask and bias are None and heads_first is false.
-  m.def("attn_varlen_fwd(Tensor q, Tensor k, Tensor v, " PACKED_OPTIONS ") -> (Tensor, Tensor)");
-  m.def("attn_varlen_fwd_train(Tensor q, Tensor k, Tensor v, " PACKED_OPTIONS
+  m.def("attn_varlen_fwd(Tensor q, Tensor k, Tensor v" PACKED_OPTIONS ") -> (Tensor, Tensor)");
+  m.def("attn_varlen_fwd_train(Tensor q, Tensor k, Tensor v" PACKED_OPTIONS
         ", bool deterministic, bool precise_grad) -> (Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "attn_varlen_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, "
-      "Tensor row_stats, Tensor? out_residual, " PACKED_OPTIONS
+      "Tensor row_stats, Tensor? out_residual" PACKED_OPTIONS
       ", bool deterministic, bool precise_grad, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   // Checks offsets that are on the host, and returns them on `device`.
