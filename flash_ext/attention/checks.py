@@ -19,9 +19,7 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (*HALF_TYPES, torch.float32, torch.float64)
 INDEX_TYPES = (torch.int32, torch.int64)
 _FP32_MAX = torch.finfo(torch.float32).max
-# The kernels work with the scale, the softcap, their ratio and its inverse in fp32.
-_LARGEST_FACTOR = 1e37
-_SMALLEST_SOFTCAP = 1e-20
+LARGEST_FACTOR = 1e37  # of scores, which the kernels multiply in fp32
 # Sinks are divided by the scale. One that is smaller is multiplied into q instead.
 SMALLEST_SCALE = 1e-20
 
@@ -74,6 +72,13 @@ def index_tensor(name: str, value: Tensor, device: torch.device) -> None:
     tensor(name, value, INDEX_TYPES)
     if not value.is_cpu and value.device != device:
         raise ValueError(f"{name} must be on the CPU or with q on {device}, got {value.device}")
+
+
+def offsets(name: str, value: Tensor, device: torch.device) -> None:
+    """Of packed sequences."""
+    index_tensor(name, value, device)
+    if value.dim() != 1 or value.shape[0] == 0:
+        refuse(ValueError, name, "(sequences + 1,)", value)
 
 
 def qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -166,26 +171,8 @@ def number(name: str, value: Any, low: float = -_FP32_MAX, high: float = _FP32_M
 
 def scale(value: float | None, head_dim: int) -> float:
     return (
-        1 / math.sqrt(head_dim)
-        if value is None
-        else number("scale", value, -_LARGEST_FACTOR, _LARGEST_FACTOR)
+        1 / math.sqrt(head_dim) if value is None else number("scale", value, -LARGEST_FACTOR, LARGEST_FACTOR)
     )
-
-
-def softcap(value: float | None, scale: float) -> float:
-    """0 is off."""
-    cap = 0.0 if value is None else number("softcap", value, low=0.0)
-    if cap:
-        factor = abs(scale) if abs(scale) >= SMALLEST_SCALE else 1.0
-        low, high = max(factor / _LARGEST_FACTOR, _SMALLEST_SOFTCAP), min(factor, 1.0) * _LARGEST_FACTOR
-        if not low <= cap <= high:
-            refuse(
-                ValueError,
-                "softcap",
-                f"between {low:g} and {high:g} at this scale, or None for no cap",
-                value,
-            )
-    return cap
 
 
 def window(value: Any) -> tuple[int, int]:

@@ -1,20 +1,15 @@
 """How inputs are fitted to what the CUDA kernels take."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._ops.attention import Options
 from ..reference.attention import narrowed
-from ..reference.kvcache import Options as CacheOptions
-from ..reference.kvcache import Stored, value_width
+from ..reference.kvcache import CacheCall, Stored, value_width
 from .checks import SMALLEST_SCALE, Sizes
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-
-AnyOptions = TypeVar("AnyOptions", Options, CacheOptions)
 
 _PIECE_BYTES = 16  # in which rows are loaded
 HEAD_DIM_MULTIPLE = _PIECE_BYTES // 2
@@ -40,13 +35,14 @@ def fit(
 
 
 def fit_to_cache(
-    q: Tensor, k: Stored, v: Stored, options: CacheOptions
-) -> tuple[Tensor, Stored, Stored, CacheOptions]:
+    q: Tensor, k: Stored, v: Stored, call: CacheCall, options: Options
+) -> tuple[Tensor, Stored, Stored, CacheCall, Options]:
     """As `fit`, for attention to a cache that has been appended to."""
     q, options = _with_usable_scalars(q, options)
     k, v = _padded_cache(k), _padded_cache(v)
     extra = value_width(k, 0) - q.shape[3]
-    return pad(q, (0, extra)) if extra else q, k, v, options._replace(v_padding=0)
+    call = call._replace(v_padding=0) if call.v_padding else call
+    return pad(q, (0, extra)) if extra else q, k, v, call, options
 
 
 def _bias_in_fp32(bias: Tensor) -> Tensor:
@@ -60,7 +56,7 @@ def _padded_cache(cache: Stored) -> Stored:
     return cache._replace(data=pad(cache.data, (0, extra))) if extra else cache
 
 
-def _with_usable_scalars(q: Tensor, options: AnyOptions) -> tuple[Tensor, AnyOptions]:
+def _with_usable_scalars(q: Tensor, options: Options) -> tuple[Tensor, Options]:
     scale = options.scale
     if scale <= -SMALLEST_SCALE:
         q, options = -q, options._replace(scale=-scale)

@@ -12,6 +12,8 @@ from .checks import Sizes
 
 Window = tuple[int | None, int | None]
 
+_SMALLEST_SOFTCAP = 1e-20
+
 
 def attn_fwd(
     q: Tensor,
@@ -91,36 +93,62 @@ def validate(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    causal: bool,
-    scale: float | None,
-    window: Window | None,
-    key_range: Tensor | None,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    alibi_slopes: Tensor | None,
-    softcap: float | None,
-    sink_logits: Tensor | None,
-    dropout_p: float,
-    dropout_seed: Tensor | None,
-    deterministic: bool | None,
-    precise_grad: bool,
-    layout: str,
-    return_lse: bool,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    key_range: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    deterministic: bool | None = None,
+    precise_grad: bool = False,
+    layout: str = "bshd",
+    return_lse: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Options, Sizes]:
     """Checks attn_fwd's arguments, alike on every device, and puts them in the form that the ops take."""
     _context_parallel.refuse_if_active()
     heads_first = checks.heads_first(layout)
     q, k, v = checks.qkv(q, k, v)
     size = checks.sizes(q, k, v, heads_first)
-    if not (type(causal) is type(precise_grad) is type(return_lse) is bool):
-        checks.flag("causal", causal)
+    if not (type(precise_grad) is type(return_lse) is bool):
         checks.flag("precise_grad", precise_grad)
         checks.flag("return_lse", return_lse)
     if deterministic is not None:
         checks.flag("deterministic", deterministic)
+    options = checked_options(
+        q, size, heads_first, causal, scale, window, alibi_slopes, softcap, sink_logits, key_range, mask,
+        bias, dropout_p, dropout_seed,
+    )  # fmt: skip
+    return q, k, v, options, size
+
+
+def checked_options(
+    q: Tensor,
+    size: Sizes,
+    heads_first: bool,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    alibi_slopes: Tensor | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    key_range: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
+) -> Options:
+    """The one place where the keywords of attn_fwd, attn_varlen and attn_kvcache become `Options`."""
+    if type(causal) is not bool:
+        checks.flag("causal", causal)
     left, right = (-1, -1) if window is None else checks.window(window)
     scale = checks.scale(scale, size.head_dim)
-    options = Options(
+    no_dropout = type(dropout_p) is float and dropout_p == 0
+    return Options(
         None if key_range is None else checks.key_range(key_range, size, q.device),
         None if mask is None else checks.per_score("mask", mask, (torch.bool,), size, q.device),
         None if bias is None else checks.per_score("bias", bias, checks.FLOAT_TYPES, size, q.device),
@@ -130,8 +158,19 @@ def validate(
         scale,
         left,
         0 if causal else right,
-        checks.softcap(softcap, scale),
-        checks.number("dropout_p", dropout_p, 0.0, 1.0),
+        0.0 if softcap is None else _checked_softcap(softcap, scale),
+        0.0 if no_dropout else checks.number("dropout_p", dropout_p, 0.0, 1.0),
         heads_first,
     )
-    return q, k, v, options, size
+
+
+def _checked_softcap(value: float, scale: float) -> float:
+    """The kernels work with it, its ratio to the scale and the inverse of that in fp32. 0 is off."""
+    cap = checks.number("softcap", value, low=0.0)
+    factor = abs(scale) if abs(scale) >= checks.SMALLEST_SCALE else 1.0
+    low = max(factor / checks.LARGEST_FACTOR, _SMALLEST_SOFTCAP)
+    high = min(factor, 1.0) * checks.LARGEST_FACTOR
+    if cap and not low <= cap <= high:
+        wanted = f"between {low:g} and {high:g} at this scale, or None for no cap"
+        checks.refuse(ValueError, "softcap", wanted, value)
+    return cap

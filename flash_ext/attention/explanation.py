@@ -94,8 +94,7 @@ def explain_on(
     if 0 in size:
         return Explanation(reason="a size is 0, so there is nothing to compute")
 
-    tensors = (options.bias, options.alibi_slopes)
-    general = any(x is not None for x in tensors) or options.softcap > 0 or options.dropout_p > 0
+    general = options.needs_general_tier
     host = host_module()
     problem = host.Problem(
         dtype=cuda_support.DTYPE_NAMES[dtype],

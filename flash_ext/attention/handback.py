@@ -42,7 +42,7 @@ def _for_device(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: 
 
 @functools.cache
 def _missing_from_build(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int) -> str | None:
-    plain = Options(None, None, None, None, None, None, 1.0, -1, -1, 0.0, 0.0, True)
+    plain = Options(heads_first=True)
     size = checks.Sizes(1, 1, 1, 1, 1, head_dim, v_dim)
     try:
         return explain_on_device(device, dtype, size, plain).reason

@@ -9,11 +9,14 @@ from torch import Tensor
 from .._ops import transforms
 from .._ops.indices import as_int32, cache_indices
 from ..int4 import Int4Tensor
-from ..reference.kvcache import Options, Stored
+from ..reference.attention import Options
+from ..reference.kvcache import Caller, Stored
 from . import checks, wrong_indices
 from .checks import Sizes, refuse
 
 Cache = Tensor | Int4Tensor
+# cache_seqlens, block_table, cache_starts and cu_seqlens_q
+Indices = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 _MOST_SPLITS = 256  # as in csrc/attention/plan/decode_plan.h
 
@@ -41,28 +44,41 @@ def cache(name: str, value: Cache, q: Tensor) -> Stored:
     return stored
 
 
-def sizes(q: Tensor, k_cache: Cache, v_cache: Cache, block_table: Tensor | None, heads_first: bool) -> Sizes:
-    """`k_len` is the capacity of one sequence."""
-    paged = block_table is not None
-    if q.dim() != 4:
-        refuse(ValueError, "q", _axes("batch", "seq", heads_first), q)
-    batch, q_len, heads, head_dim = _in_order(q.shape, heads_first)
+def sizes(
+    q: Tensor,
+    k_cache: Cache,
+    v_cache: Cache,
+    block_table: Tensor | None,
+    heads_first: bool,
+    cu_seqlens_q: Tensor | None = None,
+    names: tuple[str, str] = ("k_cache", "v_cache"),
+) -> Sizes:
+    """`k_len` is the capacity of one sequence. With cu_seqlens_q, `q_len` counts all tokens."""
+    paged, (k_name, v_name) = block_table is not None, names
+    if cu_seqlens_q is None:
+        if q.dim() != 4:
+            refuse(ValueError, "q", f"{_axes('batch', 'seq', heads_first)} without cu_seqlens_q", q)
+        batch, q_len, heads, head_dim = _in_order(q.shape, heads_first)
+    else:
+        checks.offsets("cu_seqlens_q", cu_seqlens_q, q.device)
+        if q.dim() != 3:
+            refuse(ValueError, "q", "(tokens, heads, dim) with cu_seqlens_q", q)
+        batch, (q_len, heads, head_dim) = cu_seqlens_q.shape[0] - 1, q.shape
     k_shape, v_shape = k_cache.shape, v_cache.shape
-    axes = _axes("pages", "page_size", heads_first) if paged else _axes("batch", "capacity", heads_first)
     if len(k_shape) != 4 or k_shape[3] != head_dim or not (paged or k_shape[0] == batch):
         like_q = f"dim {head_dim}" if paged else f"batch {batch} and dim {head_dim} (pages need block_table)"
-        refuse(ValueError, "k_cache", f"{axes} with q's {like_q}", tuple(k_shape))
+        refuse(ValueError, k_name, f"{_cache_axes(paged, heads_first)} with q's {like_q}", tuple(k_shape))
     if len(v_shape) != 4 or v_shape[:3] != k_shape[:3]:
-        wanted = f"shaped like k_cache in all but the last dimension, {tuple(k_shape[:3])}"
-        refuse(ValueError, "v_cache", wanted, tuple(v_shape))
+        wanted = f"shaped like {k_name} in all but the last dimension, {tuple(k_shape[:3])}"
+        refuse(ValueError, v_name, wanted, tuple(v_shape))
     pages, capacity, kv_heads, _ = _in_order(k_shape, heads_first)
 
     if heads != kv_heads and (kv_heads == 0 or heads == 0 or heads % kv_heads != 0):
         raise ValueError(
-            f"q's heads must be a multiple of k_cache's, got {heads} and {kv_heads} "
-            f"(layout says that caches are {axes})"
+            f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads} "
+            f"(caches are taken as {_cache_axes(paged, heads_first)})"
         )
-    for name, dim in (("q", head_dim), ("v_cache", v_shape[3])):
+    for name, dim in (("q", head_dim), (v_name, v_shape[3])):
         if not 1 <= dim <= checks.MAX_HEAD_DIM:
             raise ValueError(f"{name}'s head dim must be 1 to {checks.MAX_HEAD_DIM}, got {dim}")
     if block_table is not None:
@@ -70,12 +86,13 @@ def sizes(q: Tensor, k_cache: Cache, v_cache: Cache, block_table: Tensor | None,
         if block_table.dim() != 2 or block_table.shape[0] != batch:
             refuse(ValueError, "block_table", f"(batch, pages of a sequence) with batch {batch}", block_table)
         if pages == 0 or capacity == 0:
-            refuse(ValueError, "k_cache", f"{axes} with at least one page of one slot", tuple(k_shape))
+            wanted = f"{_cache_axes(paged, heads_first)} with at least one page of one slot"
+            refuse(ValueError, k_name, wanted, tuple(k_shape))
         capacity = capacity * block_table.shape[1]
     # In a traced graph this would bound every dynamic size.
     if not torch.compiler.is_compiling() and max(q_len, capacity) > checks.MAX_SEQ_LEN:
         raise ValueError(
-            f"q's length and k_cache's capacity must be at most 2^30, got {q_len} and {capacity}"
+            f"q's length and {k_name}'s capacity must be at most 2^30, got {q_len} and {capacity}"
         )
     return Sizes(batch, heads, kv_heads, q_len, capacity, head_dim, v_shape[3])
 
@@ -90,13 +107,16 @@ def new_tokens(
         checks.tensor(name, x, checks.FLOAT_TYPES, q.device)
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         k, v = checks.autocast(k, q.dtype), checks.autocast(v, q.dtype)
+    packed = q.dim() == 3
     count = _in_order(k.shape, heads_first)[1] if k.dim() == 4 else "any"
+    leading = _in_order((size.batch, count, size.kv_heads, 0), heads_first)[:3]
     for name, x, dim in ((names[0], k, size.head_dim), (names[1], v, size.v_dim)):
         if x.dtype != q.dtype:
             refuse(TypeError, name, f"{q.dtype} like q", x)
-        shape = _in_order((size.batch, count, size.kv_heads, dim), heads_first)
+        shape = (size.q_len, size.kv_heads, dim) if packed else (*leading, dim)
         if x.shape != shape:
-            refuse(ValueError, name, f"{_axes('batch', 'new tokens', heads_first)} = {shape}", x)
+            axes = "(q's tokens, heads, dim)" if packed else _axes("batch", "new tokens", heads_first)
+            refuse(ValueError, name, f"{axes} = {shape}", x)
     return k, v
 
 
@@ -115,31 +135,39 @@ def per_sequence(name: str, value: Tensor, batch: int, device: torch.device) -> 
         refuse(ValueError, name, f"(batch,) = ({batch},)", value)
 
 
-def with_indices_on(device: torch.device, options: Options, size: Sizes, k_cache: Cache) -> Options:
-    """With the indices as the ops take them. Those on the host are checked here, the others by kernels."""
-    given = (options.cache_seqlens, options.block_table, options.cache_starts)
-    lengths, table, starts = on_host = [wrong_indices.on_host(x) for x in given]
+def indices_on(
+    device: torch.device,
+    given: Indices,
+    size: Sizes,
+    k: Stored,
+    appended: int,
+    options: Options,
+    caller: Caller,
+) -> Indices:
+    """As the ops take them. Those on the host are checked here, the others by kernels."""
+    lengths, table, starts, offsets = on_host = [x if x is None else wrong_indices.on_host(x) for x in given]
     moved: Any = given
-    if lengths is not None or table is not None or starts is not None:
-        pages, page_size, _, _ = _in_order(k_cache.shape, options.heads_first)
-        # Without the starts the host cannot tell which slots are seen, only which are appended to.
-        queries = size.q_len if starts is not None or options.cache_starts is None else 0
+    if lengths is not None or table is not None or starts is not None or offsets is not None:
+        _, _, cache_starts, cu_seqlens_q = given
+        pages, page_size, _, _ = _in_order(k.data.shape, options.heads_first)
+        if starts is None and cache_starts is not None:
+            starts = torch.empty(0, dtype=torch.int32, device="cpu")  # It says that they are on a GPU.
         moved = cache_indices(
-            lengths, table, starts, pages, page_size, size.k_len, queries, options.appended,
-            options.window_left, options.caller, device,
+            lengths, table, starts, offsets, cu_seqlens_q is not None, pages, page_size, size.k_len,
+            size.q_len, appended, options.window_left, int(caller), device,
         )  # fmt: skip
-    ready = [
+    ready: Any = [
         checked if host is not None else None if x is None else as_int32(x)
         for x, host, checked in zip(given, on_host, moved, strict=True)
     ]
-    return Options(*ready, *options[3:])  # type: ignore[arg-type, call-arg]
+    return ready
 
 
 def lengths_on(device: torch.device, lengths: Tensor, appended: int, capacity: int) -> Tensor:
     """The same for the lengths alone."""
     if not lengths.is_cpu:
         return lengths
-    return cache_indices(lengths, None, None, 0, 0, capacity, 0, appended, -1, 0, device)[0]
+    return cache_indices(lengths, None, None, None, False, 0, 0, capacity, 0, appended, -1, 0, device)[0]
 
 
 def num_splits(value: Any) -> int:
@@ -151,14 +179,15 @@ def num_splits(value: Any) -> int:
     return min(int(value), _MOST_SPLITS)
 
 
-def countable(size: Sizes, options: Options) -> None:
+def countable(size: Sizes, packed: bool, appended: int, splits: int) -> None:
     """The CUDA op would refuse too, but only after the append has changed the caches."""
     if torch.compiler.is_compiling():  # This would bound every dynamic size.
         return
-    parts = size.batch * size.heads * size.q_len * (options.num_splits or 1)
+    batch = 1 if packed else size.batch
+    parts = batch * size.heads * size.q_len * (splits or 1)
     if parts >= checks.MAX_SEQ_LEN:
         raise ValueError(f"q is too large: batch * heads * Sq * num_splits must be below 2^30, got {parts}")
-    rows = size.batch * options.appended * size.kv_heads
+    rows = batch * appended * size.kv_heads
     if rows >= checks.MAX_SEQ_LEN:
         raise ValueError(f"k_new is too large: batch * new tokens * kv_heads must be below 2^30, got {rows}")
 
@@ -178,6 +207,10 @@ def _in_order(shape: Any, heads_first: bool) -> tuple[Any, Any, Any, Any]:
     """From the layout's order of axes to "bshd", or back."""
     first, second, third, last = shape
     return (first, third, second, last) if heads_first else (first, second, third, last)
+
+
+def _cache_axes(paged: bool, heads_first: bool) -> str:
+    return _axes("pages", "page_size", heads_first) if paged else _axes("batch", "capacity", heads_first)
 
 
 def _axes(first: str, tokens: str, heads_first: bool) -> str:

@@ -105,9 +105,7 @@ def _both_offsets(
 
 
 def _offsets(name: str, value: Tensor, tokens: int, device: torch.device) -> Tensor:
-    checks.index_tensor(name, value, device)
-    if value.dim() != 1 or value.shape[0] == 0:
-        checks.refuse(ValueError, name, "(sequences + 1,)", value)
+    checks.offsets(name, value, device)
     on_host = wrong_indices.on_host(value)
     return as_int32(value) if on_host is None else packed_offsets(on_host, name, tokens, device)
 

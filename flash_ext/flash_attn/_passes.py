@@ -92,10 +92,7 @@ def _gradients(
     dout, q, k, v, out, lse = tensors
     keywords = dict(keywords)
     slopes = keywords.pop("alibi_slopes")  # Packed sequences have a row each, so these are checked below.
-    q, k, v, options, size = dense.validate(
-        q, k, v, **keywords, alibi_slopes=None, key_range=None, mask=None, bias=None, sink_logits=None,
-        dropout_seed=seed, precise_grad=False, layout="bshd",
-    )  # fmt: skip
+    q, k, v, options, size = dense.validate(q, k, v, **keywords, dropout_seed=seed)
     by_sequence = size
     if offsets:
         offsets = varlen._both_offsets(offsets[0], offsets[1], size, q.device)

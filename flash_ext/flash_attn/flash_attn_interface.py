@@ -97,12 +97,16 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """flash_attn_func for sequences packed into (tokens, heads, dim). lse is (heads, tokens)."""
-    _refuse_pages(block_table)
+    """flash_attn_func for sequences packed into (tokens, heads, dim). lse is (heads, tokens).
+
+    With block_table, k and v are (pages, page_size, kv_heads, dim) as in attn_kvcache, for inference only.
+    """
     _check_longest(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
+    if block_table is not None:
+        return _result(_varlen_on_pages((q, k, v), (cu_seqlens_q, cu_seqlens_k), block_table, options))
     return _result(attn_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options))
 
 
@@ -223,11 +227,46 @@ def flash_attn_with_kvcache(
 
     result = attend_to_cache(
         Caller.FLASH_KVCACHE if cache_batch_idx is None else Caller.FLASH_KVCACHE_BY_BATCH_INDEX,
-        q, k_cache, v_cache, lengths, k, v, block_table, cache_leftpad, options["causal"],
-        None if isinstance(num_splits, _INTEGERS) and num_splits <= 0 else num_splits,
-        options["scale"], options["window"], alibi_slopes, options["softcap"], None, "bshd", return_lse,
+        q, k_cache, v_cache, lengths, k, v, block_table, cache_leftpad,
+        num_splits=None if isinstance(num_splits, _INTEGERS) and num_splits <= 0 else num_splits,
+        return_lse=return_lse, **_for_a_cache(options),
     )  # fmt: skip
     return _result(result)[:2] if return_lse else result
+
+
+def _varlen_on_pages(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    offsets: tuple[Tensor, Tensor],
+    block_table: Tensor,
+    options: dict[str, Any],
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> Any:
+    """k and v are pages. The keys' offsets give only each sequence's length."""
+    if checks.number("dropout_p", options["dropout_p"]):
+        wanted = "0 with block_table, since attention over pages is for inference only"
+        checks.refuse(ValueError, "dropout_p", wanted, options["dropout_p"])
+    checks.tensor("q", qkv[0], checks.FLOAT_TYPES)
+    device, (of_q, of_k) = qkv[0].device, offsets
+    checks.offsets("cu_seqlens_q", of_q, device)
+    checks.offsets("cu_seqlens_k", of_k, device)
+    if of_k.shape != of_q.shape:
+        checks.refuse(ValueError, "cu_seqlens_k", f"shaped like cu_seqlens_q, {tuple(of_q.shape)}", of_k)
+    for name, bound in (("leftpad_k", leftpad_k), ("seqused_k", seqused_k)):
+        if bound is not None:
+            kvcache_checks.per_sequence(name, bound, of_q.shape[0] - 1, device)
+    return attend_to_cache(
+        Caller.FLASH_VARLEN if seqused_k is None else Caller.FLASH_VARLEN_BY_USED_KEYS,
+        *qkv, of_k.diff() if seqused_k is None else seqused_k, block_table=block_table,
+        cache_starts=leftpad_k, cu_seqlens_q=of_q, return_lse=options["return_lse"], **_for_a_cache(options),
+    )  # fmt: skip
+
+
+def _for_a_cache(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `_options` that change the attention itself."""
+    return {
+        name: x for name, x in options.items() if name not in ("dropout_p", "deterministic", "return_lse")
+    }
 
 
 class _BeyondTableError(RuntimeError, ValueError):
@@ -318,11 +357,6 @@ def _window(value: Any) -> tuple[Any, Any]:
     return max(left, -1), max(right, -1)
 
 
-def _refuse_pages(block_table: Tensor | None) -> None:
-    if block_table is not None:
-        raise NotImplementedError("block_table is not supported: gather the pages into packed k and v")
-
-
 def _check_longest(**lengths: Any) -> None:
     """The kernels do not need them. A float here means that the later arguments have slipped by a place."""
     for name, value in lengths.items():
@@ -392,11 +426,14 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
 ) -> tuple[Tensor, ...]:
     """Sequence s uses its keys from leftpad_k[s] up to seqused_k[s]. Rows in no sequence are always zero."""
-    _refuse_pages(block_table)
     _check_longest(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     window = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False, return_softmax)
     offsets = (cu_seqlens_q, cu_seqlens_k)
+    if block_table is not None:
+        options["return_lse"] = True
+        result = _varlen_on_pages((q, k, v), offsets, block_table, options, leftpad_k, seqused_k)
+        return *_result(result), q.new_empty(2, dtype=torch.int64)
     if leftpad_k is not None or seqused_k is not None:
         offsets, options = _passes.without_unused_keys(offsets, leftpad_k, seqused_k, options)
     out, lse, rng_state = _passes.forward(q, k, v, offsets, options)

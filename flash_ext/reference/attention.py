@@ -21,20 +21,44 @@ _MIN_BLOCK_ROWS = 16
 
 
 class Options(NamedTuple):
-    """What the ops take after their tensors, in the order of their schemas."""
+    """What every attention op takes, in the order of csrc/attention/model/options.h. Defaults are off."""
 
-    key_range: Tensor | None
-    mask: Tensor | None  # four dimensions, each whole or 1
-    bias: Tensor | None  # likewise
-    alibi_slopes: Tensor | None
-    sink_logits: Tensor | None
-    dropout_seed: Tensor | None
-    scale: float
-    window_left: int  # -1 is unbounded
-    window_right: int  # -1 is unbounded and 0 is causal
-    softcap: float  # 0 is off
-    dropout_p: float
-    heads_first: bool
+    key_range: Tensor | None = None
+    mask: Tensor | None = None  # four dimensions, each whole or 1
+    bias: Tensor | None = None  # likewise
+    alibi_slopes: Tensor | None = None
+    sink_logits: Tensor | None = None
+    dropout_seed: Tensor | None = None
+    scale: float = 1.0
+    window_left: int = -1  # -1 is unbounded
+    window_right: int = -1  # -1 is unbounded and 0 is causal
+    softcap: float = 0.0  # 0 is off
+    dropout_p: float = 0.0
+    heads_first: bool = False
+
+    @property
+    def needs_general_tier(self) -> bool:
+        """Whether a kernel must change scores or weights, and not only hide some."""
+        return (
+            self.bias is not None or self.alibi_slopes is not None or self.softcap > 0 or self.dropout_p > 0
+        )
+
+    def of_sequences(self, sequences: Tensor | slice, queries: Tensor | None = None) -> "Options":
+        """For some sequences of a packed or cached call, as a dense batch. `queries` are their rows."""
+        slopes = self.alibi_slopes
+        return self._replace(
+            key_range=None if self.key_range is None else self.key_range[0, queries],
+            alibi_slopes=slopes if slopes is None or slopes.dim() == 1 else slopes[sequences],
+        )
+
+    def keys_in_reach(self, queries: slice, k_len: int, diagonal: int) -> slice:
+        """The keys within the window of any of the queries, when query 0 is aligned with key `diagonal`."""
+        first, last = 0, k_len
+        if self.window_left >= 0:
+            first = min(max(first, queries.start + diagonal - self.window_left), k_len)
+        if self.window_right >= 0:
+            last = max(first, min(last, queries.stop + diagonal + self.window_right))
+        return slice(first, last)
 
 
 class Gradients(NamedTuple):
@@ -46,15 +70,24 @@ class Gradients(NamedTuple):
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, entries: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    entries: Tensor | None = None,
+    diagonal: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns (out, lse). `entries` numbers the batch for dropout, when it is part of a larger one."""
+    """Returns (out, lse).
+
+    For a part of a larger call, `entries` numbers the batch for dropout, and `diagonal` is the key that query
+    0 is aligned with. By default the last query is aligned with the last key.
+    """
     dtype = q.dtype
     with torch.autocast(q.device.type, enabled=False):
         q, k, v = (_to_working_form(x, options) for x in (q, k, v))
         out = q.new_empty(*q.shape[:3], v.shape[3])
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-        for block in _blocks(q, k, options, entries):
+        for block in _blocks(q, k, options, entries, diagonal):
             out[:, :, block.rows] = _matmul(block.drop(block.weights), v[:, :, block.columns])
             lse[:, :, block.rows] = block.lse
     return _to_result(out, dtype, options), lse
@@ -125,13 +158,13 @@ class _Block:
     """The softmax of some query rows, over the key columns that their windows reach."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, options: Options, entries: Tensor, rows: slice, columns: slice
+        self, q: Tensor, k: Tensor, options: Options, entries: Tensor, rows: slice, diagonal: int
     ) -> None:
+        columns = options.keys_in_reach(rows, k.shape[2], diagonal)
         self.options, self.rows, self.columns = options, rows, columns
         queries = torch.arange(rows.start, rows.stop, device=q.device)
         keys = torch.arange(columns.start, columns.stop, device=q.device)
-        # How far each key lies after its query, once the last query is aligned with the last key.
-        lead = keys - (queries[:, None] + k.shape[2] - q.shape[2])
+        lead = keys - (queries[:, None] + diagonal)  # how far each key lies after its query
 
         scores = self._scores(q[:, :, rows], k[:, :, columns], lead)
         for hidden in self._hidden(keys, lead):
@@ -201,22 +234,20 @@ class _Block:
         self.weights, self.sink_weight = self.weights * share, self.sink_weight * share
 
 
-def _blocks(q: Tensor, k: Tensor, options: Options, entries: Tensor | None) -> Iterator[_Block]:
+def _blocks(
+    q: Tensor, k: Tensor, options: Options, entries: Tensor | None, diagonal: int | None = None
+) -> Iterator[_Block]:
     batch, heads, q_len, _ = q.shape
     k_len = k.shape[2]
     if batch * heads == 0:
         return
     if entries is None:
         entries = torch.arange(batch, device=q.device)
+    if diagonal is None:
+        diagonal = k_len - q_len
     step = max(_MIN_BLOCK_ROWS, _SCORES_PER_BLOCK // max(1, batch * heads * k_len))
     for start in range(0, q_len, step):
-        stop = min(start + step, q_len)
-        first, last = 0, k_len
-        if options.window_left >= 0:
-            first = max(first, start + k_len - q_len - options.window_left)
-        if options.window_right >= 0:
-            last = max(first, min(last, stop + k_len - q_len + options.window_right))
-        yield _Block(q, k, options, entries, slice(start, stop), slice(first, last))
+        yield _Block(q, k, options, entries, slice(start, min(start + step, q_len)), diagonal)
 
 
 def _fold_groups(x: Tensor, kv_heads: int) -> Tensor:

@@ -4,13 +4,16 @@ The indices have been checked.
 """
 
 import enum
+import math
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import attention, int4, long_cache
+from . import int4, long_cache
+from .attention import Options
 
 
 class Caller(enum.IntEnum):
@@ -19,6 +22,12 @@ class Caller(enum.IntEnum):
     KVCACHE = 0
     FLASH_KVCACHE = 1
     FLASH_KVCACHE_BY_BATCH_INDEX = 2
+    VARLEN = 3
+    FLASH_VARLEN = 4
+    FLASH_VARLEN_BY_USED_KEYS = 5
+
+
+FLASH_VARLEN_CALLERS = (Caller.FLASH_VARLEN, Caller.FLASH_VARLEN_BY_USED_KEYS)
 
 
 class Stored(NamedTuple):
@@ -28,26 +37,25 @@ class Stored(NamedTuple):
     scale: Tensor | None
     offset: Tensor | None
 
+    def transposed(self) -> "Stored":
+        """A view in the other layout."""
+        scale, offset = (None if x is None else x.transpose(1, 2) for x in (self.scale, self.offset))
+        return Stored(self.data.transpose(1, 2), scale, offset)
 
-class Options(NamedTuple):
-    """What attn_kvcache's op takes after q and the caches, in the order of its schema."""
+
+class CacheCall(NamedTuple):
+    """What attn_kvcache's op takes between the caches and the options, in the order of its schema."""
 
     cache_seqlens: Tensor
     block_table: Tensor | None
     cache_starts: Tensor | None
+    cu_seqlens_q: Tensor | None  # With it, q and the new tokens are packed into a batch of one.
     wrong_sequences: Tensor | None  # what appending found on a GPU
-    alibi_slopes: Tensor | None
-    sink_logits: Tensor | None
-    appended: int
+    appended: int  # the length of k_new, or 0
     k_group_size: int
     v_group_size: int
     v_padding: int
-    scale: float
-    window_left: int
-    window_right: int
-    softcap: float
     num_splits: int  # It divides a kernel's work, and means nothing here.
-    heads_first: bool
     caller: int
 
 
@@ -61,49 +69,74 @@ def _first_seen(start: int, end: int, q_len: int, window_left: int) -> int:
     return start if window_left < 0 else max(start, end - q_len - window_left)
 
 
+def new_slots(cache_seqlens: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The sequence and the slot of each new token, when sequence b appends counts[b] of them."""
+    sequences = torch.repeat_interleave(counts)
+    shifts = cache_seqlens - (counts.cumsum(0) - counts)
+    return sequences, shifts[sequences] + torch.arange(len(sequences), device="cpu")
+
+
 def append(
     cache: Stored,
     new: Tensor,
     cache_seqlens: Tensor,
     block_table: Tensor | None,
+    cu_seqlens_q: Tensor | None,
     group_size: int,
     heads_first: bool,
 ) -> None:
     if heads_first:
-        cache, new = _transposed(cache), new.transpose(1, 2)
-    table = _page_table(block_table, new.shape[0])
+        cache, new = cache.transposed(), new.transpose(1, 2)
+    if cu_seqlens_q is None:
+        counts = torch.full_like(cache_seqlens, new.shape[1])
+    else:
+        counts, new = cu_seqlens_q.diff(), new[:, int(cu_seqlens_q[0]) : int(cu_seqlens_q[-1])]
+    sequences, slots = (x.view(new.shape[:2]) for x in new_slots(cache_seqlens, counts.long()))
     page_size = cache.data.shape[1]
-    slots = cache_seqlens.long()[:, None] + torch.arange(new.shape[1], device="cpu")
-    places = table.gather(1, slots // page_size), slots % page_size
+    places = _page_table(block_table, len(cache_seqlens))[sequences, slots // page_size], slots % page_size
     # The new tokens may be a view of the cache.
     parts = (new.clone(),) if cache.scale is None else int4.quantize_int4(new, group_size, symmetric=False)
     for target, part in zip((x for x in cache if x is not None), parts, strict=True):
         target[places] = part
 
 
-def attend(q: Tensor, k: Stored, v: Stored, options: Options) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Stored, v: Stored, call: CacheCall, options: Options) -> tuple[Tensor, Tensor]:
     """Returns (out, lse). Each sequence runs alone, so the rest of the batch cannot change a rounding."""
-    result = q.new_empty(*q.shape[:3], value_width(v, options.v_padding))
+    result = q.new_zeros(*q.shape[:3], value_width(v, call.v_padding))
     out = result
     if options.heads_first:
-        q, k, v, out = q.transpose(1, 2), _transposed(k), _transposed(v), result.transpose(1, 2)
-    batch, q_len, heads, dim = q.shape
-    lse = q.new_empty((batch, heads, q_len), dtype=torch.float32)
-    table = _page_table(options.block_table, batch)
-    page_size = k.data.shape[1]
-    starts = [0] * batch if options.cache_starts is None else options.cache_starts.tolist()
+        q, k, v, out = q.transpose(1, 2), k.transposed(), v.transposed(), result.transpose(1, 2)
+        options = options._replace(heads_first=False)
+    entries, tokens, heads, dim = q.shape
+    lse = q.new_full((entries, heads, tokens), -math.inf, dtype=torch.float32)
+    lengths = call.cache_seqlens.tolist()
+    table = _page_table(call.block_table, len(lengths))
+    _, page_size, kv_heads, _ = k.data.shape
+    starts = [0] * len(lengths) if call.cache_starts is None else call.cache_starts.tolist()
 
-    for sequence, (start, held) in enumerate(zip(starts, options.cache_seqlens.tolist(), strict=True)):
-        end = held + options.appended
-        first = _first_seen(start, end, q_len, options.window_left) if q_len else end
+    for sequence, (entry, rows, appended) in enumerate(_sequences(call, entries, tokens)):
+        if rows.start == rows.stop:
+            continue
+        end = lengths[sequence] + appended
+        first = _first_seen(starts[sequence], end, rows.stop - rows.start, options.window_left)
         slots = torch.arange(first, end, device="cpu")
         places = table[sequence, slots // page_size], slots % page_size
-        read = partial(_read_both, k, v, places, dim, options)
-        own = slice(sequence, sequence + 1)
-        out[own], lse[own] = long_cache.attend(
-            q[own], read, len(slots), k.data.shape[2], _dense(options, sequence)
+        read = partial(_read_both, k, v, places, dim, call)
+        own_options = options.of_sequences(slice(sequence, sequence + 1))
+        out[entry, rows], lse[entry, :, rows] = long_cache.attend(
+            q[entry, rows], read, len(slots), kv_heads, own_options
         )
     return result, lse
+
+
+def _sequences(call: CacheCall, entries: int, tokens: int) -> list[tuple[slice, slice, int]]:
+    """Where each one's queries lie on q's first two axes, and how many tokens it has appended."""
+    if call.cu_seqlens_q is None:
+        return [(slice(entry, entry + 1), slice(0, tokens), call.appended) for entry in range(entries)]
+    return [
+        (slice(0, 1), slice(begin, end), end - begin if call.appended else 0)
+        for begin, end in pairwise(call.cu_seqlens_q.tolist())
+    ]
 
 
 def _page_table(block_table: Tensor | None, batch: int) -> Tensor:
@@ -111,17 +144,12 @@ def _page_table(block_table: Tensor | None, batch: int) -> Tensor:
     return torch.arange(batch, device="cpu")[:, None] if block_table is None else block_table.long()
 
 
-def _transposed(cache: Stored) -> Stored:
-    scale, offset = (None if x is None else x.transpose(1, 2) for x in (cache.scale, cache.offset))
-    return Stored(cache.data.transpose(1, 2), scale, offset)
-
-
 def _read_both(
-    k: Stored, v: Stored, places: tuple[Tensor, Tensor], dim: int, options: Options, run: slice
+    k: Stored, v: Stored, places: tuple[Tensor, Tensor], dim: int, call: CacheCall, run: slice
 ) -> tuple[Tensor, Tensor]:
     places = places[0][run], places[1][run]
-    keys = _read(k, places, -dim % int4.CODES_PER_WORD, options.k_group_size)
-    return keys, _read(v, places, options.v_padding, options.v_group_size)
+    keys = _read(k, places, -dim % int4.CODES_PER_WORD, call.k_group_size)
+    return keys, _read(v, places, call.v_padding, call.v_group_size)
 
 
 def _read(cache: Stored, places: tuple[Tensor, Tensor], padding: int, group_size: int) -> Tensor:
@@ -129,21 +157,3 @@ def _read(cache: Stored, places: tuple[Tensor, Tensor], padding: int, group_size
         return cache.data[places]
     parts = cache.data[places], cache.scale[places], cache.offset[places]
     return int4.dequantize_int4(*parts, padding, group_size, torch.float32)
-
-
-def _dense(options: Options, sequence: int) -> attention.Options:
-    slopes = options.alibi_slopes
-    return attention.Options(
-        key_range=None,
-        mask=None,
-        bias=None,
-        alibi_slopes=slopes if slopes is None or slopes.dim() == 1 else slopes[sequence],
-        sink_logits=options.sink_logits,
-        dropout_seed=None,
-        scale=options.scale,
-        window_left=options.window_left,
-        window_right=options.window_right,
-        softcap=options.softcap,
-        dropout_p=0.0,
-        heads_first=False,
-    )

@@ -28,44 +28,24 @@ def attend(
     working = torch.promote_types(q.dtype, torch.float32)
     out = q.new_zeros((1, q_len, heads, read(slice(0))[1].shape[2]), dtype=working)
     lse = q.new_full((1, heads, q_len), -math.inf, dtype=torch.float64)
-    if options.sink_logits is not None:
+    if options.sink_logits is not None:  # It counts once, not in every chunk.
         lse.copy_(options.sink_logits[:, None])
-    # The last query is aligned with the last key.
-    keys, queries = (torch.arange(k_len - count, k_len, device="cpu") for count in (k_len, q_len))
+        options = options._replace(sink_logits=None)
     query_step = max(1, _ELEMENTS // (heads * key_step))
     for columns in _runs(k_len, key_step):
         k, v = read(columns)
+        diagonal = k_len - q_len - columns.start
         for rows in _runs(q_len, query_step):
-            lead = keys[columns] - queries[rows, None]
-            if (visible := _within_window(lead, options)).any():
-                of_chunk = _for_chunk(options, lead, visible, working)
-                part = attention.forward(q[:, rows].to(working), k[None], v[None], of_chunk)
+            reach = options.keys_in_reach(rows, len(k), diagonal)
+            if reach.start < reach.stop:
+                tensors = q[:, rows].to(working), k[None], v[None]
+                part = attention.forward(*tensors, options, diagonal=diagonal + rows.start)
                 _merge_into(out[:, rows], lse[:, :, rows], *part)
     return out.to(q.dtype), lse.float()
 
 
 def _runs(count: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, count, step)]
-
-
-def _within_window(lead: Tensor, options: attention.Options) -> Tensor:
-    left, right = (math.inf if side < 0 else side for side in (options.window_left, options.window_right))
-    return (lead >= -left) & (lead <= right)
-
-
-def _for_chunk(
-    options: attention.Options, lead: Tensor, visible: Tensor, dtype: torch.dtype
-) -> attention.Options:
-    """A chunk does not know its place in the sequence, so the window becomes a mask, and ALiBi a bias."""
-    slopes = options.alibi_slopes
-    return options._replace(
-        mask=visible[None, None],
-        bias=None if slopes is None else -slopes[None, :, None, None].to(dtype) * lead.abs(),
-        window_left=-1,
-        window_right=-1,
-        alibi_slopes=None,
-        sink_logits=None,
-    )
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def _merge_into(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None:

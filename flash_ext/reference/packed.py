@@ -67,13 +67,8 @@ def _batches(q: Tensor, offsets: Sequence[Tensor], options: Options) -> Iterator
     ):
         by_lengths[lengths].append(sequence)
 
-    key_range, slopes = options.key_range, options.alibi_slopes
     for (q_len, k_len), members in by_lengths.items():
         sequences = torch.tensor(members, device=q.device)
         queries = q_offsets[sequences, None] + torch.arange(q_len, device=q.device)
         keys = k_offsets[sequences, None] + torch.arange(k_len, device=q.device)
-        own_options = options._replace(
-            key_range=None if key_range is None else key_range[0, queries],
-            alibi_slopes=slopes if slopes is None or slopes.dim() == 1 else slopes[sequences],
-        )
-        yield _Batch(sequences, queries, keys, own_options)
+        yield _Batch(sequences, queries, keys, options.of_sequences(sequences, queries))

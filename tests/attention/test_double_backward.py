@@ -100,13 +100,13 @@ def test_a_row_whose_bias_is_all_the_lowest_number():
 def test_backward_from_lse_is_differentiable_in_out_and_lse():
     q, k, v = small_qkv()
     out, lse = (x.detach().double().requires_grad_() for x in ours(q, k, v))
-    options = Options(*[None] * 6, 0.5, -1, 0, 0.0, 0.0, False)
+    options = Options(scale=0.5, window_right=0)
     inputs = make_dout(q, v).requires_grad_(), q, k, v, out, lse
     assert torch.autograd.gradcheck(lambda *x: backward_from_lse(*x, (), options, False), inputs)
 
 
 def test_a_wrong_offset_is_refused_before_it_is_used_as_an_index():
     q, k, v = small_qkv()
-    offsets, options = (torch.tensor([0, 5]),) * 2, Options(*[None] * 6, 0.5, -1, -1, 0.0, 0.0, False)
+    offsets, options = (torch.tensor([0, 5]),) * 2, Options(scale=0.5)
     with pytest.raises(ValueError, match=r"cu_seqlens_k\[1\] must be between 0 and 4"):
         _differentiable_backward(q, None, q, k, v, q, q, q, *offsets, *options, False, False, False)

@@ -111,7 +111,7 @@ def test_fp32_is_refused_on_a_gpu():
 @pytest.mark.parametrize("scale", [0.3, -0.3, 0.0, -1e-50])
 def test_fitting_inputs_to_the_kernels_keeps_the_result(scale):
     q, k, v = (torch.randn(1, 6, 2, dim, dtype=torch.float64) for dim in (5, 5, 11))
-    options = Options(*[None] * 6, scale, -1, -1, 0.0, 0.0, False)
+    options = Options(scale=scale)
     *fitted, options = cuda_support.fit(q, k, v, options, Sizes(1, 2, 2, 6, 6, 5, 11))
     assert [x.shape[3] for x in fitted] == [8, 8, 16] and options.scale > 1e-38
     out, lse = formula.attention(*fitted, scale=options.scale)

@@ -234,11 +234,18 @@ def check_ops(q, k, v, options, precise_grad):
 @pytest.mark.parametrize(("heads_first", "precise_grad"), [(False, False), (True, True)])
 def test_opcheck(device, heads_first, precise_grad):
     qkv = make_qkv(device, lengths=(20, 30), heads=(4, 2), dims=(64, 32))
-    check_ops(*qkv, Options(*[None] * 6, 0.1, -1, 0, 0.0, 0.0, heads_first), precise_grad)
+    check_ops(*qkv, Options(scale=0.1, window_right=0, heads_first=heads_first), precise_grad)
 
 
 def test_opcheck_with_every_option(device):
-    options = Options(*tensor_options(device).values(), 0.1, 20, 0, 5.0, 0.2, False)
+    options = Options(
+        *tensor_options(device).values(),
+        scale=0.1,
+        window_left=20,
+        window_right=0,
+        softcap=5.0,
+        dropout_p=0.2,
+    )
     options.bias.requires_grad_(), options.sink_logits.requires_grad_()
     check_ops(*make_qkv(device, lengths=(20, 30), heads=(4, 2)), options, precise_grad=False)
 

@@ -128,7 +128,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_the_reference_never_holds_all_the_scores():
     q, k, v = make_qkv("cpu", torch.float32, batch=1, lengths=(6000, 6000), heads=(2, 1), dims=(4, 4))
-    options = reference.Options(*[None] * 6, 1.0, -1, -1, 0.0, 0.0, False)
+    options = reference.Options()
     with LargestTensor() as largest:
         out, _ = reference.forward(q, k, v, options)
         reference.backward(out, None, q, k, v, options, bias_grad=False)

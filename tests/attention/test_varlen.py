@@ -332,7 +332,15 @@ def test_an_exported_graph_takes_other_sequences_and_trains(device):
 def test_opcheck(device):
     qkv, given = make_tensors(device, dims=(16, 8)), offsets(device, [0, 37, 155], [0, 50, 264]).values()
     sinks, seed = randn(4, device=device), torch.tensor([5], device=device)
-    options = Options(None, None, None, None, sinks, seed, 0.1, 20, 0, 5.0, 0.2, False)
+    options = Options(
+        sink_logits=sinks,
+        dropout_seed=seed,
+        scale=0.1,
+        window_left=20,
+        window_right=0,
+        softcap=5.0,
+        dropout_p=0.2,
+    )
     torch.library.opcheck(ops.attn_varlen_fwd.default, (*qkv, *given, *options))
     out, lse, *saved = ops.attn_varlen_fwd_train(*qkv, *given, *options, True, True)
     torch.library.opcheck(

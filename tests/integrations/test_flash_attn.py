@@ -195,10 +195,8 @@ def test_a_refusal_names_the_callers_argument(name, keywords, error):
         call(name, *tensors, offsets, **keywords)
 
 
-def test_pages_slipped_arguments_and_wrong_stacks_are_refused():
+def test_slipped_arguments_and_wrong_stacks_are_refused():
     x, offsets = torch.zeros(8, 2, 16), torch.tensor([0, 8])
-    with pytest.raises(NotImplementedError, match="block_table"):
-        flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 8, 8, block_table=offsets[None])
     with pytest.raises(TypeError, match="max_seqlen_k"):
         flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 8, 0.1)
     with pytest.raises(ValueError, match=r"qkv must be \(batch, seq, 3, heads, dim\)"):

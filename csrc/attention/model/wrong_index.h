@@ -9,7 +9,14 @@
 namespace flash_ext::attention {
 
 // The function that the user called, which names the arguments. As `Caller` in reference/kvcache.py.
-enum class Caller : int16_t { kKvcache, kFlashKvcache, kFlashKvcacheByBatchIndex, kVarlen };
+enum class Caller : int16_t {
+  kKvcache,
+  kFlashKvcache,
+  kFlashKvcacheByBatchIndex,
+  kVarlen,
+  kFlashVarlen,            // on pages, with the differences of cu_seqlens_k as lengths
+  kFlashVarlenByUsedKeys,  // on pages, with seqused_k as lengths
+};
 
 enum class IndexKind : int16_t { kNone, kLength, kStart, kPage, kSharedSlot, kQueryOffset, kKeyOffset };
 

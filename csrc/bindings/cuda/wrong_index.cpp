@@ -27,6 +27,22 @@ WrongIndex* allocate_record() {
   return shared_record = new (memory) WrongIndex{};
 }
 
+bool is_flash_varlen(Caller caller) {
+  return caller == Caller::kFlashVarlen || caller == Caller::kFlashVarlenByUsedKeys;
+}
+
+// Up to the last index's opening bracket, as with the names of the other arguments.
+std::string name_of_length(const WrongIndex& wrong) {
+  if (wrong.caller == Caller::kFlashVarlen)
+    return "cu_seqlens_k[" + std::to_string(wrong.entry + 1) + "] - cu_seqlens_k";
+  return wrong.caller == Caller::kFlashVarlenByUsedKeys ? "seqused_k" : "cache_seqlens";
+}
+
+const char* name_of_start(Caller caller) {
+  if (is_flash_varlen(caller)) return "leftpad_k";
+  return caller == Caller::kKvcache ? "cache_starts" : "cache_leftpad";
+}
+
 std::string describe_index(const WrongIndex& wrong) {
   const std::string entry = std::to_string(wrong.entry), value = std::to_string(wrong.value),
                     detail = std::to_string(wrong.detail);
@@ -36,10 +52,12 @@ std::string describe_index(const WrongIndex& wrong) {
                                : "block_table[" + entry + ", " + detail + "]";
   switch (wrong.kind) {
     case IndexKind::kLength:
-      return "cache_seqlens" + out_of_range + " (the capacity less the new tokens), got " + value;
+      return name_of_length(wrong) + out_of_range +
+             (is_flash_varlen(wrong.caller) ? " (what block_table holds)"
+                                            : " (the capacity less the new tokens)") +
+             ", got " + value;
     case IndexKind::kStart:
-      return (wrong.caller == Caller::kKvcache ? "cache_starts" : "cache_leftpad") + out_of_range +
-             " (the sequence's length), got " + value;
+      return name_of_start(wrong.caller) + out_of_range + " (the sequence's length), got " + value;
     case IndexKind::kPage:
       return page + " must be an index into the caches' first axis, got " + value;
     case IndexKind::kSharedSlot:
@@ -53,6 +71,7 @@ std::string describe_index(const WrongIndex& wrong) {
 
 const char* name_of(Caller caller) {
   if (caller == Caller::kVarlen) return "attn_varlen";
+  if (is_flash_varlen(caller)) return "flash_attn_varlen_func";
   return caller == Caller::kKvcache ? "attn_kvcache" : "flash_attn_with_kvcache";
 }
 

@@ -117,16 +117,9 @@ def _options(
     if scale is not None and scale <= 0:
         checks.refuse(ValueError, "scale", "positive for flash attention", scale)
     return Options(
-        key_range=None,
-        mask=None,
-        bias=None,
-        alibi_slopes=None,
-        sink_logits=None,
         dropout_seed=rng_state.view(torch.int64)[:1] if dropout_p else None,
         scale=checks.scale(scale, query.shape[3]),
-        window_left=-1,
         window_right=0 if causal else -1,
-        softcap=0.0,
         dropout_p=checks.number("dropout_p", dropout_p, 0.0, 1.0),
         heads_first=query.stride(1) >= query.stride(2),  # Results are then written in the query's order.
     )

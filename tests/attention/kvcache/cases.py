@@ -1,5 +1,6 @@
 """Sequences laid out in a cache, and what a call on them must return and leave behind."""
 
+import itertools
 import math
 
 import torch
@@ -31,21 +32,25 @@ def assert_same_bytes(name, cache, expected):
 
 
 def ours(**arguments):
-    return dict(zip(("out", "lse"), attn_kvcache(**arguments, return_lse=True), strict=True))
+    """A ragged call's results come as a batch of one, as the harness takes them."""
+    out, lse = attn_kvcache(**arguments, return_lse=True)
+    return {"out": out[None], "lse": lse[None]} if "cu_seqlens_q" in arguments else {"out": out, "lse": lse}
 
 
 class Case:
     """`tokens` has a key and a value for every slot of every sequence, as (batch, capacity, heads, dim).
 
     A cache holds those from each sequence's start to its length, and `filler` in all other memory. Pages are
-    shuffled, and two belong to no sequence.
+    shuffled, and two belong to no sequence. With `bare`, which is the left side of the call's window or -1,
+    the slots that no query sees hold `filler` too, and pages of such slots have ids that are out of range.
     """
 
     def __init__(
         self, device, held=(150, 0, 37), *, q_len=1, appended=None, capacity=None, starts=None, heads=(4, 2),
-        dims=(64, 64), dtype=None, page_size=None, int4="", group_size=None, filler=math.nan,
+        dims=(64, 64), dtype=None, page_size=None, int4="", group_size=None, filler=math.nan, bare=None,
     ):  # fmt: skip
         self.device, self.held, self.starts = device, list(held), starts
+        self.queries, self.bare = [q_len] * len(held), bare
         self.appended = q_len if appended is None else appended
         self.page_size, self.int4, self.group_size, self.filler = page_size, int4, group_size, filler
         self.capacity = max(held, default=0) + self.appended + 5 if capacity is None else capacity
@@ -65,26 +70,48 @@ class Case:
     def ends(self):
         return [held + self.appended for held in self.held]
 
+    @property
+    def firsts(self):
+        """Each sequence's first slot that is kept."""
+        firsts = self.starts or [0] * len(self.held)
+        if self.bare is not None:
+            reach = math.inf if self.bare < 0 else self.bare
+            firsts = [
+                max(first, end - queries - reach) if queries else end
+                for first, end, queries in zip(firsts, self.ends, self.queries, strict=True)
+            ]
+        return list(map(min, firsts, self.held))
+
     def arguments(self):
         """attn_kvcache's, with fresh caches."""
         arguments = {"q": self.q, "cache_seqlens": self.indices(self.held)}
-        slots = arguments["cache_seqlens"].long()[:, None] + torch.arange(self.appended, device=self.device)
-        sequences = torch.arange(len(self.held), device=self.device)[:, None]
         for name, tokens in self.tokens.items():
             arguments[f"{name}_cache"] = self.cache(name, self.held)
             if self.appended:
-                arguments[f"{name}_new"] = tokens[sequences, slots]
+                arguments[f"{name}_new"] = self._new(tokens)
         if self.page_size:
-            arguments["block_table"] = self.table.int()
+            arguments["block_table"] = self._table_given()
         if self.starts:
             arguments["cache_starts"] = self.indices(self.starts)
         return arguments
 
-    def cache(self, name, lengths):
+    def _new(self, tokens):
+        slots = self.indices(self.held).long()[:, None] + torch.arange(self.appended, device=self.device)
+        return tokens[torch.arange(len(self.held), device=self.device)[:, None], slots]
+
+    def _table_given(self):
+        if self.bare is None:
+            return self.table.int()
+        used = self._used(self.ends).unflatten(1, (self.table.shape[1], self.page_size)).any(2)
+        strays = self.indices([-1, self.pages, 2**31 - 1, -(2**31)])
+        return self.table.int().where(used, strays[self.table % len(strays)])
+
+    def _used(self, lengths):
         slots = torch.arange(self.capacity, device=self.device)
-        used = slots < self.indices(lengths)[:, None]
-        if self.starts:
-            used &= slots >= self.indices(list(map(min, self.starts, self.held)))[:, None]
+        return (self.indices(self.firsts)[:, None] <= slots) & (slots < self.indices(lengths)[:, None])
+
+    def cache(self, name, lengths):
+        used = self._used(lengths)
 
         def lay_out(x):
             filler = self.filler if x.is_floating_point() else -1
@@ -113,15 +140,29 @@ class Case:
         )
 
     def _written_out(self, q, k, v, alibi_slopes=None, **options):
-        results = []
+        results, q = [], q if q.dim() == 4 else q[None]
         for sequence, end in enumerate(self.ends):
             keys = slice(self.starts[sequence] if self.starts else 0, end)
             if alibi_slopes is not None:
                 wide = torch.promote_types(q.dtype, torch.float32)
-                options["alibi_slopes"] = alibi_slopes.to(wide).expand(len(q), -1)[sequence]
-            own = q[None, sequence], k[None, sequence, keys], v[None, sequence, keys]
+                options["alibi_slopes"] = alibi_slopes.to(wide).expand(len(self.held), -1)[sequence]
+            own = self.rows_of(q, sequence), k[None, sequence, keys], v[None, sequence, keys]
             results.append(formula.attention(*own, **options))
-        return dict(zip(("out", "lse"), map(torch.cat, zip(*results, strict=True)), strict=True))
+        return self._joined(*zip(*results, strict=True))
+
+    def rows_of(self, x, sequence):
+        """Of a tensor whose first two axes are those of `ours`' out."""
+        return x[None, sequence]
+
+    def _joined(self, outs, lses):
+        return {"out": torch.cat(outs), "lse": torch.cat(lses)}
+
+    def results_of(self, results, sequence):
+        """With the queries on the second axis of both."""
+        return {
+            "out": self.rows_of(results["out"], sequence),
+            "lse": self.rows_of(results["lse"].mT, sequence),
+        }
 
     def run(self, function=ours, **options):
         """Calls between guards and over poisoned memory. Only the appended slots may change."""
@@ -159,6 +200,48 @@ class Case:
             assert_accurate("lse", results["lse"], exact["lse"], yardstick["lse"], floor=1e-4)
             results = {"out": results["out"]}
         harness.assert_meet_rule(results, exact, yardstick)
+
+
+class RaggedCase(Case):
+    """Sequence b has queries[b] queries, and as many new tokens if `appends`.
+
+    `unused` tokens before the first sequence and after the last hold NaN.
+    """
+
+    def __init__(self, device, held, queries, *, appends=True, unused=(0, 0), capacity=None, **options):
+        self.appends, self.unused = appends, unused
+        if capacity is None:
+            capacity = max((n + new * appends for n, new in zip(held, queries, strict=True)), default=0) + 5
+        super().__init__(device, held, q_len=0, appended=int(appends), capacity=capacity, **options)
+        self.queries = list(queries)
+        self.q = self._among_unused(
+            harness.randn(sum(queries), *self.q.shape[2:], device=device, dtype=self.q.dtype)
+        )
+
+    @property
+    def offsets(self):
+        return list(itertools.accumulate(self.queries, initial=self.unused[0]))
+
+    @property
+    def ends(self):
+        return [held + queries * self.appends for held, queries in zip(self.held, self.queries, strict=True)]
+
+    def arguments(self):
+        return super().arguments() | {"cu_seqlens_q": self.indices(self.offsets)}
+
+    def _new(self, tokens):
+        return self._among_unused(tokens[self._used(self.ends) & ~self._used(self.held)])
+
+    def _among_unused(self, x, value=math.nan):
+        return pad(x, (0, 0, 0, 0, *self.unused), value=value)
+
+    def rows_of(self, x, sequence):
+        begin, end = self.offsets[sequence : sequence + 2]
+        return x[:, begin:end]
+
+    def _joined(self, outs, lses):
+        out, lse = torch.cat(outs, 1), torch.cat(lses, 2)
+        return {"out": self._among_unused(out, 0.0), "lse": pad(lse, self.unused, value=-math.inf)}
 
 
 def every_option(device, heads=4):
