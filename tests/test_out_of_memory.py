@@ -35,9 +35,15 @@ def from_cache(x):
     return flash_ext.attn_kvcache(x, x, x, torch.full((len(x),), x.shape[1], device=x.device))
 
 
+def merged(x):
+    lse = x.detach()[:1, :, :, 0].mT.float().expand(len(x), -1, -1)  # so small that it fits
+    return flash_ext.merge_attn([x, x], [lse, lse])[0]
+
+
 DIFFERENTIABLE = {
     "attn_fwd": lambda x: flash_ext.attn_fwd(x, x, x),
     "attn_varlen": packed,
+    "merge_attn": merged,
     "rms_norm": flash_ext.rms_norm,
     "add_rms_norm": lambda x: flash_ext.add_rms_norm(x, x)[0],
     "ada_norm": lambda x: flash_ext.ada_norm(x, x[:, :1].detach(), x[:, :1].detach()),

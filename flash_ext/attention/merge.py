@@ -1,11 +1,15 @@
 """merge_attn: attention over a union of keys, from attention over its parts."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from .._handing_back import PLAIN_TYPES
+from .._ops import merge as ops
+from .._ops import transforms
+from .._ops.library import cuda_library_loaded
+from ..reference import merge as reference
 from . import checks
 
 
@@ -27,25 +31,21 @@ def merge_attn(
     _check_outs(outs)
     heads_first = checks.heads_first(layout) and outs[0].dim() == 4
     _check_lses(lses, outs, heads_first)
-    dtype = torch.promote_types(outs[0].dtype, torch.float32)
+    dtype = torch.float64 if outs[0].dtype == torch.float64 else torch.float32
+    lses = [lse if lse.dtype == dtype else lse.to(dtype) for lse in lses]
+    merge = ops.merge_attn if _op_serves(outs, lses) else reference.merge_attn
+    return merge(outs, lses, heads_first)
 
-    logits = torch.stack([lse.to(dtype) for lse in lses])
-    logits = logits.masked_fill(logits == math.inf, -math.inf)
-    # The result does not depend on the peak, so no gradient goes through it.
-    peak = logits.detach().amax(0)
-    nothing_seen = peak == -math.inf
-    peak = peak.masked_fill(nothing_seen, 0.0)
-    weights = (logits - peak).exp()
-    total = weights.sum(0).masked_fill(nothing_seen, 1.0)
-    lse = (peak + total.log()).masked_fill(nothing_seen, -math.inf)
 
-    weights, empty = weights / total, logits == -math.inf
-    if not heads_first:
-        weights, empty = weights.mT, empty.mT
-    out = outs[0].new_zeros(outs[0].shape, dtype=dtype)
-    for index, part in enumerate(outs):
-        out = out + part.masked_fill(empty[index, ..., None], 0.0) * weights[index, ..., None]
-    return out.to(outs[0].dtype).contiguous(), lse.float()
+def _op_serves(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> bool:
+    """The formula in PyTorch takes the rest: fp64, other devices, DTensor, torch.func and forward mode."""
+    first = outs[0]
+    return (
+        first.dtype != torch.float64
+        and (first.is_cpu or (first.is_cuda and cuda_library_loaded))
+        and all(type(x) in PLAIN_TYPES for x in (*outs, *lses))
+        and not transforms.are_active()
+    )
 
 
 def _check_outs(outs: Sequence[Tensor]) -> None:

@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
-from support.memory import Guarded
+from support.accuracy import assert_accurate, assert_identical
+from support.memory import Guarded, far_apart, peak_gpu_bytes, poison_free_memory, skip_without_gpu_memory
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_ext import merge_attn
 from flash_ext.flash_attn import flash_attn_func
@@ -43,9 +45,211 @@ def test_a_sink_in_one_part(device, backward):
     assert_as_whole(*make_qkv(device, lengths=(90, 300)), backward, sink_logits=randn(2, device=device) + 4)
 
 
-def make_parts(device, dtype=torch.bfloat16):
-    outs = [randn(2, 5, 3, 8, device=device, dtype=dtype) for _ in range(2)]
-    return outs, [randn(2, 3, 5, device=device) for _ in range(2)]
+def make_parts(device, dtype=torch.bfloat16, count=2, width=8, length=5):
+    outs = [randn(2, length, 3, width, device=device, dtype=dtype) for _ in range(count)]
+    return outs, [randn(2, 3, length, device=device) for _ in range(count)]
+
+
+def by_softmax(outs, lses):
+    """For finite lses."""
+    outs, lses = torch.stack(outs), torch.stack(lses)
+    return (lses.softmax(0).mT[..., None] * outs).sum(0).to(outs.dtype), lses.logsumexp(0)
+
+
+def both_passes(merge, outs, lses, dout, dlse):
+    """The results and the gradients by name. Those of the parts are stacked."""
+    leaves = [x.detach().requires_grad_() for x in (*outs, *lses)]
+    count = len(outs)
+    out, lse = merge(leaves[:count], leaves[count:])
+    gradients = torch.autograd.grad([out, lse], leaves, [dout.to(out.dtype), dlse.to(lse.dtype)])
+    douts, dlses = torch.stack(gradients[:count]), torch.stack(gradients[count:])
+    return {"out": out.detach(), "lse": lse.detach(), "douts": douts, "dlses": dlses}
+
+
+def make_incoming(outs, lses):
+    return torch.randn_like(outs[0]), torch.randn_like(lses[0])
+
+
+def assert_as_softmax(outs, lses):
+    incoming = make_incoming(outs, lses)
+    exact = both_passes(by_softmax, [x.double() for x in outs], [x.double() for x in lses], *incoming)
+    yardstick = both_passes(by_softmax, outs, lses, *incoming)
+    poison_free_memory(outs[0].device)
+    for name, result in both_passes(merge_attn, outs, lses, *incoming).items():
+        assert result.dtype == yardstick[name].dtype
+        assert_accurate(name, result, exact[name], yardstick[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [0, 1, 24, 37, 72, 128, 520, 1031])
+def test_widths_and_types(device, dtype, width):
+    assert_as_softmax(*make_parts(device, dtype, count=3, width=width, length=47))
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 15, 16, 17, 32, 35])
+def test_any_number_of_parts(device, count):
+    assert_as_softmax(*make_parts(device, count=count, width=64, length=47))
+
+
+@pytest.mark.parametrize("count", [3, 18])
+def test_each_part_has_strides_of_its_own(device, count):
+    outs, lses = make_parts(device, count=count, width=64)
+    outs[0], lses[0] = outs[0][:, :, :1].expand(outs[0].shape), lses[0].mT.contiguous().mT
+    outs[1], lses[1] = outs[1].transpose(1, 2).contiguous().transpose(1, 2), lses[1].repeat(1, 1, 2)[..., ::2]
+    assert_as_softmax(outs, lses)
+    outs[-1] = Guarded(outs[-1], 1).tensor
+    assert_as_softmax(outs, lses)
+
+
+def test_lses_in_fp64(device):
+    outs, lses = make_parts(device)
+    incoming = make_incoming(outs, lses)
+    results = both_passes(merge_attn, outs, [lses[0].double(), lses[1]], *incoming)
+    assert_same(results | {"dlses": results["dlses"].float()}, both_passes(merge_attn, outs, lses, *incoming))
+
+
+@pytest.mark.parametrize("mark", [-math.inf, math.inf])
+@pytest.mark.parametrize("ignored", [(0,), (0, 1), (2, 3), (4,), (0, 1, 2, 3)], ids=str)
+def test_ignored_parts_in_any_position(device, mark, ignored):
+    outs, lses = make_parts(device, torch.float32, count=5, width=40)
+    incoming, kept = make_incoming(outs, lses), [i for i in range(5) if i not in ignored]
+    expected = both_passes(by_softmax, [outs[i] for i in kept], [lses[i] for i in kept], *incoming)
+    for i in ignored:
+        outs[i][:], lses[i][:] = math.nan, mark
+    results = both_passes(merge_attn, outs, lses, *incoming)
+    for name in ("douts", "dlses"):
+        assert not results[name][list(ignored)].any()
+        results[name] = results[name][kept]
+    torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize("part", [0, 1, 2])
+def test_nan_spreads_through_its_row_alone(device, part):
+    outs, lses = make_parts(device, count=3)
+    outs[part][0, 1, 2, 3] = lses[part][1, 0, 4] = math.nan
+    outs[part][0, 2, 0, 5], lses[part][0, 0, 2] = math.nan, -1e4  # a weight that rounds to 0
+    arguments = outs, lses, *make_incoming(outs, lses)
+    results, expected = both_passes(merge_attn, *arguments), both_passes(by_softmax, *arguments)
+    assert results["out"].isnan().sum() == 1 + 8 + 1
+    for name, result in results.items():
+        assert_identical(name, result.isnan(), expected[name].isnan())
+
+
+def test_a_nan_lse_is_not_taken_for_an_empty_part(device):
+    outs, lses = make_parts(device)
+    lses[0][:], lses[1][:] = math.nan, -math.inf
+    assert all(x.isnan().all() for x in merge_attn(outs, lses))
+
+
+def test_the_largest_outputs_stay_finite(device):
+    outs, lses = make_parts(device, count=5)
+    largest = torch.full_like(outs[0], torch.finfo(torch.bfloat16).max)
+    assert_identical("out", merge_attn([largest] * 5, lses)[0], largest)
+
+
+@pytest.mark.parametrize("used", ["out", "lse"])
+def test_a_loss_of_one_result(device, used):
+    outs, lses = make_parts(device, torch.float32, count=3)
+    if used == "lse":
+        outs[0][:] = math.nan
+    leaves = [x.requires_grad_() for x in outs + lses]
+    ours, expected = (
+        torch.autograd.grad(merge(outs, lses)[used == "lse"].sum(), leaves, allow_unused=True)
+        for merge in (merge_attn, by_softmax)
+    )
+    torch.testing.assert_close(ours, expected)
+
+
+def test_double_backward(device):
+    outs, lses = make_parts(device, torch.float32, count=3)
+    leaves = [x.requires_grad_() for x in outs + lses]
+
+    def second_gradients(merge):
+        loss = sum(x.square().sum() for x in merge(outs, lses))
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.sin().sum() for x in first), leaves)
+
+    torch.testing.assert_close(*map(second_gradients, (merge_attn, by_softmax)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_batch_of_gradients(device):
+    outs, lses = make_parts(device, torch.float32)
+
+    def jacobian(merge):
+        of_parts = lambda *parts: merge(parts[:2], parts[2:])  # noqa: E731
+        return torch.autograd.functional.jacobian(of_parts, (*outs, *lses), vectorize=True)
+
+    torch.testing.assert_close(jacobian(merge_attn), jacobian(by_softmax))
+
+
+def test_each_pass_is_one_op(device):
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.extend([] if op.is_view else [op.__name__])
+            return op(*args, **kwargs or {})
+
+    outs, lses = make_parts(device)
+    leaves, incoming = [x.requires_grad_() for x in outs + lses], make_incoming(outs, lses)
+    with Recorder():
+        torch.autograd.grad(merge_attn(outs, lses), leaves, incoming)
+    assert seen == ["merge_attn.default", "merge_attn_bwd.default"]
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_the_ops_agree_with_their_fakes(device, heads_first):
+    outs, lses = make_parts(device, count=3)
+    outs = [x.transpose(1, 2) for x in outs] if heads_first else outs
+    ops = torch.ops.flash_ext
+    torch.library.opcheck(ops.merge_attn_bwd.default, (*make_incoming(outs, lses), outs, lses, heads_first))
+    outs, lses = ([x.requires_grad_() for x in parts] for parts in (outs, lses))
+    torch.library.opcheck(ops.merge_attn.default, (outs, lses, heads_first))
+
+
+def test_rows_are_read_in_place(cuda):
+    outs, lses = make_parts(cuda, width=128, length=256)
+    outs = [x.transpose(1, 2)[..., 8:72] for x in outs]
+    results, peak = peak_gpu_bytes(lambda: merge_attn(outs, lses, layout="bhsd"))
+    assert peak == sum(x.nbytes for x in results)
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_a_cuda_graph_follows_its_inputs(cuda, count):
+    outs, lses = make_parts(cuda, count=count)
+    merge_attn(outs, lses)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = merge_attn(outs, lses)
+    for x in outs + lses:
+        x.normal_()
+    graph.replay()
+    torch.testing.assert_close(results, merge_attn(outs, lses), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_offsets_past_2_to_the_31(cuda):
+    skip_without_gpu_memory(6)
+    outs, lses = make_parts(cuda)
+    dout, dlse = make_incoming(outs, lses)
+    *far_outs, far_dout = far_apart([*outs, dout], 1)
+    expected = both_passes(merge_attn, outs, lses, dout, dlse)
+    assert_same(both_passes(merge_attn, far_outs, lses, far_dout, dlse), expected)
+
+
+@pytest.mark.slow
+def test_results_of_over_2_to_the_31_elements(cuda):
+    skip_without_gpu_memory(16)
+    outs, lses = make_parts(cuda, width=512, length=64)
+    dout, dlse = make_incoming(outs, lses)
+    expected = both_passes(merge_attn, outs, lses, dout, dlse)
+    batch = 2**31 // dout[0].numel() + 2
+    *leaves, dout, dlse = (x[:1].expand(batch, *x.shape[1:]) for x in (*outs, *lses, dout, dlse))
+    results = merge_attn([x.requires_grad_() for x in leaves[:2]], [x.requires_grad_() for x in leaves[2:]])
+    gradients = torch.autograd.grad(results, leaves, (dout, dlse))
+    wanted = expected["out"], expected["lse"], *expected["douts"], *expected["dlses"]
+    for result, small in zip((*results, *gradients), wanted, strict=True):
+        assert_identical("the last entry", result[-1], small[0])
 
 
 def test_empty_parts_are_ignored_whatever_they_hold(device):
@@ -128,6 +332,15 @@ def test_compiles_to_one_graph(device):
     outs, lses = make_parts(device)
     compiled = torch.compile(merge_attn, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(compiled(outs, lses), merge_attn(outs, lses))
+    arguments = outs, lses, *make_incoming(outs, lses)
+    assert_same(both_passes(compiled, *arguments), both_passes(merge_attn, *arguments))
+
+
+def test_compiles_under_torch_func(device):
+    outs, lses = make_parts(device, torch.float32)
+    gradient = torch.func.grad(lambda lses: merge_attn(outs, lses)[0].square().sum())
+    compiled = torch.compile(gradient, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(lses), gradient(lses))
 
 
 @pytest.mark.parametrize(

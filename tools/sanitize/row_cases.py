@@ -1,4 +1,4 @@
-"""Cases of the row operations and INT4, for one type."""
+"""Cases of the row operations, merge_attn and INT4, for one type."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,6 +23,9 @@ def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
         yield f"gates, width {width}", partial(_gates, make, width)
     for pairs, table_dtype in product((5, 16), dict.fromkeys((make.dtype, torch.float32))):
         yield f"rope, {pairs} pairs in {table_dtype}", partial(_rope, make, pairs, table_dtype)
+    # Unaligned; the usual; several loads for a row; and more parts than a kernel's parameters hold.
+    for parts, width in ((3, 37), (2, 128), (1, 520), (17, 24)):
+        yield f"merge, {parts} parts of width {width}", partial(_merge, make, parts, width)
     for width, group_size in ((37, 32), (256, 64), (264, 128), (40000, None)):
         yield f"INT4, width {width}", partial(_int4, make, width, group_size)
 
@@ -54,6 +57,12 @@ def _rope(make: Maker, pairs: int, table_dtype: torch.dtype) -> list[Tensor]:
         rotate = partial(flash_ext.rope, cos=cos, sin=sin, interleaved=interleaved, full_tables=full)
         results += both_passes(rotate, make.leaf(9, 3, 40))
     return results
+
+
+def _merge(make: Maker, parts: int, width: int) -> list[Tensor]:
+    outs = [make.leaf(2, 7, 3, width) for _ in range(parts)]
+    lses = [make.leaf(2, 3, 7, dtype=torch.float32) for _ in range(parts)]
+    return both_passes(lambda *each: flash_ext.merge_attn(each[:parts], each[parts:]), *outs, *lses)
 
 
 def _int4(make: Maker, width: int, group_size: int | None) -> list[Tensor]:
