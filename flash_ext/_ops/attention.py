@@ -1,7 +1,6 @@
 """The attention ops: their CPU implementations, fakes and autograd, and the shortest way to call them."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch._C._functorch import unwrap_if_dead
 from ..reference import attention as reference
 from ..reference import packed as packed_reference
 from ..reference.attention import Options
-from . import attention_flops, double_backward, transforms  # noqa: F401  (the first registers its formulas)
+from . import attention_flops, double_backward, residual, transforms  # noqa: F401  (the first has formulas)
 from .indices import packed_offsets
 from .library import ops, register
 
@@ -21,6 +20,8 @@ _attn_fwd_train = ops.attn_fwd_train.default
 _attn_bwd = ops.attn_bwd.default
 _attn_varlen_fwd = ops.attn_varlen_fwd.default
 _attn_varlen_fwd_train = ops.attn_varlen_fwd_train.default
+
+MOST_DECODING_QUERIES = 16  # Up to here attn_fwd may take another kernel than attn_fwd_train does.
 
 # Places are counted from the end, so that they hold for the packed ops, whose offsets precede the options.
 _FIRST_OPTION = -len(Options._fields)
@@ -161,18 +162,14 @@ def _record(tensors: tuple[Tensor | None, ...], inputs: tuple[Any, ...]) -> tupl
 # Fakes
 
 
-def _forward_train(forward: Callable[..., tuple[Tensor, Tensor]], *inputs: Any) -> tuple[Tensor, ...]:
-    """Adds row_stats and out_residual. The reference has no use for them, so on the CPU they stay zero."""
-    *arguments, _deterministic, _precise_grad = inputs
-    out, lse = forward(*arguments)
-    residual = out.new_zeros(residual_shape(lse, out.shape[3]), dtype=torch.uint8)
-    return out, lse, lse.new_zeros((*lse.shape, 2)), residual
+def _fake_forward_train(*inputs: Any) -> tuple[Tensor, ...]:
+    return _with_zeros_saved(*_fake_forward(*inputs[:-2]))
 
 
-def residual_shape(lse: Tensor, v_dim: int) -> tuple[int, ...]:
-    """As csrc/attention/tile/residual.cuh lays it out."""
-    batch, heads, queries = lse.shape
-    return batch, heads, (v_dim + 31) // 32, queries, 32
+def _with_zeros_saved(out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+    """Adds row_stats and out_residual."""
+    out_residual = out.new_zeros(residual.residual_shape(lse, out.shape[3]), dtype=torch.uint8)
+    return out, lse, lse.new_zeros((*lse.shape, 2)), out_residual
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -210,15 +207,22 @@ def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, T
     return reference.forward(q, k, v, options)
 
 
+def _cpu_forward_train(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Nothing reads row_stats on the CPU, so it stays zero."""
+    *arguments, _deterministic, _precise_grad = rest
+    if not residual.has_residual(q.dtype):
+        return _with_zeros_saved(*_cpu_forward(q, k, v, *arguments))
+    out, lse = _cpu_forward(q.float(), k.float(), v.float(), *arguments)
+    by_head = out if _parse_options(arguments)[1].heads_first else out.transpose(1, 2)
+    return out.to(q.dtype), lse, lse.new_zeros((*lse.shape, 2)), residual.residual_of(by_head, q.dtype)
+
+
 def _cpu_backward(*inputs: Any) -> tuple[Tensor, ...]:
     (dout, dlse, q, k, v), offsets, options, bias_grad = _parse_backward(inputs)
-    out, row_stats, residual = inputs[5:8]
-    # Without a residual the call comes from backward_from_lse, whose out and lse may cover more keys.
-    whole = (out, row_stats[..., 1] * math.log(2)) if residual is None else None
     if offsets:
-        gradients = packed_reference.backward(dout, dlse, q, k, v, offsets, options, whole)
+        gradients = packed_reference.backward(dout, dlse, q, k, v, offsets, options)
     else:
-        gradients = reference.backward(dout, dlse, q, k, v, options, bias_grad, whole=whole)
+        gradients = reference.backward(dout, dlse, q, k, v, options, bias_grad)
     return tuple(q.new_empty(0) if x is None else x for x in gradients)
 
 
@@ -231,7 +235,7 @@ def _register(forward: Any, forward_train: Any, backward: Any) -> None:
     derivative = partial(double_backward.differentiate, _differentiable_backward)
     torch.library.register_autograd(backward, derivative, setup_context=double_backward.save)
     register(forward, _cpu_forward, _fake_forward)
-    register(forward_train, partial(_forward_train, _cpu_forward), partial(_forward_train, _fake_forward))
+    register(forward_train, _cpu_forward_train, _fake_forward_train)
     register(backward, _cpu_backward, _fake_backward)
 
 

@@ -1,4 +1,11 @@
-"""Attention's backward for callers that kept only out and lse, as FlashAttention's own interface does."""
+"""Attention's backward for callers that kept only out and lse, as FlashAttention's own interface does.
+
+Taken from a rounded out, rowsum(dout * out) is too coarse for dq, which multiplies its error by the keys'
+mean. So forward runs again, and its backward is the usual one, with all that makes that accurate.
+
+k and v may be only a share of the keys, as in ring attention. out is then a weighted mean of the shares' own
+outputs, and the gradients of that mean are what each share's backward starts from.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +13,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .attention import Options
+from . import residual
+from .attention import MOST_DECODING_QUERIES, Options
 from .library import ops
 
-_attn_bwd = ops.attn_bwd.default
-_attn_varlen_bwd = ops.attn_varlen_bwd.default
-_LOG2_E = 1 / math.log(2)
+_attn_fwd = ops.attn_fwd.default
+_DENSE = ops.attn_fwd_train.default, ops.attn_bwd.default
+_PACKED = ops.attn_varlen_fwd_train.default, ops.attn_varlen_bwd.default
+
+# Two kernels' values of one lse differ by less than this, and a few steps of fp32.
+_LSE_NOISE, _LSE_STEPS = 2.0**-15, 8 * torch.finfo(torch.float32).eps
+
+
+def unrounded_forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """(out, lse) of a dense batch, with out in fp32 and seven bits finer than q's type."""
+    out, lse, _, out_residual = _DENSE[0](q, k, v, *options, False, False)
+    return _restored(out, out_residual, options), lse
 
 
 def backward_from_lse(
@@ -24,14 +41,48 @@ def backward_from_lse(
     offsets: Sequence[Tensor],
     options: Options,
     deterministic: bool,
+    *,
+    unrounded: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns (dq, dk, dv) for arguments in the form that the ops take. Only packed sequences have `offsets`.
 
-    k and v may be a share of the keys that out and lse cover, as in ring attention. dq is then that share's
-    term of the sum. An lse of either infinity marks a query that sees no key.
+    For a share of the keys, dq is that share's term of the sum. `out` may be of any type, and should be the
+    merge of what forward returned for each share: `unrounded` says that this was `unrounded_forward`.
+    An lse of either infinity marks a query that sees no key.
     """
-    # A maximum of 0, with all of lse in the base-2 log-sum. A maximum of -inf marks an empty row.
-    lse = lse.masked_fill(lse == math.inf, -math.inf)
-    row_stats = torch.stack((lse.where(lse == -math.inf, 0.0), lse * _LOG2_E), -1)
-    op = _attn_varlen_bwd if offsets else _attn_bwd
-    return op(dout, None, q, k, v, out, row_stats, None, *offsets, *options, deterministic, False, False)[:3]
+    forward, backward = _PACKED if offsets else _DENSE
+    own_out, own_lse, *saved = forward(q, k, v, *offsets, *options, False, False)
+
+    # The shares' dlse sum to zero, and the keys' mean drops out of dq, only if `part` has the very
+    # rounding errors that went into `out`.
+    if unrounded:
+        part = _restored(own_out, saved[1], options)
+    elif q.is_cuda and not offsets and lse.shape[2] <= MOST_DECODING_QUERIES:
+        part, own_lse = _attn_fwd(q, k, v, *options)
+    else:
+        part = own_out
+    own_dout, dlse = _through_merge(dout, part, own_lse, out, lse, options.heads_first)
+    tensors = (own_dout, dlse, q, k, v, own_out, *saved, *offsets)
+    return backward(*tensors, *options, deterministic, False, False)[:3]
+
+
+def _through_merge(
+    dout: Tensor, part: Tensor, part_lse: Tensor, out: Tensor, lse: Tensor, heads_first: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `part` and `part_lse`, which were merged with other shares' into `out` and `lse`."""
+    unseen = lse.isinf() | part_lse.isinf()
+    log_weight = (part_lse - lse).masked_fill(unseen, -math.inf)
+    # Where the share is all that a query sees, `out` adds nothing but its own rounding.
+    alone = ~unseen & (log_weight.abs() <= _LSE_NOISE + _LSE_STEPS * lse.abs())
+    weight = log_weight.masked_fill(alone, 0.0).exp()
+
+    excess = ((part - out.to(torch.promote_types(out.dtype, torch.float32))) * dout).sum(3)
+    dlse = (weight * (excess if heads_first else excess.mT)).masked_fill(alone | unseen, 0.0)
+    own_dout = dout * (weight if heads_first else weight.mT)[..., None]
+    return own_dout.to(dout.dtype), dlse.float().contiguous()
+
+
+def _restored(out: Tensor, out_residual: Tensor, options: Options) -> Tensor:
+    if options.heads_first:
+        return residual.restored(out, out_residual)
+    return residual.restored(out.transpose(1, 2), out_residual).transpose(1, 2)

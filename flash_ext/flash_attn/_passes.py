@@ -77,7 +77,7 @@ def backward(
         )
     seed = rng_state[:1] if options["dropout_p"] and rng_state is not None else None
 
-    tensors = (dout.to(q.dtype), q, k, v, out.to(q.dtype), lse.float())
+    tensors = (dout.to(q.dtype), q, k, v, out, lse.float())
     gradients = _gradients([x[None] for x in tensors] if offsets else tensors, offsets, options, seed)
     for target, gradient in zip(targets, gradients, strict=True):
         if target is not None:

@@ -460,7 +460,10 @@ def _flash_attn_backward(
     deterministic: bool,
     rng_state: Tensor | None = None,
 ) -> Tensor:
-    """Writes dq, dk and dv, and returns rowsum(dout * out). out and lse may cover more keys than k and v."""
+    """Writes dq, dk and dv, and returns rowsum(dout * out).
+
+    out and softmax_lse may cover more keys than k and v. A ring should then keep out in fp32.
+    """
     window = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic, False)
     return _passes.backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), (), options, rng_state)

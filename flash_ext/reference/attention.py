@@ -102,9 +102,7 @@ def backward(
     options: Options,
     bias_grad: bool,
     entries: Tensor | None = None,
-    whole: tuple[Tensor, Tensor] | None = None,
 ) -> Gradients:
-    """`whole` is (out, lse) of a softmax over more keys, when k and v are only a share of them."""
     dtype, kv_heads = q.dtype, k.shape[1 if options.heads_first else 2]
     bias, sinks = options.bias, options.sink_logits
     with torch.autocast(q.device.type, enabled=False):
@@ -115,15 +113,9 @@ def backward(
 
         for block in _blocks(q, k, options, entries):
             rows, columns = block.rows, block.columns
-            if whole is not None:
-                block.normalize_by(whole[1][:, :, rows])
             dv[:, :, columns] += _sum_over_queries(block.drop(block.weights), dout[:, :, rows], kv_heads)
             dweights = block.drop(_matmul(dout[:, :, rows], v[:, :, columns].mT))
-            if whole is None:
-                delta = (block.weights * dweights).sum(-1, keepdim=True)
-            else:
-                out = whole[0] if options.heads_first else whole[0].transpose(1, 2)
-                delta = (dout[:, :, rows] * out[:, :, rows]).sum(-1, keepdim=True)
+            delta = (block.weights * dweights).sum(-1, keepdim=True)
             if dlse is not None:
                 delta -= dlse[:, :, rows, None]
             dscores = block.weights * (dweights - delta)
@@ -227,11 +219,6 @@ class _Block:
         total = (weights.sum(-1, keepdim=True) + sink_weight).masked_fill_(empty, 1.0)
         self.lse = (peak + total.log()).masked_fill_(empty, -math.inf).squeeze(-1)
         self.weights, self.sink_weight = weights / total, sink_weight / total
-
-    def normalize_by(self, lse: Tensor) -> None:
-        """Makes the weights those of a softmax over more keys, which has this lse."""
-        share = (self.lse - lse.masked_fill(lse == -math.inf, math.inf)).exp()[..., None]
-        self.weights, self.sink_weight = self.weights * share, self.sink_weight * share
 
 
 def _blocks(

@@ -40,7 +40,6 @@ def backward(
     v: Tensor,
     offsets: Sequence[Tensor],
     options: Options,
-    whole: tuple[Tensor, Tensor] | None = None,
 ) -> Gradients:
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     sinks = options.sink_logits
@@ -50,9 +49,8 @@ def backward(
 
     for sequences, queries, keys, own_options in _batches(q, offsets, options):
         own_dlse = None if dlse is None else dlse.mT[0, queries].mT
-        own_whole = None if whole is None else (whole[0][0, queries], whole[1].mT[0, queries].mT)
         tensors = (dout[0, queries], own_dlse, q[0, queries], k[0, keys], v[0, keys])
-        part = attention.backward(*tensors, own_options, False, sequences, own_whole)
+        part = attention.backward(*tensors, own_options, False, sequences)
         dq[0, queries], dk[0, keys], dv[0, keys] = part.q, part.k, part.v
         if part.sink_logits is not None:
             dsinks += part.sink_logits

@@ -9,7 +9,6 @@ from torch.autograd import gradgradcheck
 
 from flash_ext import attn_fwd
 from flash_ext._ops.attention import Options, _differentiable_backward
-from flash_ext._ops.from_lse import backward_from_lse
 
 from . import formula
 from .harness import assert_same, dense_and_packed, make_dlse, make_dout, make_qkv, make_tensors, ours, run
@@ -95,14 +94,6 @@ def test_a_row_whose_bias_is_all_the_lowest_number():
         for function in (ours, formula.attention)
     )
     torch.testing.assert_close(actual, expected)
-
-
-def test_backward_from_lse_is_differentiable_in_out_and_lse():
-    q, k, v = small_qkv()
-    out, lse = (x.detach().double().requires_grad_() for x in ours(q, k, v))
-    options = Options(scale=0.5, window_right=0)
-    inputs = make_dout(q, v).requires_grad_(), q, k, v, out, lse
-    assert torch.autograd.gradcheck(lambda *x: backward_from_lse(*x, (), options, False), inputs)
 
 
 def test_a_wrong_offset_is_refused_before_it_is_used_as_an_index():

@@ -9,6 +9,7 @@ import torch
 import flash_ext
 from flash_ext.flash_attn import flash_attn_interface as interface
 from tests.attention import harness
+from tests.attention.test_offsets import assert_dq_is_accurate, with_offsets
 
 OPTIONS = "dropout_p softmax_scale causal window_size_left window_size_right softcap alibi_slopes"
 OFFSETS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
@@ -84,20 +85,91 @@ def test_the_two_passes_are_attention(device, packed, case):
     harness.assert_meet_rule(results, *harness.expectations(q, k, v, dout, **meaning))
 
 
+def ring(packed, q, k, v, dout, count, causal=False, kept_as=torch.float32):
+    """The last rank: its queries see the earlier shares of the keys, and then its own."""
+    masked = [False] * (count - 1) + [causal]
+    shares = list(zip(k.chunk(count, 1), v.chunk(count, 1), masked, strict=True))
+    outs, lses, _ = zip(*(forward(packed, q, k, v, causal=own) for k, v, own in shares), strict=True)
+    out, lse = flash_ext.merge_attn([out.float() for out in outs], lses)
+    dqs, dks, dvs = zip(
+        *(backward(packed, dout, q, k, v, out.to(kept_as), lse, causal=own) for k, v, own in shares),
+        strict=True,
+    )
+    dq = torch.stack(dqs).float().sum(0).to(q.dtype)
+    return {"out": out.to(q.dtype), "lse": lse, "dq": dq, "dk": torch.cat(dks, 1), "dv": torch.cat(dvs, 1)}
+
+
+def assert_accurate(results, tensors, **options):
+    exact, eager = harness.expectations(*tensors, **options)
+    assert_dq_is_accurate(results["dq"], exact, eager)
+    harness.assert_meet_rule(results, exact, eager)
+
+
 @dense_and_packed
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_ring_is_attention_over_all_keys(device, packed, causal):
-    """The last of three ranks: its queries see two earlier shares of the keys, and then its own."""
-    q, k, v, dout = harness.make_tensors(device, True, lengths=(72, 216), heads=(4, 2))
-    shares = list(zip(k.chunk(3, 1), v.chunk(3, 1), (False, False, causal), strict=True))
-    outs, lses, _ = zip(*(forward(packed, q, k, v, causal=own) for k, v, own in shares), strict=True)
-    out, lse = flash_ext.merge_attn(outs, lses)
+    tensors = harness.make_tensors(device, True, lengths=(72, 216), heads=(4, 2))
+    results = ring(packed, *tensors, 3, causal, kept_as=tensors[0].dtype)
+    harness.assert_meet_rule(results, *harness.expectations(*tensors, causal=causal))
+
+
+@dense_and_packed
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("source", ["forward", "elsewhere"])
+def test_dq_over_all_keys_is_accurate_with_offsets(device, packed, causal, source):
+    q, k, v, dout = tensors = with_offsets(device, lengths=(512, 1024))
+    if source == "forward":
+        out, lse, _ = forward(packed, q, k, v, causal=causal)
+    else:
+        exact, _ = harness.expectations(q, k, v, causal=causal)
+        out, lse = exact["out"].to(q.dtype), exact["lse"].float()
+    dq, dk, dv = backward(packed, dout, q, k, v, out, lse, causal=causal)
+    assert_accurate({"dq": dq, "dk": dk, "dv": dv}, tensors, causal=causal)
+
+
+@dense_and_packed
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_ring_that_keeps_out_in_fp32_is_accurate_with_offsets(device, packed, count):
+    tensors = with_offsets(device)
+    assert_accurate(ring(packed, *tensors, count), tensors)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_so_are_queries_few_enough_for_the_decoding_kernel(device, count):
+    tensors = with_offsets(device, batch=4, lengths=(8, 4096), heads=(16, 2))
+    assert_accurate(ring(False, *tensors, count), tensors)
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_a_ring_that_centres_keys_and_values_may_round_out(device, drift):
+    q, k, v, dout = with_offsets(device)
+    k[:, :256] += drift
+    centred = (x - x.mean(1, keepdim=True) for x in (k, v))
+    results = ring(False, q, *centred, dout, 4, kept_as=q.dtype)
+    assert_accurate({name: results[name] for name in ("dq", "dk", "dv")}, (q, k, v, dout))
+
+
+def test_shares_with_means_of_their_own_add_up(device):
+    """Most of dq then comes from the differences between shares, which no share sees."""
+    q, k, v, dout = with_offsets(device, offsets=(0, 0), lengths=(256, 512))
+    k[:, :128] += 1
+    v[:, :128] -= 1
+    results = ring(False, q, k, v, dout, 4, kept_as=q.dtype)
+    harness.assert_meet_rule(results, *harness.expectations(q, k, v, dout))
+
+
+@dense_and_packed
+def test_a_share_that_some_queries_do_not_see(device, packed):
+    q, k, v, dout = harness.make_tensors(device, True, lengths=(90, 60))
+    early, late = (k[:, :20], v[:, :20]), (k[:, 20:], v[:, 20:])
+    shares = ((early, {"window_size_right": 40}), (late, {"causal": True}))
+    outs, lses, _ = zip(*(forward(packed, q, *kv, **mask) for kv, mask in shares), strict=True)
+    merged = flash_ext.merge_attn(outs, lses)
     dqs, dks, dvs = zip(
-        *(backward(packed, dout, q, k, v, out, lse, causal=own) for k, v, own in shares), strict=True
+        *(backward(packed, dout, q, *kv, *merged, **mask) for kv, mask in shares), strict=True
     )
-    dq = torch.stack(dqs).float().sum(0).to(q.dtype)
-    results = {"out": out, "lse": lse, "dq": dq, "dk": torch.cat(dks, 1), "dv": torch.cat(dvs, 1)}
-    harness.assert_meet_rule(results, *harness.expectations(q, k, v, dout, causal=causal))
+    results = {"dq": dqs[0] + dqs[1], "dk": torch.cat(dks, 1), "dv": torch.cat(dvs, 1)}
+    harness.assert_meet_rule(results, *harness.expectations(q, k, v, dout, causal=True))
 
 
 @dense_and_packed

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._ops.attention import residual_shape
+from ..._ops.residual import residual_shape
 
 
 def pack(rng_state: Tensor, row_stats: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
