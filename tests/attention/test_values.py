@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.accuracy import assert_identical, assert_within
 
+from .extremes import check_huge_logits_that_are_equal, check_huge_logits_that_differ
 from .harness import (
     AXES,
     assert_meet_rule,
@@ -61,32 +62,16 @@ def test_rows_that_see_nothing_are_exactly_zero(device, dims, backward):
 @pytest.mark.parametrize("sign", [1, -1], ids=["positive", "negative"])
 @dense_and_packed
 def test_huge_logits_that_differ(device, function, half_dtype, dims, sign, backward):
-    """Scores are small integers times a huge scale, so each row's weight is shared among exact ties."""
-    q, k, v = make_qkv(device, half_dtype, lengths=(150, 300), dims=dims)
-    q, k = (q > 0.5).to(half_dtype), (k > 0.5).to(half_dtype) * sign
-    scale = 256.0 if half_dtype == torch.float16 else 2.0**40
-    check(q, k, v, backward, function=function, causal=True, scale=scale)
+    tensors = make_qkv(device, half_dtype, lengths=(150, 300), dims=dims)
+    check_huge_logits_that_differ(function, *tensors, sign, backward)
 
 
 @each_kernel
 @pytest.mark.parametrize("sign", [1, -1], ids=["positive", "negative"])
 @dense_and_packed
 def test_huge_logits_that_are_equal(device, function, half_dtype, dims, sign, backward):
-    """Rows are uniform. One fp32 log-sum-exp would lose log(n) here, and backward its weights."""
-    q, k, v = make_qkv(device, half_dtype, lengths=(70, 300), dims=dims)
-    size = 3000.0 if half_dtype == torch.float16 else 3e12
-    q.zero_()[..., 0], k[..., 0] = size, 0.0
-    dout = make_dout(q, v) if backward else None
-    # Softmax ignores an offset that all keys share, so the expected values come from keys without it.
-    exact, yardstick = expectations(q, k, v, dout, causal=True)
-    k[..., 0] = sign * size
-    exact["lse"] += (q[0, 0, 0, 0].double() * k[0, 0, 0, 0].double()) * dims[0] ** -0.5
-
-    results = run(q, k, v, dout, function=function, causal=True, poison=True)
-    if backward:
-        assert results["dq"].isfinite().all()
-        results["dq"][..., 0] = 0  # The rounding of dS times the offset, which the yardstick here lacks.
-    assert_meet_rule(results, exact, yardstick)
+    tensors = make_qkv(device, half_dtype, lengths=(70, 300), dims=dims)
+    check_huge_logits_that_are_equal(function, *tensors, sign, backward)
 
 
 @each_kernel

@@ -41,6 +41,16 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "few queries", partial(dense, (1, 300))
     yield "few queries, wide CTAs", partial(_few_queries, make, dims, 2)
     yield "few queries, more sequences than workers", partial(_few_queries, make, dims, 9)
+    yield "a padded group of heads", partial(dense, (21, 150), heads=(6, 2), causal=True)
+    yield "a padded group of heads, every score option", partial(_score_options, make, dims, 5, dropout_p=0.0)
+    yield "split keys", partial(dense, (20, 2100), heads=(3, 1), causal=True, return_lse=True)
+    yield "split keys, masked", partial(_masked_decoding, make, dims)
+    yield "short packed sequences", partial(_short_sequences, make, dims)
+    for page_size in (None, 3, 16):
+        yield f"ragged cache, page size {page_size}", partial(_ragged_cache, make, dims, page_size)
+    yield "ragged cache, split keys", partial(_ragged_cache, make, dims, 24, num_splits=3, softcap=5.0)
+    yield "ragged cache, INT4", partial(_ragged_cache, make, dims, 16, int4=True)
+    yield "wrong ragged cache indices", partial(_wrong_ragged_indices, make, dims)
     for int4, queries in product(product((False, True), repeat=2), (1, 5)):
         name = "cache of {} keys and {} values".format(*("INT4" if each else "16-bit" for each in int4))
         yield f"{name}, {queries} new", partial(_cache, make, dims, int4, queries)
@@ -74,14 +84,22 @@ def _mask(make: Maker, dims: Dims) -> list[Tensor]:
     return _dense(make, dims, (200, 530), mask=mask.to(make.device), deterministic=True)
 
 
-def _score_options(make: Maker, dims: Dims, **options: Any) -> list[Tensor]:
-    options |= {"softcap": 5.0, "dropout_p": 0.25, "causal": True, "return_lse": True}
-    slopes = make.randn(2, dtype=torch.float32)
+def _masked_decoding(make: Maker, dims: Dims) -> list[Tensor]:
+    mask = torch.rand(1, 5, 1, 2100) < 0.5
+    mask[..., :1100] = mask[:, 3] = False  # Whole parts are hidden, and so is a whole row.
+    return _dense(make, dims, (1, 2100), (5, 1), mask=mask.to(make.device))
+
+
+def _score_options(make: Maker, dims: Dims, heads: int = 2, **options: Any) -> list[Tensor]:
+    options = {"softcap": 5.0, "dropout_p": 0.25, "causal": True, "return_lse": True} | options
+    slopes = make.randn(heads, dtype=torch.float32)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, sinks: Tensor) -> Any:
         return attn_fwd(q, k, v, bias=bias, sink_logits=sinks, alibi_slopes=slopes, **options)
 
-    return both_passes(attend, *_qkv(make, dims, (70, 139)), make.leaf(2, 70, 139), make.leaf(2))
+    return both_passes(
+        attend, *_qkv(make, dims, (70, 139), (heads, 1)), make.leaf(heads, 70, 139), make.leaf(heads)
+    )
 
 
 def _packed(make: Maker, dims: Dims, **options: Any) -> list[Tensor]:
@@ -92,6 +110,13 @@ def _packed(make: Maker, dims: Dims, **options: Any) -> list[Tensor]:
         return attn_varlen(q[0], k[0], v[0], *offsets, causal=True, **options)
 
     return both_passes(attend, *_qkv(make, dims, (200, 330)))
+
+
+def _short_sequences(make: Maker, dims: Dims) -> list[Tensor]:
+    """One of them is too long for the decoding kernel."""
+    q, k, v = (x.detach()[0] for x in _qkv(make, dims, (33, 4000)))
+    of_q = make.indices([0, 1, 1, 21, *range(22, 31)])
+    return [attn_varlen(q, k, v, of_q, make.indices(torch.arange(13) * 333), causal=True)]
 
 
 def _one_head_with_offsets(make: Maker, dims: Dims) -> list[Tensor]:
@@ -136,6 +161,26 @@ def _wrong_cache_indices(make: Maker, dims: Dims) -> list[Tensor]:
     return outs
 
 
+def _wrong_ragged_indices(make: Maker, dims: Dims) -> list[Tensor]:
+    """A wrong page, length and start under many queries, and offsets that fall and that pass the tokens."""
+    if make.device == "cpu":
+        return []
+    q, (k, v) = make.randn(110, 4, dims[0]), (make.randn(28, 16, 2, dim) for dim in dims)
+    table = torch.arange(28).view(7, 4)
+    table[0, 1] = 2**31 - 1
+    indices: dict[str, Any] = {
+        "cache_seqlens": make.indices([40, 65, 9, 20, 20, 30, 30]),
+        "block_table": make.indices(table),
+        "cache_starts": make.indices([0, 0, -1, 0, 0, 0, 0]),
+        "cu_seqlens_q": make.indices([0, 20, 40, 60, -7, 80, 100, 999]),
+    }
+    outs = []
+    for new in ({}, {"k_new": make.randn(110, 2, dims[0]), "v_new": make.randn(110, 2, dims[1])}):
+        outs.append(attn_kvcache(q, k, v, **indices | new).nan_to_num())
+        _forget_wrong_index()
+    return outs
+
+
 def _merged(make: Maker, dims: Dims) -> list[Tensor]:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
         parts = [attn_fwd(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(30), slice(30, 70))]
@@ -163,5 +208,28 @@ def _cache(make: Maker, dims: Dims, int4: tuple[bool, ...], queries: int) -> lis
         cache_starts=make.indices([0, 9, 0]),
         num_splits=3 if paged else None,
         return_lse=True,
+    )
+    return list(results)
+
+
+def _ragged_cache(
+    make: Maker, dims: Dims, page_size: int | None, int4: bool = False, **options: Any
+) -> list[Tensor]:
+    """A prompt, one token, no token, and a chunk that ends in the last slot. Some tokens are padding."""
+    capacity, tokens = 336, 100
+    slots = (4 * capacity // page_size, page_size) if page_size else (4, capacity)
+    k, v = (make.randn(*slots, 2, dim) for dim in dims)
+    results = attn_kvcache(
+        make.randn(tokens, 6, dims[0]),
+        quantize_int4(k, symmetric=False) if int4 else k,
+        v,
+        make.indices([0, 77, 5, capacity - 20]),
+        k_new=make.randn(tokens, 2, dims[0]),
+        v_new=make.randn(tokens, 2, dims[1]),
+        block_table=make.indices(torch.randperm(slots[0]).view(4, -1)) if page_size else None,
+        cache_starts=make.indices([0, 9, 0, 21]),
+        cu_seqlens_q=make.indices([2, 72, 73, 73, 93]),
+        return_lse=True,
+        **options,
     )
     return list(results)

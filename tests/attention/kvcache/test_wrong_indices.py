@@ -1,15 +1,21 @@
 """Lengths, starts and pages that are wrong: refused on the host, and contained and recorded on a GPU."""
 
+import itertools
+import math
+
 import pytest
 import torch
-from support.memory import Guarded
+from support.memory import Guarded, poison_free_memory
 from support.streams import busy_gpu
 
 import flash_ext
+from flash_ext.attention import wrong_indices
 from flash_ext.flash_attn import flash_attn_with_kvcache
 
 from ..harness import assert_same
-from .cases import Case, assert_same_bytes, mapped, ours
+from ..test_wrong_offsets import TOKENS
+from ..test_wrong_offsets import each_fault as each_wrong_offset
+from .cases import Case, RaggedCase, assert_same_bytes, mapped, ours
 
 INDICES = ("cache_seqlens", "cache_starts", "block_table")
 HELD, CAPACITY = (20, 700, 31), 800
@@ -52,7 +58,9 @@ def error_on(device):
 
 
 def on_host(arguments):
-    return arguments | {name: arguments[name].cpu() for name in INDICES if name in arguments}
+    return arguments | {
+        name: arguments[name].cpu() for name in (*INDICES, "cu_seqlens_q") if name in arguments
+    }
 
 
 def assert_caches_hold(case, arguments, lengths):
@@ -73,11 +81,12 @@ def assert_contained(case, arguments, wrong, message, **options):
 
     lengths = [case.held[i] if i in wrong else end for i, end in enumerate(case.ends)]
     assert_caches_hold(case, arguments, lengths)
-    sound = [i for i in range(len(lengths)) if i not in wrong]
-    assert all(x[wrong].isnan().all() for x in results.values())
     expected = case.run(**options)
-    for name, x in results.items():
-        torch.testing.assert_close(x[sound], expected[name][sound], atol=1e-2, rtol=1e-2)
+    assert not any(x.isnan().any() for x in expected.values())
+    for sequence in wrong:
+        for x in case.results_of(expected, sequence).values():
+            x.fill_(math.nan)
+    torch.testing.assert_close(results, expected, atol=1e-2, rtol=1e-2, equal_nan=True)
     for each, original in zip(guards, before, strict=True):
         each.tensor.copy_(original)
         each.assert_intact()
@@ -104,15 +113,164 @@ def test_the_gpu_contains_a_fault(cuda, name, index, value, appended, num_splits
     )
 
 
+def assert_refused_or_contained(case, arguments, wrong, message, **options):
+    if case.device == "cuda":
+        return assert_contained(case, arguments, wrong, message, **options)
+    with pytest.raises(ValueError, match=message):
+        ours(**arguments, **options)
+    assert_caches_hold(case, arguments, case.held)
+
+
+def longer_case(device, queries, appends, **options):
+    """`queries` is one number for all sequences, or one for each."""
+    options = {"starts": (0, 3, 0), "capacity": CAPACITY, "page_size": 16} | options
+    if isinstance(queries, int):
+        return Case(device, HELD, q_len=queries, appended=queries * appends, **options)
+    return RaggedCase(device, HELD, queries, appends=appends, unused=(1, 4), **options)
+
+
+# Between them, the wrong sequence and its neighbours take either kernel.
+each_form = pytest.mark.parametrize("queries", [90, (1, 90, 2), (70, 1, 20)], ids=str)
+with_and_without_append = pytest.mark.parametrize("appends", [False, True], ids=["reading", "appending"])
+
+
+@each_form
+@with_and_without_append
+@pytest.mark.parametrize("num_splits", [None, 1, 3])
+@pytest.mark.parametrize(
+    "fault", ["negative", "no room", "huge", "early start", "late start", "first page", "page", "last page"]
+)
+def test_all_of_a_sequence_is_wrong_whatever_its_queries(device, queries, appends, num_splits, fault):
+    case = longer_case(device, queries, appends)
+    end = case.ends[1]
+    name, index, value = {
+        "negative": ("cache_seqlens", 1, -1),
+        "no room": ("cache_seqlens", 1, CAPACITY - (end - HELD[1]) + 1),
+        "huge": ("cache_seqlens", 1, 2**31 - 1),
+        "early start": ("cache_starts", 1, -(2**31)),
+        "late start": ("cache_starts", 1, end + 1),
+        "first page": ("block_table", (1, 0), -1),
+        "page": ("block_table", (1, 20), case.pages),
+        "last page": ("block_table", (1, (end - 1) // 16), 2**31 - 1),  # Only the last queries see it.
+    }[fault]
+    message = entry_of(name, index) + (f" be between 0 and {value - 1} " if fault == "no room" else "")
+    arguments = spoiled(case, name, index, value)
+    assert_refused_or_contained(case, arguments, [1], message, num_splits=num_splits)
+
+
+@each_form
+@pytest.mark.parametrize("length", [-1, CAPACITY])
+def test_a_wrong_length_without_pages(device, queries, length, int4):
+    case = longer_case(device, queries, True, page_size=None, int4=int4)
+    assert_refused_or_contained(case, spoiled(case, "cache_seqlens", 1, length), [1], r"cache_seqlens\[1\]")
+
+
+@each_form
+@pytest.mark.parametrize("page_size", [1, 24])
+def test_a_wrong_page_that_only_the_first_query_sees(device, queries, page_size):
+    case = longer_case(device, queries, False, page_size=page_size, heads=(8, 2))
+    index = (1, (HELD[1] - case.queries[1] - 4) // page_size)
+    arguments = spoiled(case, "block_table", index, -1)
+    assert_refused_or_contained(case, arguments, [1], entry_of("block_table", index), window=(4, 0))
+
+
+@with_and_without_append
+@pytest.mark.parametrize(("name", "value"), [("cache_seqlens", CAPACITY + 1), ("cache_starts", HELD[1] + 1)])
+def test_a_sequence_without_queries_needs_a_sound_length_and_start(device, appends, name, value):
+    case = longer_case(device, (30, 0, 1), appends)
+    assert_refused_or_contained(case, spoiled(case, name, 1, value), [1], entry_of(name, 1))
+
+
+def test_each_sequence_needs_room_for_its_own_tokens_alone(device, page_size):
+    RaggedCase(device, (31, 0, 32), (1, 32, 0), capacity=32, page_size=page_size).check()
+
+
+def test_ragged_sequences_that_append_to_one_slot(device):
+    case = RaggedCase(device, (20, 40, 5, 9), (1, 1, 0, 50), page_size=16)
+    arguments = spoiled(case, "block_table", (3, 2), case.table[1, 2])
+    message = r"block_table\[[13], 2\] must give each new token a slot of its own"
+    assert_refused_or_contained(case, arguments, [1, 3], message)
+
+
+def test_a_ragged_sequence_that_overwrites_an_older_token(device):
+    case = RaggedCase(device, (20, 48, 3), (1, 40, 0), page_size=16)
+    arguments = spoiled(case, "block_table", (1, 5), case.table[1, 0])
+    assert_refused_or_contained(case, arguments, [1], r"block_table\[1, 5\] must give each new token a slot")
+
+
+def with_offsets(device, offsets, **options):
+    """A case of TOKENS tokens, and its arguments with other offsets. Every sequence has room for them all."""
+    batch = len(offsets) - 1
+    held, queries = [40 + 7 * i for i in range(batch)], [TOKENS] + [0] * (batch - 1)
+    case = RaggedCase(device, held, queries, capacity=256, **options)
+    return case, case.arguments() | {"cu_seqlens_q": torch.tensor(offsets, device=device)}
+
+
+@each_wrong_offset
+@pytest.mark.parametrize("where", ["host", "checked"])
+def test_the_host_refuses_a_wrong_offset(device, monkeypatch, where, wrong, entry, sound):
+    monkeypatch.setenv("FLASH_EXT_CHECK", "true" if where == "checked" else "0")
+    case, arguments = with_offsets(device, wrong, page_size=16)
+    if where == "host":
+        arguments["cu_seqlens_q"] = arguments["cu_seqlens_q"].cpu()
+    with pytest.raises(ValueError, match=rf"^cu_seqlens_q\[{entry}\] must be .* 128 .*, got {wrong[entry]}"):
+        ours(**arguments)
+    assert_caches_hold(case, arguments, case.held)
+
+
+@each_wrong_offset
+@with_and_without_append
+@pytest.mark.parametrize("num_splits", [None, 1])
+def test_the_gpu_contains_a_wrong_offset(cuda, page_size, int4, appends, num_splits, wrong, entry, sound):
+    case, arguments = with_offsets(cuda, wrong, page_size=page_size, int4=int4, appends=appends)
+    poison_free_memory(cuda)
+    results = ours(**arguments, num_splits=num_splits)
+    with pytest.raises(
+        RuntimeError, match=rf"attn_kvcache .*cu_seqlens_q\[{entry}\] must be between 0 and 128"
+    ):
+        flash_ext.check()
+
+    alone, expected = case.arguments(), {name: torch.full_like(x, math.nan) for name, x in results.items()}
+    for sequence, (begin, end) in enumerate(itertools.pairwise(wrong)):
+        if (begin, end) in sound:
+            alone["cu_seqlens_q"] = case.indices([begin if i <= sequence else end for i in range(len(wrong))])
+            own = ours(**alone, num_splits=num_splits)
+            expected["out"][:, begin:end] = own["out"][:, begin:end]
+            expected["lse"][..., begin:end] = own["lse"][..., begin:end]
+    torch.testing.assert_close(results, expected, atol=1e-2, rtol=1e-2, equal_nan=True)
+    for name in ("k_cache", "v_cache"):
+        assert_same_bytes(name, arguments[name], alone[name])
+
+
+@with_and_without_append
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_ragged_indices_on_both_devices(cuda, appends, count):
+    """The host must refuse nothing for what it cannot see: idle sequences, starts, and new tokens."""
+    starts = (0, 300, 31 + 20 * appends)
+    case = RaggedCase(cuda, HELD, (0, 1, 40), starts=starts, appends=appends, page_size=16, bare=-1)
+    expected = case.run()
+    for names in itertools.combinations((*INDICES, "cu_seqlens_q"), count):
+        arguments = case.arguments()
+        assert_same(ours(**arguments | {name: arguments[name].cpu() for name in names}), expected)
+
+
+@with_and_without_append
+def test_the_host_passes_any_share_of_sound_ragged_indices(monkeypatch, appends):
+    """As above, without a GPU: the indices that the host is not shown stand for those on one."""
+    starts = (0, 300, 31 + 20 * appends)
+    case = RaggedCase("cpu", HELD, (0, 1, 40), starts=starts, appends=appends, page_size=16, bare=-1)
+    expected = case.run()
+    for shown in itertools.product((False, True), repeat=4):
+        arguments = case.arguments()
+        ids = {id(arguments[name]) for name in itertools.compress((*INDICES, "cu_seqlens_q"), shown)}
+        monkeypatch.setattr(wrong_indices, "on_host", lambda x, ids=ids: x if id(x) in ids else None)
+        assert_same(ours(**arguments), expected)
+
+
 def test_tokens_that_do_not_fit(device, page_size):
     case = Case(device, (2, 1), q_len=3, capacity=16, page_size=page_size)
     arguments = spoiled(case, "cache_seqlens", 0, 14)
-    if device == "cuda":
-        assert_contained(case, arguments, [0], r"cache_seqlens\[0\] must be between 0 and 13 .*got 14")
-    else:
-        with pytest.raises(ValueError, match=r"cache_seqlens\[0\] must be between 0 and 13 .*got 14"):
-            ours(**arguments)
-        assert_caches_hold(case, arguments, case.held)
+    assert_refused_or_contained(case, arguments, [0], r"cache_seqlens\[0\] must be between 0 and 13 .*got 14")
 
 
 def test_more_tokens_than_the_capacity(device):
@@ -146,11 +304,7 @@ def test_two_sequences_that_append_to_one_slot(device, batch, appended, page_siz
     column = (20 + appended - 1) // page_size
     arguments = spoiled(case, "block_table", (batch - 1, column), case.table[1, column])
     message = rf"block_table\[(1|{batch - 1}), {column}\] must give each new token a slot of its own"
-    if device == "cuda":
-        assert_contained(case, arguments, [1, batch - 1], message)
-    else:
-        with pytest.raises(ValueError, match=message):
-            ours(**arguments)
+    assert_refused_or_contained(case, arguments, [1, batch - 1], message)
 
 
 @pytest.mark.parametrize("appended", [1, 70])
@@ -160,11 +314,7 @@ def test_a_new_token_on_an_older_one_that_is_still_seen(device, appended):
     column = 3 + appended // 32
     arguments = spoiled(case, "block_table", (1, column), case.table[1, 0])
     message = rf"block_table\[1, {column}\] must give each new token a slot of its own"
-    if device == "cuda":
-        assert_contained(case, arguments, [1], message)
-    else:
-        with pytest.raises(ValueError, match=message):
-            ours(**arguments)
+    assert_refused_or_contained(case, arguments, [1], message)
 
 
 def test_a_ring_of_pages_may_replace_tokens_outside_the_window(device):
