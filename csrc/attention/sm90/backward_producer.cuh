@@ -49,6 +49,7 @@ struct BackwardProducer {
             share.begin % args.group_size};
   }
 
+  // Loads a step's two operands, each once all consumers have released its buffer.
   FLASH_EXT_DEVICE void stream(const Block& block, const Steps& steps) {
     const Tile tile = block.gaps.tile_at<kCols>(steps.position);
     const int head = Shared::kHoldsQueries ? block.kv_head : Shared::query_head(steps, block, args);
@@ -91,6 +92,7 @@ struct BackwardProducer {
     }
   }
 
+  // Gives each consumer its task and its rows, once it has released the ones that were in their place.
   FLASH_EXT_DEVICE void hand_over(const Block& block, int block_slot, const Steps& steps) {
     const int bytes = sizeof(shared.held_qk[0]) + (Shared::kMakesDp ? sizeof(shared.held_v[0]) : 0) +
                       (Shared::kHoldsQueries ? Shared::Terms::kBytes : 0);
@@ -114,6 +116,7 @@ struct BackwardProducer {
     held_writer.advance();
   }
 
+  // Each consumer waits for a next task, so it gets one that ends its loop.
   FLASH_EXT_DEVICE void dismiss_consumers() {
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       held_writer.acquire(shared.held_ring[consumer]);

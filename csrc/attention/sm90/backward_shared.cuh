@@ -45,7 +45,6 @@ struct BackwardLoads {
   static constexpr bool kHoldsQueries = holds_queries(Config::kGradients);
   static constexpr bool kSumsDeltas = Config::kGradients == Gradients::kDeltas;
   static constexpr bool kMakesDp = Config::kGradients != Gradients::kValue;
-  static constexpr bool kMakesDqk = kMakesDp && !kSumsDeltas;
   static constexpr bool kMakesDv = makes_dv(Config::kGradients);
   static constexpr bool kSumsDq = sums_dq(Config::kGradients);
   static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
@@ -71,15 +70,19 @@ struct BackwardLoads {
   Tile tiles[kTiles.qk_stages];                                // where each stage lies
   BlockRing<kTiles.row_stages> blocks;
   BackwardTask tasks[kHeldTiles];
-  RingBarriers<kTiles.row_stages> held_ring[kTiles.consumers];
-  RingBarriers<kTiles.qk_stages> qk_ring;
-  RingBarriers<kTiles.v_stages> v_ring;
-  RingBarriers<kDsStages> ds_ring;  // both consumers fill it
+
+  // In the first three rings, consumers wait for the producer's loads and it waits for their reads. `terms`
+  // is guarded by the ring that has Q.
+  RingBarriers<kTiles.row_stages> held_ring[kTiles.consumers];  // guards held_qk, held_v and tasks
+  RingBarriers<kTiles.qk_stages> qk_ring;                       // guards streamed_qk and tiles
+  RingBarriers<kTiles.v_stages> v_ring;                         // guards streamed_v
+  RingBarriers<kDsStages> ds_ring;  // guards ds, which the consumers write for each other
 
   static FLASH_EXT_DEVICE int held_slot(int consumer, int stage) {
     return consumer * kTiles.row_stages + stage;
   }
 
+  // The counts are of warps, four to a consumer.
   FLASH_EXT_DEVICE void init_barriers() {
     for (auto& ring : held_ring) ring.init(kSumsDq ? 8 : 4);  // dQ reads the other consumer's keys too
     qk_ring.init(4 * kTiles.consumers);

@@ -28,12 +28,15 @@ class QueryGradient {
     queries_ = block.band.cols - query;
   }
 
-  FLASH_EXT_DEVICE void write(const RegisterOperand<Config::kType, Config::kTiles.cols>& gradient) {
+  // Waits for the consumers that read this buffer two steps ago to finish their products.
+  FLASH_EXT_DEVICE void write(const RegisterOperand<Config::kType, Config::kTiles.cols>& gradient,
+                              int own_piece) {
     writer_.acquire(shared_.ds_ring);
-    shared_.ds[writer_.stage][consumer_].write(gradient, own_piece_);
+    shared_.ds[writer_.stage][consumer_].write(gradient, own_piece);
   }
 
-  // It waits for the write, so it is best called under a product.
+  // Lets the consumers that wait in `start` read this warp's dS. It waits for the write to land, so it is
+  // best called under a product.
   FLASH_EXT_DEVICE void publish() { writer_.publish(shared_.ds_ring); }
 
   // Whether this consumer has a share of the oldest dS. If not, it moves on to the next.
@@ -43,7 +46,7 @@ class QueryGradient {
     return false;
   }
 
-  // Starts the product for the oldest dS.
+  // Waits for both consumers to publish the oldest dS, and starts the product for it.
   FLASH_EXT_DEVICE void start(Share& share, int held_stage) {
     reader_.wait(shared_.ds_ring);
     start_transposed_product<Config::kType, 2>(
@@ -57,6 +60,7 @@ class QueryGradient {
         });
   }
 
+  // Waits for that product, frees its dS for both consumers' `write`, and adds the share to the sums.
   template <int kNewerProducts>
   FLASH_EXT_DEVICE void finish(Share& share) {
     const HeadTensor<float>& all = args_.tensors.dq_sums;
@@ -97,7 +101,6 @@ class QueryGradient {
   const BackwardArgs& args_;
   Shared& shared_;
   const int consumer_;
-  const int own_piece_ = kept(Shared::DsTile::own_piece(row_of_warp()));
   RingWriter<Shared::kDsStages> writer_;
   RingReader<Shared::kDsStages> reader_;
   float* sums_;  // this thread's, for the group's first head and a tile at query 0
