@@ -18,7 +18,9 @@ FLASH_EXT_DEVICE void keep_accesses_in_place() { asm volatile("" ::: "memory"); 
 // overtakes it. So before a buffer is handed on, either the values read must have been used, or this is
 // called. It also lets TMA and the products see what this thread wrote.
 FLASH_EXT_DEVICE void finish_shared_accesses() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  keep_accesses_in_place();
+  cutlass::arch::fence_view_async_shared();
+  keep_accesses_in_place();
 }
 
 // With -DFLASH_EXT_DEBUG_WAITS a wait that would hang names its barrier and traps.

@@ -1,6 +1,7 @@
 // Whose turn it is at the tensor cores, in forward.
 #pragma once
 
+#include "attention/sm90/pipeline.cuh"
 #include "attention/sm90/wgmma.cuh"
 
 namespace flash_ext::attention::sm90 {
@@ -17,13 +18,18 @@ class Turns {
   }
 
   FLASH_EXT_DEVICE void wait() const {
-    if (taken_) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kThreads) : "memory");
+    if (!taken_) return;
+    cutlass::arch::NamedBarrier::sync(kThreads, static_cast<BarrierId>(own_));
+    keep_accesses_in_place();
   }
   FLASH_EXT_DEVICE void pass() const {
-    if (taken_) asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kThreads) : "memory");
+    if (!taken_) return;
+    keep_accesses_in_place();
+    cutlass::arch::NamedBarrier::arrive(kThreads, static_cast<BarrierId>(next_));
   }
 
  private:
+  using BarrierId = cutlass::arch::ReservedNamedBarriers;  // CUTLASS would add an offset to a plain integer.
   static constexpr int kThreads = 2 * kWarpgroupThreads;
   bool taken_;
   int own_;
