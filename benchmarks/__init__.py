@@ -1,4 +1,4 @@
-"""Benchmarks of flash_ext beside its peers. Run them from the repository root with `python -m`.
+"""Benchmarks of flash_ext beside its peers. Run them from the repository root with `python -m benchmarks`.
 
 They use this checkout's flash_ext if it was built in place, and the installed one otherwise.
 """

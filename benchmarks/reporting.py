@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-OPTIONAL_PACKAGES = ("flash_ext", "fa3_fwd", "flash_attn_3")
+OPTIONAL_PACKAGES = ("flash_ext", "fa3_fwd", "flash_attn_3", "liger_kernel", "transformers", "diffusers")
 
 
 def machine_facts(device: str) -> dict[str, str]:
     """The card and the versions that a figure depends on."""
+    import torch  # late, because building tiles needs none
+
     facts = {"device": "CPU", "Python": platform.python_version(), "torch": str(torch.__version__)}
     if torch.device(device).type == "cuda":
         facts["device"] = torch.cuda.get_device_name(device)
@@ -47,13 +47,13 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_co
     return "\n".join(map(line, [header, rule, *rows]))
 
 
-def new_result_path(requested: Path | None, name: str) -> Path:
-    """Where a run saves its JSON. An earlier measurement is never replaced."""
+def new_result_path(requested: Path | None, name: str, beside: str = ".json") -> Path:
+    """Where a run saves its JSON. Neither it nor a file with the suffix `beside` may exist."""
     path = requested or Path("results") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
     if path.suffix != ".json":
         raise SystemExit(f"--out must name a .json file, got {path}")
-    if path.exists():
-        raise SystemExit(f"{path} already exists; remove it or choose another --out")
+    for taken in filter(Path.exists, (path, path.with_suffix(beside))):
+        raise SystemExit(f"{taken} already exists; remove it or choose another --out")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

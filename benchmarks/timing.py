@@ -5,8 +5,7 @@ bursts with a rest before, and its median burst counts. A spin kernel holds the 
 burst, so that only device time is measured, helper kernels included. Sustained load gives lower figures
 for everyone: compare only within a run.
 
-    inputs = [torch.randn_like(x) for _ in range(rotation_count(x.nbytes))]
-    seconds = device_seconds({"relu": [partial(torch.relu, x) for x in inputs], "copy": x.clone})
+    seconds = device_seconds({"relu": rotating(torch.relu, x), "copy": rotating(torch.clone, x)})
 """
 
 import itertools
@@ -15,6 +14,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -39,16 +39,30 @@ def rotation_count(input_bytes: int) -> int:
     return min(math.ceil(2 * l2_bytes / max(input_bytes, 1)), MAX_BURST_CALLS)
 
 
-def device_seconds(contenders: Mapping[str, Call | Sequence[Call]], rounds: int = ROUNDS) -> dict[str, float]:
+def rotating(function: Callable[..., object], *inputs: torch.Tensor) -> list[Call]:
+    """Calls of `function` on the inputs, and on as many copies of them as rotation_count asks for."""
+    count = rotation_count(sum(x.nbytes for x in inputs))
+    return [partial(function, *(x.clone() if copy else x for x in inputs)) for copy in range(count)]
+
+
+def device_seconds(
+    contenders: Mapping[str, Call | Sequence[Call]],
+    rounds: int = ROUNDS,
+    burst_seconds: float = BURST_SECONDS,
+) -> dict[str, float]:
     """The GPU time of one call of each contender.
 
     A contender is a call without arguments, or a list of them, one for each copy of the inputs.
+    Rests grow and shrink with the bursts.
     """
-    timers = [_BurstTimer(name, [calls] if callable(calls) else calls) for name, calls in contenders.items()]
+    timers = [
+        _BurstTimer(name, [calls] if callable(calls) else calls, burst_seconds)
+        for name, calls in contenders.items()
+    ]
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for timer in timers:
-            time.sleep(REST_SECONDS)
+            time.sleep(REST_SECONDS * burst_seconds / BURST_SECONDS)
             samples[timer.name].append(timer.measure())
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -70,7 +84,7 @@ def host_seconds(contenders: Mapping[str, Call], rounds: int = ROUNDS, calls: in
 class _BurstTimer:
     """One contender, with the size of its bursts and the head start that the host needs for them."""
 
-    def __init__(self, name: str, calls: Sequence[Call]) -> None:
+    def __init__(self, name: str, calls: Sequence[Call], burst_seconds: float) -> None:
         if not calls:
             raise ValueError(f"contender {name!r} has no calls; give a callable or a list of at least one")
         self.name = name
@@ -82,7 +96,7 @@ class _BurstTimer:
 
         self._burst_calls, self._spin_seconds = 1, 4 * MIN_SPIN_SECONDS
         call_seconds = self.measure()
-        self._burst_calls = min(max(round(BURST_SECONDS / max(call_seconds, 1e-7)), 1), MAX_BURST_CALLS)
+        self._burst_calls = min(max(round(burst_seconds / max(call_seconds, 1e-7)), 1), MAX_BURST_CALLS)
         self._fit_spin()
 
     def measure(self) -> float:

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.attention.accuracy import EAGER, SDPA, Errors, error_table, errors_against_fp64
+from benchmarks.attention.accuracy import EAGER, SDPA, errors_against_fp64
 from benchmarks.attention.cases import Inputs
-from benchmarks.attention.contenders import OURS
-from benchmarks.attention.report import failure_notes
+from benchmarks.render import markdown
 from benchmarks.reporting import describe_machine, machine_facts
+from benchmarks.results import OURS, Table
 
 from .pretrained import DEFAULT_MODEL, load_model
 from .text import TEXT_HELP, describe_text, load_text
@@ -89,18 +89,13 @@ def load(path: Path) -> tuple[dict[int, Inputs], str]:
         raise SystemExit(f"cannot read {path} as a capture written by --save: {error!r}") from error
 
 
-def report(rows: dict[str, Errors]) -> str:
-    parts = [
-        f"## Relative L2 error of {tensor} against fp64\n\n{error_table('Layer', rows, tensor)}"
-        for tensor in ("out", "dq", "dk", "dv")
-    ]
-    notes = failure_notes({label: row.failures for label, row in rows.items()})
+def report(tables: dict[str, Table]) -> str:
     for tensor, name, peer in COMPARISONS:
-        pairs = [(row.values[name].get(tensor), row.values[peer].get(tensor)) for row in rows.values()]
+        pairs = [(row.costs.get(name), row.costs.get(peer)) for row in tables[tensor].rows]
         ratios = [error / peer_error for error, peer_error in pairs if error is not None and peer_error]
-        if len(ratios) == len(rows):
-            notes.append(f"- {tensor}: the error of {name} is at most {max(ratios):.3f} times {peer}'s")
-    return "\n\n".join([*parts, "\n".join(notes)])
+        if len(ratios) == len(pairs):
+            tables[tensor].notes.append(f"The error of {name} is at most {max(ratios):.3f} times {peer}'s")
+    return "\n\n".join(map(markdown, tables.values()))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -126,12 +121,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Saved layers {list(layers)} of {origin} to {args.save}")
         return 0
     print(f"{origin}, in bf16 on {describe_machine(machine_facts(args.device))}.\n", flush=True)
-    rows = {
-        str(layer): errors_against_fp64(Inputs(*(x.to(args.device) for x in inputs)), causal=True)
-        for layer, inputs in layers.items()
+    cases = {
+        f"layer {layer}": Inputs(*(x.to(args.device) for x in inputs)) for layer, inputs in layers.items()
     }
-    print(report(rows))
-    return int(any(row.failures for row in rows.values()))
+    tables = errors_against_fp64(cases, causal=True)
+    print(report(tables))
+    return int(any(row.failures for row in tables["out"].rows))
 
 
 if __name__ == "__main__":

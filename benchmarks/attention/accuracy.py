@@ -1,56 +1,36 @@
 """The error of each implementation against fp64, on given inputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
-from ..reporting import markdown_table
+from ..harness import noting_failure, relative_error
+from ..results import OURS, Row, Table
 from .cases import Inputs
-from .contenders import OURS, Attend, eager, noting_failure, ours, sdpa
-from .measure import Results, pass_call
+from .contenders import Attend, eager, ours, sdpa
+from .measure import pass_call
 
 EAGER, SDPA = "eager", "SDPA"
-CONTENDERS: dict[str, Attend] = {EAGER: eager, SDPA: sdpa, OURS: ours}
+CONTENDERS: dict[str, Attend] = {OURS: ours, EAGER: eager, SDPA: sdpa}
 
 
-@dataclass
-class Errors:
-    """Relative L2 errors, by contender and then by tensor: out, dq, dk and dv."""
+def errors_against_fp64(cases: Mapping[str, Inputs], causal: bool) -> dict[str, Table]:
+    """A table for each of out, dq, dk and dv.
 
-    values: dict[str, dict[str, float]] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-
-
-def errors_against_fp64(inputs: Inputs, causal: bool) -> Errors:
-    """The truth starts from the same rounded inputs, so only the arithmetic is judged."""
-    exact = pass_call(eager, Inputs(*(x.double() for x in inputs)), causal, "both")()
-
-    def compare(results: Results) -> dict[str, float]:
-        for tensor, got in results.items():
-            if not got.isfinite().all():
-                raise ValueError(f"wrong result: {tensor} is not finite")
-        return {
-            tensor: ((got.double() - exact[tensor]).norm() / exact[tensor].norm()).item()
-            for tensor, got in results.items()
-        }
-
-    errors = Errors()
-    for name, attend in CONTENDERS.items():
-        values = errors.values[name] = {}
-        with noting_failure(name, errors.failures):  # a failing backward leaves the forward's figure
-            values |= compare(pass_call(attend, inputs, causal, "forward")())
-            values |= compare(pass_call(attend, inputs, causal, "both")())
-    return errors
-
-
-def error_table(title: str, rows: Mapping[str, Errors], tensor: str) -> str:
-    cells = [
-        [
-            label,
-            *(
-                f"{row.values[name][tensor]:.3%}" if tensor in row.values[name] else "-"
-                for name in CONTENDERS
-            ),
-        ]
-        for label, row in rows.items()
-    ]
-    return markdown_table([title, *CONTENDERS], cells)
+    The truth starts from the same rounded inputs, so only the arithmetic is judged.
+    """
+    tables = {
+        tensor: Table(f"Relative L2 error of {tensor} against fp64", "%", [OURS], [EAGER, SDPA])
+        for tensor in ("out", "dq", "dk", "dv")
+    }
+    for label, inputs in cases.items():
+        exact = pass_call(eager, Inputs(*(x.double() for x in inputs)), causal, "both")()
+        failures: dict[str, str] = {}
+        for table in tables.values():
+            table.rows.append(Row(label, failures=failures))
+        for name, attend in CONTENDERS.items():
+            with noting_failure(name, failures):
+                for which in ("forward", "both"):  # A failing backward leaves the forward's figure.
+                    for tensor, got in pass_call(attend, inputs, causal, which)().items():
+                        if not got.isfinite().all():
+                            raise ValueError(f"wrong result: {tensor} is not finite")
+                        tables[tensor].rows[-1].costs[name] = relative_error(got, exact[tensor])
+    return tables

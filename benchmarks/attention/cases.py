@@ -73,6 +73,10 @@ class Case:
         sizes = [str(self.batch), *(str(a) if a == b else f"{a}/{b}" for a, b in pairs)]
         return " x ".join(sizes) + (", causal" if self.causal else "")
 
+    @property
+    def label(self) -> str:
+        return self.shape if self.name in ("grid", "custom") else f"{self.shape} ({self.name})"
+
     def flops(self, which: Pass, pairs: float | None = None) -> float:
         """Of the products only. `pairs`, the visible ones of a head, defaults to all, or half if causal."""
         if pairs is None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+from torch.nn.attention import SDPBackend, flex_attention
 
+from ..results import OURS
 from .cases import DTYPES, Case
-from .contenders import CUDNN, FA2, FA3, OURS, Attend, dense_contenders, fa3_module, ours
+from .contenders import CUDNN, FA2, FA3, Attend, dense_contenders, fa2, fa3, fa3_module, ours, sdpa_limited_to
 
 FLEX = "Flex"
 NAMES = (OURS, FA3, CUDNN, FA2, FLEX)
@@ -39,21 +39,6 @@ class Feature:
 
 def _ours(**options: Any) -> Attend:
     return functools.partial(ours, **options)
-
-
-def _sdpa(backend: SDPBackend, **options: Any) -> Attend:
-    def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options).transpose(1, 2)
-
-    return attend
-
-
-def _fa2(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, longest: int, **window: int) -> Tensor:
-    """Causal. SDPA's op takes offsets and windows, though SDPA does not."""
-    sizes = (offsets, offsets, longest, longest)
-    return torch.ops.aten._flash_attention_forward(q, k, v, *sizes, 0.0, True, False, **window)[0]
 
 
 def _flex(case: Case, device: str, visible: Visible | None, score_mod: Any = None) -> Attend:
@@ -95,17 +80,17 @@ def packed(lengths: list[int], case: Case, device: str) -> Work:
     contenders = {
         OURS: unbatched(our_varlen),
         FA3: unbatched(fa3_varlen),
-        FA2: unbatched(functools.partial(_fa2, offsets=offsets, longest=longest)),
+        FA2: unbatched(functools.partial(fa2, causal=True, offsets=[offsets] * 2, longest=[longest] * 2)),
         FLEX: _flex(case, device, lambda b, h, i, j: (sequence[i] == sequence[j]) & (j <= i)),
     }
     return Work(contenders, FA2, sum(length**2 / 2 for length in lengths))
 
 
 def window(keys: int, case: Case, device: str) -> Work:
-    sides = {"window_size_left": keys - 1, "window_size_right": 0}
-    contenders = {
+    sides: dict[str, Any] = {"window_size_left": keys - 1, "window_size_right": 0}
+    contenders: dict[str, Attend] = {
         OURS: _ours(window=(keys - 1, 0)),
-        FA2: lambda q, k, v, causal: _fa2(q, k, v, None, case.q_len, **sides),
+        FA2: functools.partial(fa2, **sides),
         FLEX: _flex(case, device, lambda b, h, i, j: (j <= i) & (j > i - keys)),
     }
     return Work(contenders, FA2, case.batch * sum(min(row + 1, keys) for row in range(case.q_len)))
@@ -113,7 +98,7 @@ def window(keys: int, case: Case, device: str) -> Work:
 
 def dropout(case: Case, device: str) -> Work:
     backends = {CUDNN: SDPBackend.CUDNN_ATTENTION, FA2: SDPBackend.FLASH_ATTENTION}
-    peers = {name: _sdpa(backend, dropout_p=0.1) for name, backend in backends.items()}
+    peers = {name: sdpa_limited_to(backend, dropout_p=0.1) for name, backend in backends.items()}
     return Work({OURS: _ours(dropout_p=0.1), **peers}, None)
 
 
@@ -122,7 +107,7 @@ def _masked(case: Case, device: str, visible: Visible) -> Work:
     mask = visible(batch.view(-1, 1, 1, 1), batch, query.view(-1, 1), key)
     contenders = {
         OURS: _ours(mask=mask),
-        CUDNN: _sdpa(SDPBackend.CUDNN_ATTENTION, attn_mask=mask),
+        CUDNN: sdpa_limited_to(SDPBackend.CUDNN_ATTENTION, attn_mask=mask),
         FLEX: _flex(case, device, visible),
     }
     return Work(contenders, CUDNN, int(mask.sum()) * case.q_len / mask.shape[2])
@@ -139,13 +124,11 @@ def prefix_lm(case: Case, device: str) -> Work:
 
 
 def deterministic(case: Case, device: str) -> Work:
-    def fa3(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        function = fa3_module("backward" if q.requires_grad else "forward").flash_attn_func
-        out = function(q, k, v, causal=causal, deterministic=True)
-        return out[0] if isinstance(out, tuple) else out
+    def peer(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+        return fa3(q, k, v, causal, "backward" if q.requires_grad else "forward", deterministic=True)
 
     # FA2 runs its faster, non-deterministic backward.
-    return Work({OURS: _ours(deterministic=True), FA3: fa3, **dense_contenders([FA2], "forward")}, FA2)
+    return Work({OURS: _ours(deterministic=True), FA3: peer, **dense_contenders([FA2], "forward")}, FA2)
 
 
 def bias(case: Case, device: str) -> Work:
@@ -153,7 +136,7 @@ def bias(case: Case, device: str) -> Work:
     table = torch.randn(1, case.heads, case.q_len, case.k_len, dtype=DTYPES[case.dtype], device=device)
     contenders = {
         OURS: _ours(bias=table),
-        CUDNN: _sdpa(SDPBackend.CUDNN_ATTENTION, attn_mask=table),
+        CUDNN: sdpa_limited_to(SDPBackend.CUDNN_ATTENTION, attn_mask=table),
         FLEX: _flex(case, device, None, lambda score, b, h, i, j: score + table[0, h, i, j]),
     }
     return Work(contenders, CUDNN)

@@ -1,40 +1,21 @@
-"""One row of a benchmark: check each contender's result, then time those that are right."""
+"""One pass of attention as a row."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend
 
 from .. import timing
+from ..harness import MAX_DISAGREEMENT, time_row
+from ..results import OURS, Ratio, Row, Table
 from .cases import Case, Inputs, Pass
-from .contenders import CUDNN, FA3, Attend, noting_failure, sdpa_limited_to
-
-# Two bf16 kernels differ by about 0.4%. This check only keeps a wrong kernel out of the table.
-MAX_DISAGREEMENT = 0.02
+from .contenders import Attend, sdpa_limited_to
 
 # Whichever of these runs first. cuDNN is left out because it compiles for each shape.
 _trusted = sdpa_limited_to(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
 Results = dict[str, torch.Tensor]
-
-
-@dataclass
-class Row:
-    case: str
-    shape: str
-    flops: float
-    seconds: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    estimated: list[str] = field(default_factory=list)
-
-    def tflops(self, name: str) -> float:
-        return self.flops / self.seconds[name] / 1e12
-
-    def estimate(self, name: str, seconds: float) -> None:
-        self.seconds[name] = seconds
-        self.estimated.append(name)
-        self.failures.pop(name, None)
 
 
 def pass_call(attend: Attend, inputs: Inputs, causal: bool, which: Pass) -> Callable[[], Results]:
@@ -70,23 +51,19 @@ def check_agreement(results: Results, expected: Results) -> None:
 def measure_row(
     case: Case, which: Pass, contenders: Mapping[str, Attend], device: str, trusted: Attend | None = _trusted
 ) -> Row:
-    row = Row(case.name, case.shape, case.flops(which))
     copies = [case.random_inputs(device)]
     count = timing.rotation_count(sum(x.nbytes for x in copies[0][:3]))
     copies += [case.random_inputs(device, seed) for seed in range(1, count)]
     expected = pass_call(trusted, copies[0], case.causal, which)() if trusted else {}
 
-    ready = {}
-    for name, attend in contenders.items():
-        with noting_failure(name, row.failures):
-            calls = [pass_call(attend, inputs, case.causal, which) for inputs in copies]
-            check_agreement(calls[0](), expected)
-            ready[name] = calls
-    row.seconds = timing.device_seconds(ready)
-    return row
+    def calls_of(attend: Attend) -> list[Callable[[], Results]]:
+        return [pass_call(attend, inputs, case.causal, which) for inputs in copies]
+
+    makers = {name: partial(calls_of, attend) for name, attend in contenders.items()}
+    return time_row(Row(case.label, case.flops(which)), makers, lambda _, got: check_agreement(got, expected))
 
 
-def estimate_fa3_backward(row: Row, case: Case) -> None:
-    """Where FA3's backward did not run, stands in cuDNN's time scaled by their known ratio on Hopper."""
-    if FA3 in row.failures and CUDNN in row.seconds and case.fa3_backward_over_cudnn:
-        row.estimate(FA3, row.seconds[CUDNN] / case.fa3_backward_over_cudnn)
+def pass_table(which: Pass, dtype: str, names: list[str], estimates: str) -> Table:
+    peers = [name for name in names if name != OURS]
+    ratios = [Ratio("Over best peer", peers), *(Ratio(f"Over {peer}", [peer]) for peer in peers)]
+    return Table(f"{which.capitalize()} in {dtype}", "TFLOP/s", [OURS], peers, ratios, estimates)

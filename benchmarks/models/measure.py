@@ -5,48 +5,38 @@ A step has more launches than the driver queues, so its time is taken on the hos
 
 import statistics
 import time
-import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .workloads import STOCK, Contenders, Step
+from ..harness import checked_calls, relative_error
+from ..results import Row
+from ..timing import Call
+from .workloads import STOCK, Contenders
 
 # Of the relative L2 difference from stock. It catches a wrong model; the tests hold the finer limits.
 LARGEST_DIFFERENCE = 0.1
 
 
-@dataclass
-class Result:
-    milliseconds: float | None = None
-    peak_gigabytes: float | None = None  # weights included
-    difference: float | None = None
-    failure: str | None = None
+def checked_steps(label: str, contenders: Contenders) -> tuple[dict[str, Call], Row]:
+    """The steps that work, each run once, and a row of their differences from stock."""
+    row, expected = Row(label), contenders[STOCK]()()
+
+    def check(name: str, result: Tensor) -> None:
+        difference = relative_error(result, expected)
+        if not difference <= LARGEST_DIFFERENCE:
+            raise ValueError(f"its result differs from stock's by {difference:.1%}")
+        row.costs[name] = difference
+
+    as_lists = {name: partial(lambda make: [make()], make) for name, make in contenders.items()}
+    return {name: calls[0] for name, calls in checked_calls(row, as_lists, check).items()}, row
 
 
-def prepare(contenders: Contenders) -> tuple[dict[str, Step], dict[str, Result]]:
-    """The steps that work, each run once, and a result for every contender."""
-    steps, results = {}, {}
-    expected = contenders[STOCK]()()
-    for name, make in contenders.items():
-        results[name] = result = Result()
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "flash_ext hands")  # That would time PyTorch under our name.
-                step = make()
-                result.difference = _difference(step(), expected)
-        except Exception as error:
-            result.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            continue
-        if result.difference <= LARGEST_DIFFERENCE:
-            steps[name] = step
-        else:
-            result.failure = f"its result differs from stock's by {result.difference:.1%}"
-    return steps, results
-
-
-def time_in_turns(steps: dict[str, Step], results: dict[str, Result], rounds: int, on_cuda: bool) -> None:
+def time_in_turns(label: str, steps: Mapping[str, Call], rounds: int, on_cuda: bool) -> tuple[Row, Row]:
+    """The times, and on a GPU the peaks of memory."""
+    peaks = Row(label)
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
@@ -60,12 +50,11 @@ def time_in_turns(steps: dict[str, Step], results: dict[str, Result], rounds: in
                 torch.cuda.synchronize()
             samples[name].append(time.perf_counter() - began)
             if on_cuda:
-                results[name].peak_gigabytes = torch.cuda.max_memory_allocated() / 1e9
-    for name, seconds in samples.items():
-        results[name].milliseconds = 1e3 * statistics.median(seconds)
+                peaks.costs[name] = torch.cuda.max_memory_allocated()
+    return Row(label, costs={name: statistics.median(seconds) for name, seconds in samples.items()}), peaks
 
 
-def slowest_kernels(step: Step, on_cuda: bool, count: int = 16) -> list[list[str]]:
+def slowest_kernels(step: Call, on_cuda: bool, count: int = 16) -> list[list[str]]:
     """Rows of name, calls and milliseconds. On the CPU, ops stand in for kernels."""
     activity = torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[activity.CUDA if on_cuda else activity.CPU]) as profile:
@@ -77,7 +66,3 @@ def slowest_kernels(step: Step, on_cuda: bool, count: int = 16) -> list[list[str
         for event in profile.key_averages()
     ]
     return [[key[:110], str(calls), f"{us / 1e3:.2f}"] for us, calls, key in sorted(totals)[::-1][:count]]
-
-
-def _difference(actual: Tensor, expected: Tensor) -> float:
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 import flash_ext
 
-STOCK, LIGER, OURS = "stock", "Liger", "flash_ext"
+from ..results import OURS
+
+STOCK, LIGER = "stock", "Liger"
 STOCK_COMPILED, OURS_COMPILED = "stock, compiled", "flash_ext, compiled"
 
 Step = Callable[[], Tensor]  # returns what the contenders are compared on

@@ -1,7 +1,7 @@
 """What is timed: each case's inputs, and every contender's way to compute it."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,13 +13,14 @@ from torch import Tensor
 import flash_ext
 from flash_ext.reference import int4 as eager_int4
 
+from ..results import OURS
 from . import formulas
 from .formulas import EPS
 
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
 
-OURS, COPY = "flash_ext", "copy"
+COPY = "copy"
 PEERS = ("eager", "F.rms_norm", "torch.compile", "Liger")
 
 
@@ -37,9 +38,12 @@ class Case:
     def label(self) -> str:
         return f"{self.name} {' x '.join(map(str, self.shape))}"
 
-    def contenders(self) -> dict[str, Function]:
-        compiled = torch.compile(self.eager, fullgraph=True, dynamic=False)
-        return {OURS: self.ours, "eager": self.eager, "torch.compile": compiled, **self.libraries}
+    def contenders(self, peers: Sequence[str]) -> dict[str, Function]:
+        known = {"eager": self.eager, **self.libraries}
+        if "torch.compile" in peers:
+            torch.compiler.reset()
+            known["torch.compile"] = torch.compile(self.eager, fullgraph=True, dynamic=False)
+        return {OURS: self.ours} | {name: function for name, function in known.items() if name in peers}
 
 
 def _random(*shapes: Shape, others: torch.dtype = torch.bfloat16) -> Callable[[str], list[Tensor]]:
@@ -103,6 +107,20 @@ def geglu(shape: Shape, approximate: str) -> Case:
     return Case(
         name, shape, _random(shape, shape), *_with_options("geglu", approximate=approximate), 2, liger
     )
+
+
+def merge_attn(batch: int, length: int, heads: int, dim: int) -> Case:
+    def make_inputs(device: str) -> list[Tensor]:
+        return [
+            *_random(shape, shape)(device),
+            *(torch.randn(batch, heads, length, device=device) for _ in "ab"),
+        ]
+
+    def ours(*parts: Tensor) -> tuple[Tensor, Tensor]:
+        return flash_ext.merge_attn(parts[:2], parts[2:])
+
+    shape = (batch, length, heads, dim)
+    return Case("merge_attn", shape, make_inputs, ours, formulas.merge_attn, 4)
 
 
 def int4(shape: Shape, group_size: int, symmetric: bool) -> list[Case]:

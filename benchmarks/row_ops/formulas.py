@@ -37,6 +37,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, full_tables: bo
     return (x * cos + turned * sin).to(x.dtype)
 
 
+def merge_attn(a: Tensor, b: Tensor, lse_a: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.lerp(b.float(), a.float(), (lse_a - lse_b).sigmoid().mT[..., None]).to(
+        a.dtype
+    ), torch.logaddexp(lse_a, lse_b)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 

@@ -1,7 +1,6 @@
 """Checks and times the contenders of one case."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -9,23 +8,20 @@ import torch._functorch.config
 from torch import Tensor
 
 from .. import timing
-from .cases import COPY, OURS, TINY_CASES, Case, Function
+from ..harness import MAX_DISAGREEMENT, relative_error, time_row
+from ..results import OURS, Ratio, Row, Table
+from .cases import COPY, PEERS, TINY_CASES, Case, Function
 from .formulas import EPS
 
-# bf16 results that round in different places differ by a few tenths of a percent.
-MAX_RELATIVE_DIFFERENCE = 0.02
+LEAST_SHARE_OF_COPY = 0.85
 
 # A compiled backward that may reuse its saved tensors' memory cannot be run twice.
 torch._functorch.config.donated_buffer = False
 
 
-@dataclass
-class Result:
-    table: str
-    case: str
-    direction: str
-    terabytes_per_second: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
+def beside_a_copy(title: str) -> Table:
+    goal = Ratio("Over a copy", [COPY], least_row=LEAST_SHARE_OF_COPY)
+    return Table(f"{title} in bf16", "TB/s", [OURS], [*PEERS, COPY], [goal])
 
 
 def directions(case: Case) -> tuple[str, ...]:
@@ -64,42 +60,40 @@ def bytes_moved(case: Case, direction: str, inputs: list[Tensor], douts: list[Te
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in (*read, *written)}.values())
 
 
-def measure(
-    table: str, case: Case, peers: Sequence[str], rounds: int, device: str = "cuda"
-) -> Iterator[Result]:
-    torch.compiler.reset()
-    functions = {name: each for name, each in case.contenders().items() if name == OURS or name in peers}
-    draws = [draw(case, device)]
+def measure_case(
+    case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS
+) -> dict[str, Row]:
+    """A row for each direction."""
+    functions, draws = case.contenders(peers), [draw(case, device)]
     copies = timing.rotation_count(sum(tensor.nbytes for tensor in draws[0][0]))
     draws += [draw(case, device) for _ in range(copies - 1)]
-    to_copy = [torch.randn(case.shape, dtype=torch.bfloat16, device=device) for _ in range(copies)]
 
-    for direction in directions(case):
-        result = Result(table, case.label, direction)
+    def measure(direction: str) -> Row:
+        def calls_of(function: Function) -> list[timing.Call]:
+            return [prepare(case, function, direction, *each) for each in draws]
+
+        def check(name: str, result: object) -> None:
+            if name != COPY:
+                _compare(_tensors(result), expected)
+
         expected = _tensors(prepare(case, case.eager, direction, *draws[0])())
-        calls: dict[str, list[timing.Call]] = {}
-        for name, function in functions.items():
-            try:
-                prepared = [prepare(case, function, direction, *each) for each in draws]
-                _compare(_tensors(prepared[0]()), expected)
-                calls[name] = prepared
-            except Exception as error:  # A peer that is missing or broken loses only its own column.
-                result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-        seconds = timing.device_seconds({**calls, COPY: [tensor.clone for tensor in to_copy]}, rounds)
-        moved = dict.fromkeys(calls, bytes_moved(case, direction, *draws[0])) | {COPY: 2 * to_copy[0].nbytes}
-        result.terabytes_per_second = {name: moved[name] / seconds[name] / 1e12 for name in seconds}
-        yield result
+        moved = bytes_moved(case, direction, *draws[0])
+        contenders = {name: partial(calls_of, function) for name, function in functions.items()}
+        source = torch.randn(moved // 4, dtype=torch.bfloat16, device=device)  # Its copy moves as many bytes.
+        contenders[COPY] = partial(timing.rotating, torch.clone, source)
+        return time_row(Row(f"{case.label}, {direction}", moved), contenders, check, rounds=rounds)
+
+    return {direction: measure(direction) for direction in directions(case)}
 
 
-def host_microseconds(rounds: int, device: str = "cuda") -> dict[str, float]:
-    """For tiny calls without gradients."""
-    x, weight = TINY_CASES[0].make_inputs(device)
-    calls: dict[str, timing.Call] = {
-        "F.rms_norm": partial(torch.nn.functional.rms_norm, x, x.shape[-1:], weight, EPS)
-    }
-    for case in TINY_CASES:
-        calls.setdefault(case.name.split(",")[0], partial(case.ours, *case.make_inputs(device)))
-    return {name: seconds * 1e6 for name, seconds in timing.host_seconds(calls, rounds).items()}
+def host_times(rounds: int, device: str) -> Iterator[Row]:
+    """For tiny calls without gradients. Variants of an operation share its wrapper, so one stands for all."""
+    for name, case in {case.name.split(",")[0]: case for case in TINY_CASES}.items():
+        x, *others = case.make_inputs(device)
+        calls = {OURS: partial(case.ours, x, *others)}
+        if name == "rms_norm":
+            calls["F.rms_norm"] = partial(torch.nn.functional.rms_norm, x, x.shape[-1:], others[0], EPS)
+        yield Row(name, costs=timing.host_seconds(calls, rounds))
 
 
 def _tensors(result: object) -> tuple[Tensor, ...]:
@@ -112,8 +106,8 @@ def _tensors(result: object) -> tuple[Tensor, ...]:
 def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if ours.is_floating_point():
-            difference = ((ours.float() - theirs).norm() / theirs.float().norm()).item()
+            difference = relative_error(ours, theirs)
         else:  # packed codes
             difference = (ours.view(torch.uint8) != theirs.view(torch.uint8)).float().mean().item()
-        if not difference <= MAX_RELATIVE_DIFFERENCE:
+        if not difference <= MAX_DISAGREEMENT:
             raise ArithmeticError(f"result {index} differs from eager's by {difference:.1%}")

@@ -36,9 +36,8 @@ def warm_caches(
 
 def _compile_case(table: str, index: int, peers: Sequence[str], device: str) -> None:
     case = TABLES[table][index]
-    torch.compiler.reset()
     drawn = draw(case, device)
-    for name, function in case.contenders().items():
+    for name, function in case.contenders(peers).items():
         for direction in directions(case) if name in peers else ():
             with contextlib.suppress(Exception):  # The timed run meets the failure again, and reports it.
                 prepare(case, function, direction, *drawn)()

@@ -92,5 +92,5 @@ def write_manifest(directory: Path, variants: Sequence[Variant]) -> None:
 def read_manifest(directory: Path) -> list[Variant]:
     path = directory / MANIFEST_NAME
     if not path.is_file():
-        raise ValueError(f"{directory} holds no build; make one with `python -m benchmarks.tiles build`")
+        raise ValueError(f"{directory} holds no build; make one with `python -m benchmarks tiles build`")
     return [Variant.parse(line, shipped) for line, shipped in json.loads(path.read_text()).items()]

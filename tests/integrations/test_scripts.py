@@ -1,14 +1,13 @@
 """The fine-tuning and video examples, and the whole-model benchmark, at toy sizes."""
 
-import json
-
 import pytest
 import torch
 import transformers
 
-from benchmarks.models import __main__ as benchmark
-from benchmarks.models import measure, report
-from benchmarks.models.workloads import LIGER, OURS, STOCK
+from benchmarks import __main__ as benchmark
+from benchmarks.models import measure
+from benchmarks.models.workloads import STOCK
+from benchmarks.results import OURS, Run
 
 from .harness import watch
 from .models import build, tokenizer
@@ -62,27 +61,21 @@ def test_generate_video(tmp_path):
 def test_the_benchmark(model, op, tmp_path):
     if model == "ltx_video":
         pytest.importorskip("diffusers")
-    argv = ["--tiny", "--no-compile", "--rounds=1", f"--models={model}", f"--out={tmp_path}/a.json"]
+    argv = ["models", "--tiny", "--no-compile", "--rounds=1", f"--models={model}", f"--out={tmp_path}/a.json"]
     with watch() as calls:
         benchmark.main(argv)
     assert calls.counts[op] and calls.attention
-    results = json.loads((tmp_path / "a.json").read_text())["results"][model]
-    assert results[STOCK]["milliseconds"] > 0 and results[OURS]["milliseconds"] > 0
-    assert 0 < results[OURS]["difference"] < 0.03
+    times, *_, differences = (table.rows[0].costs for table in Run.load(tmp_path / "a.json").tables)
+    assert times[STOCK] > 0 and times[OURS] > 0
+    assert 0 < differences[OURS] < 0.03
     with pytest.raises(SystemExit, match="already exists"):
         benchmark.main(argv)
 
 
 @pytest.mark.parametrize("wrong", [2.0, torch.nan])
 def test_the_benchmark_does_not_time_a_wrong_result(wrong):
-    steps, results = measure.prepare(
-        {STOCK: lambda: lambda: torch.ones(2), OURS: lambda: lambda: torch.full((2,), wrong)}
+    steps, row = measure.checked_steps(
+        "model", {STOCK: lambda: lambda: torch.ones(2), OURS: lambda: lambda: torch.full((2,), wrong)}
     )
     assert list(steps) == [STOCK]
-    assert report.verdicts("ltx_video", results)[0].startswith("FAIL flash_ext: its result differs")
-
-
-def test_the_benchmarks_verdicts():
-    lines = report.verdicts("qwen3", {OURS: measure.Result(100.0, 17.0), LIGER: measure.Result(110.0, 16.0)})
-    assert lines[0].startswith("PASS time") and "1.100x" in lines[0]
-    assert lines[1].startswith("FAIL memory")
+    assert row.failures[OURS].startswith("its result differs")

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from benchmarks import timing
-from benchmarks.attention import __main__ as dense
-from benchmarks.attention import accuracy, contenders, details
+from benchmarks.__main__ import COMMANDS, main
+from benchmarks.attention import accuracy, contenders, dense, details
 from benchmarks.attention.cases import DENSE_CASES, Case, select_cases
-from benchmarks.attention.contenders import CUDNN, FA2, FA3, OURS, eager
-from benchmarks.attention.measure import Row, measure_row, pass_call
-from benchmarks.attention.report import BEST_PEER, Run, speedup, summary
+from benchmarks.attention.contenders import CUDNN, FA2, FA3, eager
+from benchmarks.attention.measure import measure_row, pass_call
+from benchmarks.results import OURS, Run
 
 SMALL = Case.parse("small", "2 x 48 x 4/2 x 16, causal", 1.25)
 SECONDS = {
@@ -61,18 +61,16 @@ def install_fa3(monkeypatch):
 
 @pytest.fixture
 def run_dense(monkeypatch, tmp_path, install_fa3):
-    """Runs the command as if the CPU were a GPU of the given capability, and reads back what it saved."""
+    """Runs the command as if the CPU were a GPU, and reads back the tables that it saved."""
 
-    def run(*argv, capability=(9, 0)):
+    def run(*argv, hopper=True):
         path = tmp_path / "run.json"
         with monkeypatch.context() as patch:
-            patch.setattr(dense, "DEVICE", "cpu")
+            patch.setattr(dense, "is_hopper", lambda _: hopper)
             patch.setattr(dense, "DENSE_CASES", [SMALL])
             patch.setattr(contenders, "sdpa_limited_to", lambda _: contenders.sdpa)
-            patch.setattr(torch.cuda, "is_available", lambda: True)
-            patch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-            status = dense.main([*argv, "--out", str(path)])
-        return status, Run.load(path)
+            status = main(["attention", *argv, "--out", str(path)], "cpu")
+        return status, Run.load(path).tables
 
     return run
 
@@ -133,7 +131,7 @@ def test_a_wrong_result_is_located_and_not_timed(poison):
         return out
 
     row = measure_row(SMALL, "forward", {"wrong": wrong, "right": eager}, "cpu")
-    assert list(row.seconds) == ["right"]
+    assert list(row.costs) == ["right"]
     assert row.failures["wrong"].endswith("off in batch 1, head 2")
 
 
@@ -157,35 +155,26 @@ def test_the_reason_for_an_sdpa_refusal_comes_from_its_warnings():
     assert measure_row(SMALL, "forward", {FA2: refuse}, "cpu").failures == {FA2: "Widths differ."}
 
 
-def test_the_summary_is_geometric_and_says_how_many_rows_it_covers():
-    rows = [
-        Row("", "a", 1, {OURS: 1, FA3: 8, CUDNN: 9}),
-        Row("", "b", 1, {OURS: 2, FA3: 3, CUDNN: 1}),
-        Row("", "c", 1, {CUDNN: 1}),
-    ]
-    assert summary(rows, BEST_PEER).endswith("geometric mean 2.000 over 2 of 3 rows, worst 0.500 (b)")
-    assert summary(rows, FA2) is None
-
-
 def test_forward_only_fa3_runs_forward_and_is_estimated_backward(run_dense, install_fa3, tmp_path):
     install_fa3(contenders.FORWARD_FA3_MODULE)
-    status, run = run_dense()
-    (forward,), (backward,) = run.passes["forward"], run.passes["backward"]
+    status, tables = run_dense()
+    (forward,), (backward,) = (table.rows for table in tables)
+    over_best_peer = tables[0].ratios[0].of
     assert status == 0 and not forward.failures and not backward.failures
-    assert (forward.estimated, speedup(forward, BEST_PEER)) == ([], pytest.approx(0.9))
-    assert (backward.estimated, speedup(backward, BEST_PEER)) == ([FA3], pytest.approx(1.5 / 1.25))
+    assert (forward.estimated, over_best_peer(forward)) == ([], pytest.approx(0.9))
+    assert (backward.estimated, over_best_peer(backward)) == ([FA3], pytest.approx(1.5 / 1.25))
     assert "marks an estimate" in (tmp_path / "run.md").read_text()
 
 
 def test_a_full_fa3_is_not_estimated(run_dense, install_fa3):
     install_fa3(contenders.FULL_FA3_MODULE)
-    (row,) = run_dense("--pass", "backward")[1].passes["backward"]
-    assert (row.estimated, row.seconds[FA3]) == ([], pytest.approx(0.9e-3))
+    (row,) = run_dense("--pass", "backward")[1][0].rows
+    assert (row.estimated, row.costs[FA3]) == ([], pytest.approx(0.9e-3))
 
 
 def test_without_fa3_or_hopper_the_table_says_why(run_dense, tmp_path):
-    status, run = run_dense("--shapes", "1x32/16x2x16/8", capability=(8, 0))
-    assert status == 0 and all(FA3 not in row.seconds for rows in run.passes.values() for row in rows)
+    status, tables = run_dense("--shapes", "1x32/16x2x16/8", hopper=False)
+    assert status == 0 and all(FA3 not in row.costs for table in tables for row in table.rows)
     assert (
         "FA3 has no figure for any row: not installed (pip install fa3-fwd)"
         in (tmp_path / "run.md").read_text()
@@ -203,7 +192,7 @@ def test_a_saved_run_renders_again_and_is_never_replaced(run_dense, tmp_path):
     before = saved.read_text(), table.read_text()
     table.unlink()
     plot.unlink()
-    assert dense.main(["--render", str(saved)]) == 0
+    assert main(["render", str(saved)]) == 0
     assert plot.read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="already exists"):
         run_dense()
@@ -218,31 +207,52 @@ def test_the_chosen_dtype_reaches_the_contenders_and_the_table(run_dense, monkey
         return contenders.sdpa(q, k, v, causal)
 
     monkeypatch.setattr(contenders, "ours", attend)
-    _, run = run_dense("--dtype", "fp16", "--contenders", OURS, contenders.EFFICIENT)
+    _, tables = run_dense("--dtype", "fp16", "--contenders", OURS, contenders.EFFICIENT)
     assert seen == {torch.float16}
-    assert run.dtype == "fp16"
-    assert set(run.passes["forward"][0].seconds) == {OURS, contenders.EFFICIENT}
+    assert tables[0].title == "Forward in fp16"
+    assert set(tables[0].rows[0].costs) == {OURS, contenders.EFFICIENT}
 
 
-def test_rendering_another_json_is_refused(tmp_path, capsys):
+def test_rendering_another_json_is_refused(tmp_path):
     (tmp_path / "other.json").write_text(json.dumps({"losses": []}))
-    with pytest.raises(SystemExit):
-        dense.main(["--render", str(tmp_path / "other.json")])
-    assert "as the JSON of an attention benchmark" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="as the JSON of a benchmark"):
+        main(["render", str(tmp_path / "other.json")])
+
+
+def test_a_table_of_the_same_name_is_not_replaced(run_dense, tmp_path):
+    (tmp_path / "run.md").write_text("my notes")
+    with pytest.raises(SystemExit, match=r"run\.md already exists"):
+        run_dense()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_explains_itself(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: python -m benchmarks {command}" in capsys.readouterr().out
+
+
+def test_timing_without_a_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="needs a CUDA GPU"):
+        main(["details", "--parts", "accuracy", "host"])
 
 
 def test_errors_against_fp64_see_bf16_rounding():
-    errors = accuracy.errors_against_fp64(SMALL.random_inputs("cpu"), causal=True)
-    assert not errors.failures
-    assert all(5e-4 < error < 1e-2 for values in errors.values.values() for error in values.values())
+    for table in accuracy.errors_against_fp64({"small": SMALL.random_inputs("cpu")}, causal=True).values():
+        (row,) = table.rows
+        assert len(row.costs) == 3 and all(5e-4 < error < 1e-2 for error in row.costs.values())
 
 
-def test_details_print_every_section(monkeypatch, capsys):
+def test_details_print_every_part(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(details, "COST_CASES", [SMALL])
     monkeypatch.setattr(details, "DENSE_CASES", [SMALL])
     monkeypatch.setattr(details, "ACCURACY_CASE", SMALL)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert details.main([], device="cpu") == 0
-    printed = capsys.readouterr().out
-    for expected in ("1.030 (+3.0%)", "1.200 (+20.0%)", "randn + 8, randn + 4", "forward, gradients needed"):
+    assert main(["details", "--out", str(tmp_path / "run.json")], "cpu") == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    for expected in (
+        "| 1.030 | 1.200 | 0.97 | 0.83 |",
+        "randn + 8, v = randn + 4",
+        "forward, gradients needed",
+    ):
         assert expected in printed

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-import json
 
 import pytest
 import torch
 
 from benchmarks import timing
+from benchmarks.__main__ import main
 from benchmarks.attention import feature_cases, features
 from benchmarks.attention.cases import Case
-from benchmarks.attention.contenders import OURS
 from benchmarks.attention.feature_cases import FLEX
+from benchmarks.results import OURS, Run
 
 CAUSAL, FULL = (Case.parse("small", f"2 x 128 x 2 x 16{kind}") for kind in (", causal", ""))
 ROWS = {
@@ -45,6 +45,6 @@ def test_a_run_is_saved_with_its_table(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "rotation_count", lambda _: 1)
     monkeypatch.setattr(features, "FEATURES", [feature_cases.Feature(CAUSAL, feature_cases.dropout)])
     path = tmp_path / "run.json"
-    assert features.main(["--out", str(path), "--contenders", OURS], device="cpu") == 0
-    assert json.loads(path.read_text())["passes"]["backward"][0]["seconds"] == {OURS: 1e-3}
+    assert main(["features", "--out", str(path), "--contenders", OURS], device="cpu") == 0
+    assert Run.load(path).tables[1].rows[0].costs == {OURS: 1e-3}
     assert "## Backward" in path.with_suffix(".md").read_text()

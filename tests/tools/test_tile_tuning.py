@@ -10,13 +10,14 @@ import pytest
 import torch
 
 from benchmarks import timing
+from benchmarks.__main__ import main
 from benchmarks.attention.cases import DENSE_CASES, Case, Inputs
 from benchmarks.attention.contenders import eager
 from benchmarks.attention.measure import pass_call
 from benchmarks.tiles import run
-from benchmarks.tiles.__main__ import CANDIDATES, main
 from benchmarks.tiles.build import build, keeps, shipped_variants
 from benchmarks.tiles.check import check_cases, locate_error
+from benchmarks.tiles.command import CANDIDATES
 from benchmarks.tiles.library import Call, LaunchError
 from benchmarks.tiles.report import line_to_paste
 from benchmarks.tiles.variants import (
@@ -87,7 +88,7 @@ def library(monkeypatch):
 @pytest.fixture
 def run_step(tmp_path):
     write_manifest(tmp_path, list(MICROSECONDS))
-    return lambda *flags: main(["run", str(tmp_path), "--shapes", "1x16x2x64", "1x8x1x32", *flags])
+    return lambda *flags: main(["tiles", "run", str(tmp_path), "--shapes", "1x16x2x64", "1x8x1x32", *flags])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -136,7 +137,7 @@ def test_a_pasted_line_changes_its_launch_alone(shipped, tmp_path):
 def test_a_bad_candidate_is_explained(tmp_path, line, complaint):
     (tmp_path / "list").write_text(f"# a comment\n\n{line}\n")
     with pytest.raises(SystemExit, match=complaint):
-        main(["build", str(tmp_path), "--family", "90", "--candidates", str(tmp_path / "list")])
+        main(["tiles", "build", str(tmp_path), "--family", "90", "--candidates", str(tmp_path / "list")])
 
 
 @pytest.mark.parametrize(
@@ -236,7 +237,7 @@ def test_a_fault_on_the_gpu_names_its_variant(library, run_step):
 
 def test_run_explains_what_is_missing(run_step, tmp_path):
     with pytest.raises(SystemExit, match="holds no build"):
-        main(["run", str(tmp_path / "elsewhere")])
+        main(["tiles", "run", str(tmp_path / "elsewhere")])
     with pytest.raises(SystemExit, match="has variants of 64"):
         run_step("--head-dims", "128")
     with pytest.raises(SystemExit, match="multiples of 8"):

@@ -5,7 +5,6 @@ The exit status of `run` is 1 if a variant was wrong. docs/building.md says more
 
 import argparse
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from tools.build import BuildError
@@ -13,12 +12,11 @@ from tools.build import BuildError
 from .build import build, shipped_variants
 from .variants import FAMILIES, HEAD_DIMS, parse_list, select
 
-PROGRAM = "python -m benchmarks.tiles"
+PROGRAM = "python -m benchmarks tiles"
 CANDIDATES = Path(__file__).with_name("candidates.txt")
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps = parser.add_subparsers(dest="step", required=True)
     building = steps.add_parser("build", help="compile one family's variants; needs nvcc, but no GPU")
     running = steps.add_parser("run", help="check and time them; needs a GPU, but no nvcc")
@@ -31,11 +29,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = running.add_argument
     add("--rows", nargs="+", default=[], metavar="TEXT", help="benchmark rows whose name or shape holds one")
     add("--shapes", nargs="+", default=[], metavar="SHAPE", help="your own rows: 8x2048x32/8x128,causal")
-    return parser.parse_args(argv)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parse_arguments(argv)
+def main(args: argparse.Namespace) -> int:
     try:
         if args.step == "run":
             from .run import run  # late, because building needs no torch
@@ -50,7 +46,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise SystemExit(f"error: {error}") from error
     print(f"Built {len(kept)} of {len(variants)} variants. Next: {PROGRAM} run {args.directory}")
     return 0
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

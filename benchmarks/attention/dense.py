@@ -1,0 +1,40 @@
+"""Times dense attention beside cuDNN, FlashAttention-2 and FlashAttention-3, and plots the results.
+
+A shape is batch x seq x heads x dim; after a slash comes the key length, the KV heads or V's width. FA3 is
+optional: `pip install fa3-fwd` gives its forward, and without a full build its backward is an estimate.
+"""
+
+import argparse
+import dataclasses
+
+from ..results import Run
+from .cases import DENSE_CASES, DTYPES, PASSES, Case, select_cases
+from .contenders import CUDNN, DEFAULT_NAMES, FA3, NAMES, dense_contenders, is_hopper
+from .measure import measure_row, pass_table
+
+ESTIMATES = "cuDNN's speed in this run times the FA3 / cuDNN ratio measured on an H100."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--pass", dest="only_pass", choices=PASSES, help="default: both")
+    add("--rows", nargs="+", default=[], metavar="TEXT", help="rows whose name or shape holds one: flux x256")
+    add("--shapes", nargs="+", default=[], metavar="SHAPE", help="your own rows: 8x2048x32/8x128,causal")
+    add("--contenders", nargs="+", choices=NAMES, default=DEFAULT_NAMES, help="default: all but efficient")
+    add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
+
+
+def measure(args: argparse.Namespace, run: Run, device: str) -> None:
+    try:
+        cases = select_cases(args.rows) + [Case.parse("custom", shape) for shape in args.shapes]
+    except ValueError as error:
+        raise SystemExit(f"error: {error}") from error
+    names = [name for name in NAMES if name in args.contenders]
+    for which in [args.only_pass] if args.only_pass else PASSES:
+        table, contenders = pass_table(which, args.dtype, names, ESTIMATES), dense_contenders(names, which)
+        for case in cases or DENSE_CASES:
+            row = measure_row(dataclasses.replace(case, dtype=args.dtype), which, contenders, device)
+            known_ratio = case.fa3_backward_over_cudnn if which == "backward" and is_hopper(device) else None
+            if known_ratio and FA3 in row.failures and CUDNN in row.costs:
+                row.estimate(FA3, row.costs[CUDNN] / known_ratio)
+            run.add(table, row)

@@ -1,0 +1,63 @@
+"""Times a Qwen3-8B training step beside stock and Liger, and an LTX-Video step beside stock and compiled."""
+
+import argparse
+import gc
+
+import torch
+
+from .. import timing
+from ..harness import positive_integer
+from ..reporting import markdown_table
+from ..results import OURS, Ratio, Run, Table
+from .measure import checked_steps, slowest_kernels, time_in_turns
+from .workloads import LIGER, OURS_COMPILED, STOCK, STOCK_COMPILED, WORKLOADS
+
+TIME_GOALS = {
+    "qwen3": [Ratio("Over Liger", [LIGER], least_row=1.0), Ratio("Over stock", [STOCK])],
+    "ltx_video": [
+        Ratio("Over stock", [STOCK], least_row=1.4),
+        Ratio("Compiled, over stock", [STOCK], OURS_COMPILED, least_row=1.5),
+    ],
+}
+MEMORY_GOALS = {"qwen3": [Ratio("Liger's over ours", [LIGER], least_row=1.0)]}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--models", nargs="+", choices=WORKLOADS, default=[*WORKLOADS], help="default: all")
+    add("--rounds", type=positive_integer, default=timing.ROUNDS, help="timed steps for each contender")
+    add("--no-compile", action="store_true", help="leave out the compiled contenders")
+    add("--profile", action="store_true", help="also list each contender's slowest kernels")
+    add("--tiny", action="store_true", help="toy sizes, which also run without a GPU")
+    parser.set_defaults(runs_on_cpu=lambda args: args.tiny)
+
+
+def measure(args: argparse.Namespace, run: Run, device: str) -> None:
+    for name in args.models:
+        _measure_model(name, args, run, device)
+        gc.collect()  # A patched model holds cycles, and must not count in the next one's memory.
+
+
+def _measure_model(name: str, args: argparse.Namespace, run: Run, device: str) -> None:
+    torch.manual_seed(0)
+    try:
+        contenders = WORKLOADS[name](device, args.tiny)
+    except ImportError as error:
+        print(f"Not measured: {error}")
+        return
+    left_out = (STOCK_COMPILED, OURS_COMPILED) if args.no_compile else ()
+    label = name + ", at toy size" * args.tiny
+    steps, differences = checked_steps(
+        label, {key: x for key, x in contenders.items() if key not in left_out}
+    )
+    times, peaks = time_in_turns(label, steps, args.rounds, device == "cuda")
+    times.failures, differences.failures = differences.failures, {}
+
+    names = [OURS, OURS_COMPILED], [STOCK, STOCK_COMPILED, LIGER]
+    run.add(Table("Time of a step", "ms", *names, TIME_GOALS[name]), times)
+    if peaks.costs:
+        run.add(Table("Peak memory, weights included", "GB", *names, MEMORY_GOALS.get(name, [])), peaks)
+    run.add(Table("Relative L2 difference from stock", "%", *names), differences)
+    for contender, step in steps.items() if args.profile else ():
+        kernels = slowest_kernels(step, device == "cuda")
+        print("", markdown_table([contender, "Calls", "ms"], kernels), sep="\n", flush=True)
