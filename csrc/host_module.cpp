@@ -4,7 +4,8 @@
 
 #include <stdexcept>
 
-#include "attention/plan/decode_plan.h"
+#include "attention/plan/backward_plan.h"
+#include "attention/plan/forward_plan.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -27,7 +28,8 @@ DType dtype_named(const std::string& name) {
 Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads_kv, int seqlen_q,
                      int seqlen_k, int head_dim_qk, int head_dim_v, int64_t window_left, int64_t window_right,
                      bool general, bool deterministic, bool has_key_range,
-                     std::optional<std::array<bool, 4>> mask_axes, std::optional<int> sequences) {
+                     std::optional<std::array<bool, 4>> mask_axes, std::optional<int> sequences, bool cached,
+                     int int4_caches, int num_splits, bool has_dropout, bool may_decode) {
   if (std::min({batch, heads_q, heads_kv, seqlen_q, seqlen_k}) < 1 || heads_q % heads_kv != 0) {
     throw std::invalid_argument("sizes must be positive, and heads_q a multiple of heads_kv");
   }
@@ -44,6 +46,11 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
   if (const auto& axes = mask_axes) problem.mask_axes = {(*axes)[0], (*axes)[1], (*axes)[2], (*axes)[3]};
   problem.tier = general ? Tier::kGeneral : Tier::kPlain;
   problem.deterministic = deterministic;
+  problem.source = cached ? KeySource::kCache : KeySource::kTensors;
+  problem.int4_caches = int4_caches;
+  problem.num_splits = num_splits;
+  problem.has_dropout = has_dropout;
+  problem.may_decode = may_decode;
   return problem;
 }
 
@@ -70,16 +77,18 @@ void bind_model(py::module_& module) {
       .def(py::init(&make_problem), py::kw_only(), "dtype"_a, "batch"_a, "heads_q"_a, "heads_kv"_a,
            "seqlen_q"_a, "seqlen_k"_a, "head_dim_qk"_a, "head_dim_v"_a, "window_left"_a = -1,
            "window_right"_a = -1, "general"_a = false, "deterministic"_a = false, "has_key_range"_a = false,
-           "mask_axes"_a = py::none(), "sequences"_a = py::none());
+           "mask_axes"_a = py::none(), "sequences"_a = py::none(), "cached"_a = false, "int4_caches"_a = 0,
+           "num_splits"_a = 0, "has_dropout"_a = false, "may_decode"_a = false);
 
-  py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, first_row).")
+  py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, split, first_row).")
       .def_readonly("members", &WorkOrder::members)
+      .def_readonly("splits", &WorkOrder::splits)
       .def_readonly("draws_tickets", &WorkOrder::draws_tickets)
       .def("__len__", &WorkOrder::size)
       .def("__getitem__", [](const WorkOrder& order, int index) {
         if (index < 0 || index >= order.size()) throw py::index_error();
         const WorkItem item = order[index];
-        return std::tuple{item.batch, item.kv_head, item.member, item.first_row};
+        return std::tuple{item.batch, item.kv_head, item.member, item.split, item.first_row};
       });
 
   module.def(
@@ -118,6 +127,8 @@ void bind_planner(py::module_& module) {
   py::class_<LaunchPlan>(module, "LaunchPlan")
       .def_property_readonly("tile_rows", [](const LaunchPlan& plan) { return plan.schedule.block_rows; })
       .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.schedule.tile_cols; })
+      .def_property_readonly("heads_per_block",
+                             [](const LaunchPlan& plan) { return 1 << plan.schedule.pair_shift; })
       .def_property_readonly("order", [](const LaunchPlan& plan) { return plan.schedule.order; })
       .def_property_readonly("slots", [](const LaunchPlan& plan) { return plan.schedule.slots; })
       .def_property_readonly("overlaps_previous",
@@ -136,6 +147,7 @@ void bind_planner(py::module_& module) {
 
   py::class_<ForwardPlan>(module, "ForwardPlan")
       .def_readonly("launch", &ForwardPlan::launch)
+      .def_readonly("decode", &ForwardPlan::decode)
       .def_property_readonly("workspace_bytes", [](const ForwardPlan& plan) { return plan.workspace.bytes; });
 
   py::class_<BackwardLaunchPlan, LaunchPlan>(module, "BackwardLaunchPlan")
@@ -187,19 +199,18 @@ auto segments_of(const Problem& problem, const DecodePlan& plan, const std::vect
     throw std::invalid_argument("give each sequence a length");
   DecodeParams params{};
   params.problem = problem;
-  params.window_left = params.window_right = -1;
-  params.indices.capacity = problem.seqlen_k();
-  params.indices.lengths = lengths.data();
+  params.options.window = {-1, -1};
+  params.cache.capacity = problem.seqlen_k();
+  params.cache.lengths = lengths.data();
+  params.workers = plan.workers;
   int64_t cost = 0;
-  for (int sequence = 0; sequence < problem.batch; ++sequence) cost += cost_of(params.held_by(sequence).seen);
-  const Splits& splits = plan.splits;
-  Segments segments = splits.per_sequence > 0
-                          ? Segments::of_split(params, splits, worker)
-                          : Segments::of({0, problem.batch}, cost, worker, splits.workers);
+  for (int sequence = 0; sequence < problem.batch; ++sequence) cost += cost_of(params.entry(sequence));
+  Segments segments = plan.workers.per_entry > 0
+                          ? Segments::of_split(params, worker)
+                          : Segments::of({0, problem.batch}, cost, worker, plan.workers.count);
   std::vector<std::tuple<int, int, int, bool, int>> result;
-  for (Segment each; segments.next(params, each);) {
-    result.emplace_back(each.sequence, each.keys.begin, each.keys.end, each.starts_sequence,
-                        each.later_parts);
+  for (Segment each; segments.next(params, each), each.exists();) {
+    result.emplace_back(each.sequence, each.keys.begin, each.keys.end, each.starts_entry, each.later_parts);
   }
   return result;
 }
@@ -208,18 +219,14 @@ void bind_decoding(py::module_& module) {
   py::class_<DecodePlan>(module, "DecodePlan")
       .def_property_readonly("tile_rows", [](const DecodePlan& plan) { return plan.tiles.queries; })
       .def_property_readonly("tile_cols", [](const DecodePlan& plan) { return plan.tiles.keys; })
-      .def_property_readonly("workers", [](const DecodePlan& plan) { return plan.splits.workers; })
-      .def_readonly("ctas", &DecodePlan::ctas)
-      .def_property_readonly("workspace_bytes", [](const DecodePlan& plan) { return plan.workspace.bytes; });
+      .def_property_readonly("workers", [](const DecodePlan& plan) { return plan.workers.count; })
+      .def_readonly("ctas", &DecodePlan::ctas);
 
-  module.def("suits_decoding", &suits_decoding, "problem"_a, "kernel"_a);
-  module.def("plan_decode", &plan_decode, "problem"_a, "device"_a, "kernel"_a, "all_int4"_a = false,
-             "num_splits"_a = 0);
   module.def(
       "segments",
       [](const Problem& problem, const DecodePlan& plan, const std::vector<int>& lengths) {
         py::list workers;
-        for (int worker = 0; worker < plan.splits.workers; ++worker)
+        for (int worker = 0; worker < plan.workers.count; ++worker)
           workers.append(segments_of(problem, plan, lengths, worker));
         return workers;
       },

@@ -53,7 +53,7 @@ struct Forward {
   }
 
   static Status run(const Call& call) {
-    return run_forward({params_of<Config>(call), call.lse}, plan(call), kLaunch, call.stream);
+    return run_forward({params_of<Config>(call), call.lse}, plan(call), {kLaunch}, call.stream);
   }
 };
 

@@ -4,15 +4,13 @@
 
 #include <cuda_runtime_api.h>
 
-#include "attention/plan/plan.h"
+#include "attention/plan/backward_plan.h"
+#include "attention/plan/forward_plan.h"
 
 namespace flash_ext::attention {
 
-struct DecodeParams;
-struct DecodePlan;
-
 // Each starts one main kernel, of the problem's tier. run.h has the launches around it.
-using ForwardLauncher = Status (*)(const ForwardParams&, const LaunchPlan&, cudaStream_t);
+using ForwardLauncher = Status (*)(const ForwardParams&, const Schedule&, int ctas, cudaStream_t);
 using BackwardLauncher = Status (*)(const BackwardParams&, const BackwardLaunchPlan&, const BackwardTensors&,
                                     cudaStream_t);
 using DecodeLauncher = Status (*)(const DecodeParams&, const DecodePlan&, cudaStream_t);
@@ -22,6 +20,14 @@ template <class Run>
 Status with_tier(Tier tier, Run run) {
   if (tier == Tier::kPlain) return run(std::integral_constant<Tier, Tier::kPlain>{});
   return run(std::integral_constant<Tier, Tier::kGeneral>{});
+}
+
+template <bool kReadsCaches = true, class Run>
+Status with_source(KeySource source, Run run) {
+  if constexpr (kReadsCaches) {
+    if (source == KeySource::kCache) return run(std::integral_constant<KeySource, KeySource::kCache>{});
+  }
+  return run(std::integral_constant<KeySource, KeySource::kTensors>{});
 }
 
 template <bool kDkAndDvTogether, bool kCanSumDq, class Run>

@@ -1,13 +1,14 @@
 #include "attention/run.h"
 
-#include "attention/passes/cache_passes.h"
 #include "attention/passes/passes.h"
 
 namespace flash_ext::attention {
 namespace {
 
-Status fill_tables(const Params& params, const Schedule& schedule, cudaStream_t stream) {
-  if (schedule.places != nullptr) FLASH_EXT_RETURN_IF_ERROR(place_packed_blocks(params, schedule, stream));
+Status fill_tables(const Params& params, const Schedule& schedule, cudaStream_t stream,
+                   const Placement& placement = {}) {
+  if (params.problem.has_lengths_on_device())
+    FLASH_EXT_RETURN_IF_ERROR(place_blocks(params, schedule, placement, stream));
   if (schedule.ranges != nullptr) FLASH_EXT_RETURN_IF_ERROR(summarize_key_ranges(params, schedule, stream));
   return schedule.mask.data != nullptr ? summarize_mask(params, schedule, stream) : Status{};
 }
@@ -30,16 +31,50 @@ Counters counters_of(const BackwardPlan& plan, char* workspace) {
   return counters;
 }
 
+// Plans on the device what the host could not. After it, every index of a cache has been checked.
+Status prepare_forward(ForwardParams& params, const ForwardPlan& plan, Schedule& schedule,
+                       cudaStream_t stream) {
+  char* const workspace = params.workspace;
+  const bool checks_pages = params.cache.pages.table != nullptr && params.wrong_sequences == nullptr;
+  const Placement placement{params.cache, plan.decode.list_in(workspace), plan.rule,
+                            plan.merge.records_used.in<int>(workspace),
+                            checks_pages ? plan.verdicts.in<bool>(workspace) : nullptr};
+  FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, schedule, stream, placement));
+  if (checks_pages) params.wrong_sequences = placement.verdicts;
+  schedule.wrong_sequences = params.wrong_sequences;
+  params.cache.reporter = {};
+  const bool needs_clearing = schedule.ticket_counter != nullptr && schedule.places == nullptr;
+  return needs_clearing ? clear_counters({schedule.ticket_counter}, stream) : Status{};
+}
+
+Status run_decode(const ForwardParams& forward, const DecodePlan& plan, DecodeLauncher launch_main,
+                  cudaStream_t stream) {
+  DecodeParams params{forward, plan.workers, plan.list_in(forward.workspace)};
+  params.parts = plan.merge.parts_in(params.workspace);
+  const Problem& problem = params.problem;
+  if (problem.source == KeySource::kTensors) {
+    params.cache = {{nullptr, 1, problem.sequences, Divisor(problem.seqlen_k())}, problem.seqlen_k()};
+    // Packed sequences all lie in one page.
+    if (problem.packed) params.k.batch_stride = params.v.batch_stride = 0;
+  }
+  FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan, stream));
+  return plan.merge.ctas > 0 ? merge_splits(params, plan.merge, stream) : Status{};
+}
+
 }  // namespace
 
-Status run_forward(const ForwardParams& params, const ForwardPlan& plan, ForwardLauncher launch_main,
+Status run_forward(ForwardParams params, const ForwardPlan& plan, ForwardLaunchers launchers,
                    cudaStream_t stream) {
-  const Schedule schedule = plan.launch.schedule_in(params.workspace);
-  FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, schedule, stream));
-  if (schedule.ticket_counter != nullptr) {
-    FLASH_EXT_RETURN_IF_ERROR(clear_counters({schedule.ticket_counter}, stream));
+  Schedule schedule = plan.launch.schedule_in(params.workspace);
+  // Alone on an even batch, decoding needs no table and checks for itself.
+  if (plan.launch.ctas > 0 || params.problem.packed)
+    FLASH_EXT_RETURN_IF_ERROR(prepare_forward(params, plan, schedule, stream));
+  if (plan.launch.ctas > 0) {
+    params.parts = plan.merge.parts_in(params.workspace);
+    FLASH_EXT_RETURN_IF_ERROR(launchers.tiles(params, schedule, plan.launch.ctas, stream));
+    if (plan.merge.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(merge_splits(params, plan.merge, stream));
   }
-  return launch_main(params, plan.launch, stream);
+  return plan.decode.ctas > 0 ? run_decode(params, plan.decode, launchers.decode, stream) : Status{};
 }
 
 Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
@@ -62,12 +97,6 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
   if (plan.splits > 1) FLASH_EXT_RETURN_IF_ERROR(sum_partial_gradients(params, plan, stream));
   if (params.dsinks != nullptr) FLASH_EXT_RETURN_IF_ERROR(make_sink_gradient(params, plan, stream));
   return params.dbias.data != nullptr ? make_bias_gradient(params, plan, stream) : Status{};
-}
-
-Status run_decode(const DecodeParams& params, const DecodePlan& plan, DecodeLauncher launch_main,
-                  cudaStream_t stream) {
-  FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan, stream));
-  return plan.merge_teams > 0 ? merge_splits(params, plan, stream) : Status{};
 }
 
 }  // namespace flash_ext::attention

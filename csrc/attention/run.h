@@ -5,13 +5,16 @@
 
 namespace flash_ext::attention {
 
-Status run_forward(const ForwardParams& params, const ForwardPlan& plan, ForwardLauncher launch_main,
+// Those that the plan does not use may be null.
+struct ForwardLaunchers {
+  ForwardLauncher tiles = nullptr;
+  DecodeLauncher decode = nullptr;
+};
+
+Status run_forward(ForwardParams params, const ForwardPlan& plan, ForwardLaunchers launchers,
                    cudaStream_t stream);
 
 Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
                     cudaStream_t stream);
-
-Status run_decode(const DecodeParams& params, const DecodePlan& plan, DecodeLauncher launch_main,
-                  cudaStream_t stream);
 
 }  // namespace flash_ext::attention

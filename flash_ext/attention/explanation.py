@@ -1,5 +1,6 @@
 """explain: what attn_fwd would run, from the planner that the ops themselves use."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -30,11 +31,15 @@ class Launch:
     tile_keys: int
     work_items: int
     ctas: int
+    heads: int = 1  # that share a tile
+    splits: int = 1  # of what each block streams
 
     def __str__(self) -> str:
+        heads = f" of {self.heads} heads" if self.heads > 1 else ""
+        splits = f" in {self.splits} splits" if self.splits > 1 else ""
         return (
-            f"{self.makes}: tiles of {self.tile_queries} queries x {self.tile_keys} keys, "
-            f"{self.work_items} work items on {self.ctas} CTAs"
+            f"{self.makes}: tiles of {self.tile_queries} queries{heads} x {self.tile_keys} keys, "
+            f"{self.work_items} work items{splits} on {self.ctas} CTAs"
         )
 
 
@@ -96,7 +101,8 @@ def explain_on(
 
     general = options.needs_general_tier
     host = host_module()
-    problem = host.Problem(
+    describe = functools.partial(
+        host.Problem,
         dtype=cuda_support.DTYPE_NAMES[dtype],
         batch=size.batch,
         heads_q=size.heads,
@@ -111,7 +117,9 @@ def explain_on(
         deterministic=deterministic,
         has_key_range=options.key_range is not None,
         mask_axes=None if options.mask is None else _varying_axes(options.mask),
+        has_dropout=options.dropout_p > 0,
     )
+    problem = describe()
     try:
         kernel = host.choose_kernel(problem, gpu)
     except RuntimeError as error:
@@ -127,11 +135,9 @@ def explain_on(
         )
 
     backward = host.plan_backward(problem, gpu, kernel)
-    decode = None
-    needs_dense = options.mask is not None or options.bias is not None or options.dropout_p > 0
-    if not needs_dense and host.suits_decoding(problem, kernel):
-        plan = host.plan_decode(problem, gpu, kernel)
-        decode = Launch("out", plan.tile_rows, plan.tile_cols, plan.ctas, plan.ctas)
+    may_decode = options.mask is None and options.bias is None and options.dropout_p == 0
+    few = host.plan_forward(describe(may_decode=may_decode), gpu, kernel).decode
+    decode = Launch("out", few.tile_rows, few.tile_cols, few.ctas, few.ctas) if few.ctas else None
     return Explanation(
         kernel=kernel.name,
         tier="general" if general or (options.mask is not None and kernel.arch != 90) else "plain",
@@ -149,7 +155,7 @@ def _varying_axes(x: Tensor) -> list[bool]:
 def _launch(makes: str, plan: Any) -> Launch:
     rows_are_queries = makes in ("out", "dq")
     queries, keys = (plan.tile_rows, plan.tile_cols) if rows_are_queries else (plan.tile_cols, plan.tile_rows)
-    return Launch(makes, queries, keys, len(plan.order), plan.ctas)
+    return Launch(makes, queries, keys, len(plan.order), plan.ctas, plan.heads_per_block, plan.order.splits)
 
 
 def describe_gpu(device: torch.device) -> Any:

@@ -24,7 +24,7 @@ def test_generator_changes_only_its_own_stale_files(tmp_path):
     directory = tmp_path / INSTANCE_DIR
     directory.mkdir(parents=True)
     write_generated_files(tmp_path)
-    current, edited = directory / "table.h", directory / "fwd_hdim64_fp16_sm90.cu"
+    current, edited = directory / "fwd_hdim96_fp16_sm90.cu", directory / "fwd_hdim64_fp16_sm90.cu"
     written_at = current.stat().st_mtime_ns
     edited.write_text("edited")
     (directory / "dropped_row.cu").write_text(BANNER)

@@ -1,10 +1,11 @@
-"""Writes csrc/attention/instances/ from the table: `python -m tools.build.generate`."""
+"""Writes the instances and their list of head dims from the table: `python -m tools.build.generate`."""
 
 from pathlib import Path
 
 from . import ROOT
 from .table import DTYPES, HEAD_DIMS, INSTANCE_DIR, INSTANCES, PASSES, Instance
 
+KERNEL_DIMS = Path("csrc/attention/model/kernel_dims.h")
 BANNER = "// Generated from tools/build/table.py by `python -m tools.build.generate`. Do not edit.\n"
 
 
@@ -46,7 +47,7 @@ inline constexpr HeadDims kKernelHeadDims[] = {{
 def generated_files() -> dict[Path, str]:
     """The text of every generated file, by its path in the repository."""
     files = {instance.source: instance_text(instance) for instance in INSTANCES}
-    return files | {INSTANCE_DIR / "table.h": table_header_text()}
+    return files | {KERNEL_DIMS: table_header_text()}
 
 
 def write_generated_files(root: Path) -> None:
@@ -57,6 +58,7 @@ def write_generated_files(root: Path) -> None:
             path.unlink()
     for path, text in wanted.items():
         if not path.exists() or path.read_text() != text:
+            path.parent.mkdir(exist_ok=True)
             path.write_text(text)
 
 

@@ -79,7 +79,7 @@ class Steps {
       : block_(block), heads_(kHoldsQueries ? 1 : args.group_size) {
     const int steps = block.span.count * heads_;
     const Range share =
-        kHoldsQueries ? Range{0, steps} : share_of(steps, block.member, args.schedule.order.members);
+        kHoldsQueries ? Range{0, steps} : share_of(steps, block.split.index, args.schedule.order.splits);
     left_ = share.end - share.begin;
     position_ = block.span.last(kCols) - share.begin / heads_ * kCols;
     member_ = share.begin % heads_;
@@ -168,7 +168,7 @@ struct BackwardWarp {
 
     if constexpr (Shared::kSumsDeltas)
       delta_sums.correct_terms(held_terms, params, args.tensors, block, held_head(), rows.first(block));
-    const int split = Shared::kHoldsQueries ? kNoSplit : block.member;
+    const int split = Shared::kHoldsQueries ? kNoSplit : block.split.index;
     if constexpr (Shared::kMakesDqk) {
       store_gradient<Config::kType>(qk_gradient, params.gradient_scale,
                                     Shared::kHoldsQueries ? args.tensors.dq : args.tensors.dk, block,
@@ -266,7 +266,7 @@ struct BackwardWarp {
 
   // `member` counts only when queries are streamed.
   FLASH_EXT_DEVICE int query_head(int member) const {
-    return block.kv_head * args.group_size + (Shared::kHoldsQueries ? block.member : member);
+    return block.head + (Shared::kHoldsQueries ? 0 : member);
   }
   FLASH_EXT_DEVICE int held_head() const { return Shared::kHoldsQueries ? query_head(0) : block.kv_head; }
 

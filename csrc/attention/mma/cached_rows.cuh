@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/mma/arch.cuh"
-#include "attention/model/cache.h"
+#include "attention/model/segments.h"
 #include "int4/format.cuh"
 #include "int4/pairs.cuh"
 
@@ -27,13 +27,6 @@ FLASH_EXT_DEVICE void load_once(uint32_t (&words)[kWords], const void* from, boo
                  : "+r"(words[0])
                  : "l"(from), "r"(int{wanted}));
   }
-}
-
-// No index is negative, and unsigned products take half the instructions.
-FLASH_EXT_DEVICE const uint16_t* row_at(const HalfTensor& tensor, Place place, unsigned head) {
-  const auto times = [](unsigned index, int64_t stride) { return index * static_cast<uint64_t>(stride); };
-  return tensor.data + (times(head, tensor.head_stride) + times(place.page, tensor.batch_stride) +
-                        times(place.row, tensor.row_stride));
 }
 
 enum class Cached { kKeys, kValues };

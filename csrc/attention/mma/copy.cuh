@@ -22,6 +22,15 @@ struct TileSource {
   }
 };
 
+// Where row `row` of a block starts, or null if it is padding.
+FLASH_EXT_DEVICE const uint16_t* held_row(const HalfTensor& tensor, Head head, const TileSource& source,
+                                          Pairing pairing, int row) {
+  const int query = pairing.query_of(row);
+  const uint16_t* const start =
+      tensor.at(head.origin, head.index + pairing.member_of(row), source.first_row + query);
+  return source.has_row(query) ? start : nullptr;
+}
+
 // Adjacent threads take the pieces of one row of a panel. A pass covers as many rows as the CTA can.
 template <class Config, class Tile>
 class TileCopy {
@@ -37,6 +46,18 @@ class TileCopy {
     for_each_piece(tile, [&](auto& copy, char* to, int row_step, int col_step) {
       if (col_step == 0) row = opaque(row_step == 0 ? row : row + kRowsPerPass * tensor_.row_stride);
       copy.start(to, row + col_step, source.has_row(own_row() + row_step) && own_col() + col_step < width_);
+    });
+  }
+
+  // For rows that lie anywhere: row_at(i) is where the tile's row i starts, or null for zeros.
+  template <class RowAt>
+  FLASH_EXT_DEVICE void gather(Tile& tile, RowAt row_at) {
+    const uint16_t* rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) rows[pass] = row_at(own_row() + pass * kRowsPerPass);
+    for_each_piece(tile, [&](auto& copy, char* to, int row_step, int col_step) {
+      const uint16_t* const row = rows[row_step / kRowsPerPass];
+      copy.start(to, row + own_col() + col_step, row != nullptr && own_col() + col_step < width_);
     });
   }
 

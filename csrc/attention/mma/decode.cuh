@@ -30,7 +30,7 @@ struct DecodeShared {
   };
 
   Segments segments;
-  Segment ahead[2];  // the present segment and the next; past the last, the sequence is negative
+  Segment ahead[2];  // the present segment and the next
   DecodeQueries<Config> queries;
   OfWarp warps[Config::kTiles.most_warps()];
 
@@ -51,7 +51,6 @@ struct DecodeWarp {
   using Scores = DecodeScores<kQueries, kKeys>;
 
   const DecodeParams& params;
-  const Splits& splits;
   Shared& shared;
   int worker, member;
   const int warp = uniform(threadIdx.x / 32);
@@ -70,17 +69,17 @@ struct DecodeWarp {
   FLASH_EXT_DEVICE void run() {
     find_first();
     start_loads(shared.ahead[0]);
-    for (int slot = 0; shared.ahead[slot].sequence >= 0; slot ^= 1) {
+    for (int slot = 0; shared.ahead[slot].exists(); slot ^= 1) {
       const Segment &segment = shared.ahead[slot], &next = shared.ahead[slot ^ 1];
       shared.queries.load(params, segment);
       if (threadIdx.x == 0) {
         Segment& found = shared.ahead[slot ^ 1];
-        if (!shared.segments.next(params, found)) found.sequence = -1;
+        shared.segments.next(params, found);
         record(found);
       }
       // Every warp waits for the queries, the next segment and the others' checks.
       const bool wrong = uniform(__syncthreads_or(finding));
-      if (next.sequence >= 0) shared.queries.prefetch(params, next.sequence);
+      if (next.exists()) shared.queries.prefetch(params, next);
       attend(segment, wrong);
       start_loads(next);
       finish(segment);
@@ -89,20 +88,20 @@ struct DecodeWarp {
 
   // The first warp waits for the kernel before this one, and then finds the segment. The others do not wait,
   // and bring their guess into L2, for memory would else rest. If that kernel changes the indices after all,
-  // the wrong rows were fetched and nothing else.
+  // the wrong rows were fetched and nothing else. A list is no ground for a guess: it may not be written yet.
   FLASH_EXT_DEVICE void find_first() {
     if (warp == 0) wait_for_earlier_kernels();
     Segment segment;
-    if (warp == 0 || kPrefetches) {
-      Segments segments = find_segments(params, splits, worker);
-      if (!segments.next(params, segment)) segment.sequence = -1;
+    if (warp == 0 || (kPrefetches && params.list.entries == nullptr)) {
+      Segments segments = find_segments(params, worker);
+      segments.next(params, segment);
       if (threadIdx.x == 0) {
         shared.segments = segments;
         shared.ahead[0] = segment;
-        if (splits.by_worker && keeps_records()) splits.parts[worker] = {0, 0, 0};
+        clear_record();
         record(segment);
-      } else if (warp > 0 && segment.sequence >= 0) {
-        shared.queries.prefetch(params, segment.sequence);
+      } else if (warp > 0 && segment.exists()) {
+        shared.queries.prefetch(params, segment);
         // INT4 is bound by its arithmetic, and gains nothing.
         if constexpr (!Config::kInt4Keys && !Config::kInt4Values)
           prefetch_first_keys(params, segment, shared.queries.kv_head, worker);
@@ -113,20 +112,37 @@ struct DecodeWarp {
     __syncthreads();  // Everyone waits for the segment.
   }
 
-  // Tells the merge about a sequence that starts here.
+  // Tells the merge about an entry that starts here.
   FLASH_EXT_DEVICE void record(const Segment& segment) const {
-    if (segment.sequence < 0 || !segment.starts_sequence || !keeps_records()) return;
-    splits.parts[splits.by_worker ? worker : segment.sequence] = {segment.sequence, worker,
-                                                                  1 + segment.later_parts};
+    if (!segment.exists() || !segment.starts_entry || !keeps_records()) return;
+    const Workers& workers = params.workers;
+    params.parts.records[workers.records_by_worker ? worker : segment.index] = {
+        1 + segment.later_parts,
+        workers.part_of(worker, true),
+        worker + 1,
+        segment.sequence,
+        segment.origin,
+        segment.queries.begin,
+        segment.queries.end - segment.queries.begin};
   }
 
-  FLASH_EXT_DEVICE bool keeps_records() const { return splits.parts != nullptr && member == 0; }
+  // A worker may start no entry, and an entry of a list may be unused.
+  FLASH_EXT_DEVICE void clear_record() const {
+    const Workers& workers = params.workers;
+    if (!keeps_records()) return;
+    if (workers.records_by_worker) params.parts.records[worker].count = 0;
+    if (workers.per_entry > 0 && worker % workers.per_entry == 0)
+      params.parts.records[worker / workers.per_entry].count = 0;
+  }
+
+  FLASH_EXT_DEVICE bool keeps_records() const { return params.parts.records != nullptr && member == 0; }
 
   FLASH_EXT_DEVICE int check(const Segment& segment) const {
+    if (segment.wrong || !params.problem.has_sequence(segment.sequence)) return segment.wrong;
     if (params.wrong_sequences != nullptr) return params.wrong_sequences[segment.sequence];
-    if (params.indices.pages.table == nullptr || segment.held.wrong) return segment.held.wrong;
-    const int first = segment.held.first_slot;
-    const Pages& pages = params.indices.pages;
+    const Pages& pages = params.cache.pages;
+    if (pages.table == nullptr) return 0;
+    const int first = segment.first_slot;
     int found = 0;
     pages.for_each<2>(segment.sequence, {first + segment.keys.begin, first + segment.keys.end},
                       [&](int column, int page) { found = pages.has(page) ? found : 1 + column; });
@@ -134,16 +150,17 @@ struct DecodeWarp {
   }
 
   FLASH_EXT_DEVICE void report(const Segment& segment) const {
-    const CacheIndices& indices = params.indices;
-    if (!segment.held.wrong && finding != 0) indices.report_page(segment.sequence, finding - 1);
-    if (segment.held.wrong && threadIdx.x == 0)
-      indices.reporter.report(indices.slots_of(segment.sequence).wrong);
+    const CacheIndices& cache = params.cache;
+    if (cache.reporter.record == nullptr) return;
+    if (!segment.wrong && finding != 0) cache.report_page(segment.sequence, finding - 1);
+    if (segment.wrong && threadIdx.x == 0)
+      cache.reporter.report(cache.slots_of(segment.sequence, segment.band.rows).wrong);
     __syncwarp();
   }
 
   // The checks come between, where their loads wait together with those of the first pages.
   FLASH_EXT_DEVICE void start_loads(const Segment& segment) {
-    if (segment.sequence < 0) return;
+    if (!segment.exists()) return;
     const Range range = shared.queries.keys_in(segment);
     const int key = range.begin + warp * kKeys;
     Place place{-1, 0};
@@ -152,7 +169,7 @@ struct DecodeWarp {
       next_place = locate(segment, key + round, range);
     }
     finding = check(segment);
-    if (!__all_sync(kWholeWarp, params.indices.pages.has(place.page))) return;
+    if (!__all_sync(kWholeWarp, params.cache.pages.has(place.page))) return;
     keys.load(place, shared.queries.kv_head, true);
     values.load(place, shared.queries.kv_head, true);
   }
@@ -175,7 +192,8 @@ struct DecodeWarp {
       Scores scores = score();
       keys.load(place, head, more);
 
-      shared.queries.apply_options(scores, params.options, key);
+      apply_options<Tier::kGeneral>(scores, DecodeTile<Config>{params.options, shared.queries, key},
+                                    NoBias{});
       rescale(softmax.update(scores, params.scale.base2));
       values.arrive();
       accumulate(scores);
@@ -186,8 +204,8 @@ struct DecodeWarp {
   // This lane's key of a step. Past the end the last key repeats, so unused slots are never read.
   FLASH_EXT_DEVICE Place locate(const Segment& segment, int first_key, Range range) const {
     const int key = min(first_key + static_cast<int>(threadIdx.x % kKeys), range.end - 1);
-    const Pages& pages = params.indices.pages;
-    const auto [entry, row] = pages.find(segment.sequence, segment.held.first_slot + key);
+    const Pages& pages = params.cache.pages;
+    const auto [entry, row] = pages.find(segment.sequence, segment.first_slot + key);
     // With a plain `?:`, writing the other value would wait for all loads in flight.
     uint32_t page[] = {static_cast<uint32_t>(segment.sequence)};
     load_once(page, pages.table + entry, pages.table != nullptr);
@@ -245,9 +263,10 @@ struct DecodeWarp {
   // Joins the warps' results, eight queries at a time.
   FLASH_EXT_DEVICE void finish(const Segment& segment) {
     const FragmentCoords coords = FragmentCoords::of_warp(0, 0);
+    const int rows = shared.queries.real_rows(params.problem, segment);
 #pragma unroll
     for (int eight = 0; eight < kQueries / 8; ++eight) {
-      if (8 * eight >= shared.queries.count) break;
+      if (8 * eight >= rows) break;
       const PartStats stats{softmax.max[eight], sum_across_row(softmax.sum[eight])};
       if (coords.first_col == 0) own.stats[coords.first_row] = stats;
 #pragma unroll
@@ -259,15 +278,14 @@ struct DecodeWarp {
         }
       }
       __syncthreads();  // Everyone waits for every warp's results,
-      store(segment, 8 * eight);
+      store(segment, 8 * eight, min(rows - 8 * eight, 8));
       __syncthreads();  // and then for their readers, who also read the segment.
     }
   }
 
-  FLASH_EXT_DEVICE void store(const Segment& segment, int first_row) const {
-    const int items = min(shared.queries.count - first_row, 8) * (kWidth / 4);
+  FLASH_EXT_DEVICE void store(const Segment& segment, int first_row, int rows) const {
 #pragma unroll 1
-    for (int item = threadIdx.x; item < items; item += blockDim.x) {
+    for (int item = threadIdx.x; item < rows * (kWidth / 4); item += blockDim.x) {
       const int row = item / (kWidth / 4), four = item % (kWidth / 4);
       const auto& query = shared.queries.rows[first_row + row];
       const RowPlace at{query.head, query.query, 4 * four};
@@ -278,9 +296,10 @@ struct DecodeWarp {
         total.join({shared.warps[other].stats[row], shared.warps[other].out[row][four]}, params.scale.base2);
       }
       if (segment.is_whole()) {
-        total.store_results<Config::kType>(params, segment.sequence, at);
+        total.store_results<Config::kType, false>(params, segment.sequence, segment.origin,
+                                                  {at.head, segment.queries.begin + at.query, at.channel});
       } else {
-        total.store_part(params.problem, splits, splits.slot_of(worker, segment.starts_sequence), at);
+        total.store_part(params, params.workers.part_of(worker, segment.starts_entry), at);
       }
     }
   }
@@ -288,14 +307,13 @@ struct DecodeWarp {
 
 template <class Config>
 __global__ void __launch_bounds__(32 * Config::kTiles.most_warps(), 1)
-    decode_kernel(const __grid_constant__ DecodeParams params, const __grid_constant__ Splits splits) {
+    decode_kernel(const __grid_constant__ DecodeParams params) {
   auto& shared = shared_memory<Config, DecodeShared<Config>>();
-  const int ctas_per_worker = params.problem.heads_kv * splits.query_tiles;
+  const int query_tiles = params.workers.query_tiles, ctas_per_worker = params.problem.heads_kv * query_tiles;
   const int worker = blockIdx.x / ctas_per_worker, member = blockIdx.x % ctas_per_worker;
-  if (threadIdx.x < 32)
-    shared.queries.find(params.problem, member / splits.query_tiles, member % splits.query_tiles);
+  if (threadIdx.x < 32) shared.queries.find(params.problem, member / query_tiles, member % query_tiles);
   __syncthreads();  // Everyone waits for the rows.
-  DecodeWarp<Config>{params, splits, shared, worker, member}.run();
+  DecodeWarp<Config>{params, shared, worker, member}.run();
 }
 
 }  // namespace flash_ext::attention::mma

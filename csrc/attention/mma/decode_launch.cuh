@@ -23,7 +23,7 @@ Status launch_decoding(const DecodeParams& params, const DecodePlan& plan, cudaS
   static_assert(Shared::bytes(DecodeTiles::kWarps) * Config::kTiles.ctas_per_sm <=
                 shared_memory_limit(Config::kFamily));
   const LaunchShape shape{dim3(plan.ctas), dim3(32 * plan.warps), Shared::bytes(plan.warps)};
-  return launch<decode_kernel<Config>>(shape, stream, params, plan.splits_in(params.workspace));
+  return launch<decode_kernel<Config>>(shape, stream, params);
 }
 
 template <class Run>

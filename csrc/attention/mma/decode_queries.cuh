@@ -29,40 +29,47 @@ struct DecodeQueries {
 
   struct alignas(16) Row {
     int head;
-    int query;
-    Range seen;    // within the segment
-    int diagonal;  // the key at the query's own position
-    float slope;
+    int query;   // counted from an entry's first
+    Range seen;  // within the segment
+    AlibiRow alibi;
   };
 
   int kv_head;
-  int count;  // of real rows; the rest repeat the last
+  int first_row;  // among the rows of its KV head
   Row rows[kCount];
   uint4 operands[Keys::kWidth / 16][32];
 
   // By one warp, once.
   FLASH_EXT_DEVICE void find(const Problem& problem, int kv_head_index, int tile) {
-    const int group = problem.group_size(), first = tile * kCount;
-    const int real = min(problem.seqlen_q() * group - first, kCount);
-    if (threadIdx.x == 0) kv_head = kv_head_index, count = real;
+    const int group = problem.group_size(), row = tile * kCount + threadIdx.x;
+    if (threadIdx.x == 0) kv_head = kv_head_index, first_row = row;
     if (threadIdx.x >= kCount) return;
-    const int row = first + min(static_cast<int>(threadIdx.x), real - 1);
     rows[threadIdx.x].head = kv_head_index * group + row % group;
     rows[threadIdx.x].query = row / group;
   }
 
-  FLASH_EXT_DEVICE Range keys_in(const Segment& segment) const {
-    return segment.keys & segment.held.band.seen_by_any({rows[0].query, rows[kCount - 1].query + 1});
+  FLASH_EXT_DEVICE int real_rows(const Problem& problem, const DecodeEntry& entry) const {
+    return min((entry.queries.end - entry.queries.begin) * problem.group_size() - first_row, kCount);
   }
 
-  // Brings a sequence's queries into L2. The second warp does it.
-  FLASH_EXT_DEVICE void prefetch(const DecodeParams& params, int sequence) const {
+  // The other rows repeat the last query.
+  static FLASH_EXT_DEVICE int query_of(const Row& row, const DecodeEntry& entry) {
+    return min(entry.queries.begin + row.query, entry.queries.end - 1);
+  }
+
+  FLASH_EXT_DEVICE Range keys_in(const Segment& segment) const {
+    return segment.keys &
+           segment.band.seen_by_any({query_of(rows[0], segment), query_of(rows[kCount - 1], segment) + 1});
+  }
+
+  // Brings an entry's queries into L2. The second warp does it.
+  FLASH_EXT_DEVICE void prefetch(const DecodeParams& params, const DecodeEntry& entry) const {
     constexpr int kLineWidth = 64;
     if (threadIdx.x / 32 != 1) return;
     const Row& row = rows[threadIdx.x % kCount];
     for (int channel = threadIdx.x % 32 / kCount * kLineWidth; channel < params.problem.dims.qk;
          channel += 32 / kCount * kLineWidth) {
-      prefetch_to_l2(params.q.at(sequence, row.head, row.query) + channel);
+      prefetch_to_l2(params.q.at(entry.origin, row.head, query_of(row, entry)) + channel);
     }
   }
 
@@ -75,7 +82,7 @@ struct DecodeQueries {
     for (int first = 0; first < kBlocks; first += kWarps) {
       const int block = first + threadIdx.x / 32 % kWarps;
       const auto word = [&](int r, int pair) {
-        const uint16_t* const q = params.q.at(segment.sequence, own(r).head, own(r).query);
+        const uint16_t* const q = params.q.at(segment.origin, own(r).head, query_of(own(r), segment));
         const int low = Keys::channel_in(2 * block + pair, 0), high = Keys::channel_in(2 * block + pair, 1);
         return low < params.problem.dims.qk ? q[low] | uint32_t{q[high]} << 16 : 0;
       };
@@ -85,13 +92,14 @@ struct DecodeQueries {
 
     if (threadIdx.x >= kCount) return;
     Row& row = rows[threadIdx.x];
-    const Band& band = segment.held.band;
-    const KeyRanges& ranges = params.options.key_ranges;
-    const AlibiSlopes& slopes = params.options.slopes;
-    row.seen = band.seen_by(row.query) & segment.keys;
-    if (ranges.data != nullptr) row.seen = row.seen & ranges.of(segment.sequence, row.query);
-    row.diagonal = row.query + band.cols - band.rows;
-    if (slopes.data != nullptr) row.slope = slopes.data[segment.sequence * slopes.batch_stride + row.head];
+    const Options& options = params.options;
+    const int query = query_of(row, segment);
+    row.seen = segment.band.seen_by(query) & segment.keys;
+    if (options.key_ranges.data != nullptr)
+      row.seen = row.seen & options.key_ranges.of(segment.origin, query);
+    if (options.slopes.data != nullptr && !segment.seen.empty())
+      row.alibi = {options.slopes.of(segment.sequence, row.head),
+                   query + segment.band.cols - segment.band.rows};
   }
 
   FLASH_EXT_DEVICE void read(Operand& block, int index) const {
@@ -99,27 +107,28 @@ struct DecodeQueries {
     block[0] = words.x, block[1] = words.y, block[2] = words.z, block[3] = words.w;
   }
 
-  // As `apply_options` does where a tile's rows are one head's.
-  template <class Scores>
-  FLASH_EXT_DEVICE void apply_options(Scores& scores, const Options& options, int first_key) const {
-    const FragmentCoords coords = FragmentCoords::of_warp(0, first_key);
-    if (options.cap_factor != 0.f) cap_scores(scores, options.cap_factor);
-    if (options.slopes.data != nullptr) {
-      scores.for_each([&](float& score, int r, int c) {
-        const auto distance = static_cast<float>(own(r).diagonal - coords.col(c));
-        score = fmaf(-own(r).slope, fabsf(distance), score * options.to_logits);
-      });
-    }
-    const Range seen[] = {own(0).seen, own(kOwn - 1).seen}, clear = seen[0] & seen[1];
-    if (__any_sync(kWholeWarp, first_key < clear.begin || first_key + Config::kTiles.keys > clear.end)) {
-      scores.for_each([&](float& score, int r, int c) {
-        if (coords.col(c) < seen[r].begin || coords.col(c) >= seen[r].end) score = -INFINITY;
-      });
-    }
-  }
-
- private:
   FLASH_EXT_DEVICE const Row& own(int r) const { return rows[FragmentCoords::of_warp(0, 0).row(r)]; }
 };
+
+// Stands in for ScoreTile in `apply_options`. It reads no global memory, which would wait for the next keys.
+template <class Config>
+struct DecodeTile {
+  const Options& options;
+  const DecodeQueries<Config>& queries;
+  int col;
+
+  FLASH_EXT_DEVICE FragmentCoords coords() const { return FragmentCoords::of_warp(0, col); }
+  FLASH_EXT_DEVICE AlibiRow alibi_of(int r) const { return queries.own(r).alibi; }
+};
+
+template <int kQueries, int kKeys, class Config>
+FLASH_EXT_DEVICE void apply_masks(DecodeScores<kQueries, kKeys>& scores, const DecodeTile<Config>& tile) {
+  const FragmentCoords coords = tile.coords();
+  const Range seen[] = {tile.queries.own(0).seen, tile.queries.own(kQueries / 8 - 1).seen};
+  if (__all_sync(kWholeWarp, (seen[0] & seen[1]).holds({tile.col, tile.col + kKeys}))) return;
+  scores.for_each([&](float& score, int r, int c) {
+    if (coords.col(c) < seen[r].begin || coords.col(c) >= seen[r].end) score = -INFINITY;
+  });
+}
 
 }  // namespace flash_ext::attention::mma

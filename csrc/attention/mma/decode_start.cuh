@@ -5,14 +5,14 @@
 
 namespace flash_ext::attention::mma {
 
-// By a whole warp. Each lane sums the costs of a run of sequences, so the walk can start in the right run.
-FLASH_EXT_DEVICE Segments find_segments(const DecodeParams& params, const Splits& splits, int worker) {
-  if (splits.per_sequence > 0) return Segments::of_split(params, splits, worker);
-  const int lane = threadIdx.x % 32, batch = params.problem.batch, run = ceil_div(batch, 32);
+// By a whole warp. Each lane sums the costs of a run of entries, so the walk can start in the right run.
+FLASH_EXT_DEVICE Segments find_segments(const DecodeParams& params, int worker) {
+  if (params.workers.per_entry > 0) return Segments::of_split(params, worker);
+  const int lane = threadIdx.x % 32, entries = params.workers.entries, run = ceil_div(entries, 32);
   int64_t own = 0;
 #pragma unroll 1
-  for (int sequence = lane * run; sequence < min(lane * run + run, batch); ++sequence) {
-    own += cost_of(params.held_by(sequence).seen);
+  for (int index = lane * run; index < min(lane * run + run, entries); ++index) {
+    own += cost_of(params.entry(index));
   }
   int64_t through_own = own;
 #pragma unroll
@@ -21,9 +21,9 @@ FLASH_EXT_DEVICE Segments find_segments(const DecodeParams& params, const Splits
     if (lane >= distance) through_own += earlier;
   }
   Segments segments =
-      Segments::of({0, batch}, __shfl_sync(kWholeWarp, through_own, 31), worker, splits.workers);
+      Segments::of({0, entries}, __shfl_sync(kWholeWarp, through_own, 31), worker, params.workers.count);
   const int runs_before = min(__popc(__ballot_sync(kWholeWarp, through_own <= segments.begin)), 31);
-  segments.sequence = runs_before * run;
+  segments.index = runs_before * run;
   segments.origin = __shfl_sync(kWholeWarp, through_own - own, runs_before);
   return segments;
 }
@@ -38,8 +38,8 @@ FLASH_EXT_DEVICE void prefetch_first_keys(const DecodeParams& params, const Segm
   const int begin = segment.keys.begin + worker % 5 * 16 * warps_of_cta();
   const int end = min(segment.keys.end, begin + kKeysPerWarp * warps_of_cta());
   for (int key = begin + threadIdx.x - 32; key < end; key += blockDim.x - 32) {
-    const Place place = params.indices.pages.place_of(segment.sequence, segment.held.first_slot + key);
-    if (!params.indices.pages.has(place.page)) continue;
+    const Place place = params.cache.pages.place_of(segment.sequence, segment.first_slot + key);
+    if (!params.cache.pages.has(place.page)) continue;
     const auto prefetch = [&](const HalfTensor& tensor, int width) {
       asm volatile(
           "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(row_at(tensor, place, head)),

@@ -6,28 +6,41 @@
 //     S = Q K^T     P = softmax(S)     O += P V
 #pragma once
 
+#include "attention/mma/cached_tiles.cuh"
 #include "attention/mma/cta.cuh"
 #include "attention/mma/held.cuh"
 #include "attention/mma/products.cuh"
 #include "attention/mma/stream.cuh"
 #include "attention/tile/dropout.cuh"
+#include "attention/tile/forward_results.cuh"
 #include "attention/tile/logits.cuh"
+#include "attention/tile/long_rows.cuh"
 
 namespace flash_ext::attention::mma {
 
-// Config gives Arch, kFamily, kType, kDims, kTier and kTiles.
+// Config gives Arch, kFamily, kType, kDims, kTier, kSource and kTiles.
 template <class Config>
 struct ForwardShared {
   using Queries = Held<Config, Config::kDims.qk, (Config::kTiles.held_in_registers > 0)>;
-  using Keys = StreamedTiles<Config, Config::kDims.qk>;
-  using Values = StreamedTiles<Config, Config::kDims.v>;
 
-  typename Keys::Storage k;
-  typename Values::Storage v;
+  typename StreamedTiles<Config, Config::kDims.qk>::Storage k;
+  typename StreamedTiles<Config, Config::kDims.v>::Storage v;
   typename Queries::Storage q;
   Block block;
   WarpRows<Config> rows[Config::kTiles.warps];
 };
+
+// The keys or the values, from the kernel's source.
+template <class Config, int kWidth>
+FLASH_EXT_DEVICE auto tiles_of(typename StreamedTiles<Config, kWidth>::Storage& tiles,
+                               const HalfTensor& tensor, int width, const ForwardParams& params,
+                               const Block& block) {
+  if constexpr (Config::kSource == KeySource::kCache) {
+    return CachedTiles<Config, kWidth>(tiles, tensor, width, params.cache.pages, block);
+  } else {
+    return StreamedTiles<Config, kWidth>(tiles, tensor, width, {block.col_origin, block.kv_head});
+  }
+}
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_per_sm)
@@ -37,28 +50,30 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   constexpr int kCols = Config::kTiles.cols;
   Shared& shared = shared_memory<Config, Shared>();
   const HeadDims& dims = params.problem.dims;
-  if (!find_block<Config>(schedule, shared.block, [] {})) return;
+  if (!find_block<Config, true>(schedule, shared.block, [] {})) return;
   const Block& block = shared.block;
   WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
-  rows.find(block);
+  rows.find(block, false, schedule.pairing(block));
 
   const auto keys_at = [&](int position) {
     return position >= block.span.origin
                ? TileSource{0, tile_at<Config>(block, position).col, block.band.cols}
                : TileSource{};
   };
-  const Head kv_head{block.col_origin, block.kv_head};
-  auto stream = open_stream<Config>(typename Shared::Keys(shared.k, params.k, dims.qk, kv_head),
-                                    typename Shared::Values(shared.v, params.v, dims.v, kv_head),
-                                    keys_at(block.span.last(kCols)));
+  auto stream =
+      open_stream<Config>(tiles_of<Config, Config::kDims.qk>(shared.k, params.k, dims.qk, params, block),
+                          tiles_of<Config, Config::kDims.v>(shared.v, params.v, dims.v, params, block),
+                          keys_at(block.span.last(kCols)));
   typename Shared::Queries queries(shared.q);
-  queries.load(params.q, dims.qk, {block.row_origin, schedule.query_head(block)},
-               {0, block.first_row, block.band.rows});
+  queries.load(params.q, dims.qk, {block.row_origin, block.head}, {0, block.first_row, block.band.rows},
+               schedule.pairing(block));
 
   Fragment<kWarpRows, Config::kDims.v> out;
   out.clear();
   OnlineSoftmax<kWarpRows / 8> softmax;
   softmax.clear();
+  EarlierLegs<kWarpRows, Config::kDims.v> legs;
+  typename decltype(legs)::Storage legs_storage;
 
   for (int position = block.span.last(kCols); position >= block.span.origin; position -= kCols) {
     const Tile tile = tile_at<Config>(block, position);
@@ -70,8 +85,8 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
     if (visible) {
       Fragment<kWarpRows, kCols> scores;
       multiply<Config>(scores, queries, shared.k[stream.stage()], dims.qk);
-      const auto own =
-          rows.template part_of<true>(tile, params.options, schedule.mask, block, schedule.query_head(block));
+      const auto own = rows.template part_of<true>(tile, params.options, schedule.mask, block, block.head,
+                                                   schedule.pairing(block));
       apply_options<Config::kTier>(scores, own);
       correction = softmax.update(scores, params.scale.base2);
       pack_weights<Config::kTier>(weights, scores, own);
@@ -83,10 +98,13 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
       if (correction.needed) correction.apply(out);
       accumulate<Config>(out, weights, shared.v[stream.stage()], dims.v);
     }
+    const unsigned columns_left = position - block.span.origin;
+    if (columns_left % (kLegTiles * kCols) == 0)
+      legs.end_leg(legs_storage, out, softmax, params.scale.base2, columns_left == 0);
   }
   stream.close();
-  store_forward_results<Config::kType>(out, softmax, params, block, schedule.query_head(block),
-                                       rows.first(block));
+  store_forward_results<Config::kType>(out, softmax, params, block, schedule.pairing(block),
+                                       rows.first(block, schedule.pairing(block)));
 }
 
 }  // namespace flash_ext::attention::mma

@@ -21,6 +21,13 @@ class HeldInShared {
     copy.finish(tile_);
   }
 
+  FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source,
+                             Pairing pairing) {
+    TileCopy<Config, Storage> copy(tensor, width, head);
+    copy.gather(tile_, [&](int row) { return held_row(tensor, head, source, pairing, row); });
+    copy.finish(tile_);
+  }
+
   FLASH_EXT_DEVICE void read(Operand& block, int row, int col) const {
     tile_.read_left(block, WarpRows<Config>::in_block(), row, col);
   }
@@ -37,14 +44,15 @@ class HeldInRegisters {
 
   FLASH_EXT_DEVICE explicit HeldInRegisters(Storage&) {}
 
-  FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source) {
+  FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source,
+                             Pairing pairing = {}) {
     const auto coords = FragmentCoords::of_warp(WarpRows<Config>::in_block(), 0);
     const int own_col = threadIdx.x % 4 * kPieceWidth;
 #pragma unroll
     for (int r = 0; r < kHeight / 8; ++r) {
-      const uint16_t* const row =
-          tensor.at(head.origin, head.index, source.first_row + coords.row(r)) + own_col;
-      const int cols_left = source.has_row(coords.row(r)) ? width - own_col : 0;
+      const uint16_t* const start = held_row(tensor, head, source, pairing, coords.row(r));
+      const uint16_t* const row = start + own_col;
+      const int cols_left = start != nullptr ? width - own_col : 0;
       uint4 pieces[kWidth / 32];
 #pragma unroll
       for (int span = 0; span < kWidth / 32; ++span) {

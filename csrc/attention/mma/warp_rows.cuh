@@ -15,11 +15,13 @@ struct alignas(16) WarpRows {
   Range clear;
 
   static FLASH_EXT_DEVICE int in_block() { return threadIdx.x / 32 * kHeight; }
-  static FLASH_EXT_DEVICE int first(const Block& block) { return block.first_row + in_block(); }
+  static FLASH_EXT_DEVICE int first(const Block& block, Pairing pairing = {}) {
+    return pairing.first_row_of(block.first_row) + in_block();
+  }
 
   // With `mask_padding`, a warp that has rows of padding masks every tile.
-  FLASH_EXT_DEVICE void find(const Block& block, bool mask_padding = false) {
-    const Range rows{first(block), first(block) + kHeight};
+  FLASH_EXT_DEVICE void find(const Block& block, bool mask_padding = false, Pairing pairing = {}) {
+    const Range rows = pairing.queries_of({first(block, pairing), first(block, pairing) + kHeight});
     const bool masks_all = mask_padding && (rows.begin < 0 || rows.end > block.band.rows);
     if (threadIdx.x % 32 == 0)
       *this = {block.seen_by_any(rows), masks_all ? Range::none() : block.seen_by_all(rows)};
@@ -30,9 +32,9 @@ struct alignas(16) WarpRows {
 
   template <bool kRowsAreQueries>
   FLASH_EXT_DEVICE ScoreTile<kRowsAreQueries> part_of(Tile tile, const Options& options,
-                                                      const MaskTable& mask, const Block& block,
-                                                      int head) const {
-    return {tile, options, mask, block, head, first(block), clear};
+                                                      const MaskTable& mask, const Block& block, int head,
+                                                      Pairing pairing = {}) const {
+    return {tile, options, mask, block, head, first(block, pairing), clear, pairing};
   }
 };
 

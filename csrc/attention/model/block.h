@@ -1,18 +1,31 @@
 // A block of rows that a CTA holds, and the tiles of columns that it has to visit.
 #pragma once
 
+#include "attention/model/pairing.h"
 #include "attention/model/problem.h"
 
 namespace flash_ext::attention {
 
+// Which of the CTAs that share a block's columns this one is. Forward's each leave a part (model/parts.h).
+struct Split {
+  int index;
+  int count;
+  int first_part;
+  int record;
+
+  static FLASH_EXT_HOST_DEVICE Split whole() { return {0, 1, 0, 0}; }
+};
+
 // Rows and columns count from the start of their sequence. An origin is what takes the place of a tensor's
-// batch index: the batch entry or, when sequences are packed, the sequence's first token.
+// batch index: the batch entry or, when sequences are packed, the sequence's first token. In a cache the
+// columns' origin is the sequence's first slot.
 struct alignas(16) BlockPlace {
   Band band;  // of the sequence
   int sequence;
-  int first_row;
+  int first_row;  // a query or a key, whatever the pairing
   int row_origin;
   int col_origin;
+  Split split = Split::whole();
 
   // Packed rows before the first sequence count as sequence -1, and those after the last as one more
   // sequence. Both see nothing. Lower numbers mark the unused end of a table of blocks.
@@ -22,7 +35,7 @@ struct alignas(16) BlockPlace {
   FLASH_EXT_HOST_DEVICE bool exists() const { return sequence > kUnused; }
 };
 
-// What `key_range` lets a block see.
+// What `key_range` lets a block see. Without one, `seen` is all that its sequence sees.
 struct alignas(16) BlockRanges {
   Range seen;   // by any of its rows
   Range clear;  // by all of them
@@ -50,7 +63,8 @@ struct Block : BlockPlace {
   BlockRanges ranges;
   TileSpan span;  // of positions
   int kv_head;
-  int member;  // which query head of the group, or which split of a key block's queries
+  int head;         // the first of a block of queries
+  int last_member;  // as in Pairing
   TileGaps gaps;
   Range unmasked;  // positions at which a dense mask has neither gaps nor hidden entries
 

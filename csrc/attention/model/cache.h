@@ -64,6 +64,13 @@ struct Pages {
 #endif
 };
 
+// No index is negative, and unsigned products take half the instructions.
+FLASH_EXT_HOST_DEVICE const uint16_t* row_at(const HalfTensor& tensor, Place place, unsigned head) {
+  const auto times = [](unsigned index, int64_t stride) { return index * static_cast<uint64_t>(stride); };
+  return tensor.data + (times(head, tensor.head_stride) + times(place.page, tensor.batch_stride) +
+                        times(place.row, tensor.row_stride));
+}
+
 // The user's indices, which may be anything.
 struct CacheIndices {
   Pages pages;
@@ -72,23 +79,36 @@ struct CacheIndices {
   const int* starts = nullptr;
   int appended = 0;
   IndexReporter reporter = {};
+  bool appends_queries = false;  // a token for each of a sequence's queries, in the place of `appended`
 
   struct Slots {
     Range held;  // after the append; none if an index is wrong
     WrongIndex wrong;
   };
 
-  FLASH_EXT_HOST_DEVICE bool has_room(int length) const {
-    return length >= 0 && length <= capacity - appended;
+  FLASH_EXT_HOST_DEVICE int new_tokens(int queries) const { return appends_queries ? queries : appended; }
+
+  FLASH_EXT_HOST_DEVICE bool has_room(int length, int tokens) const {
+    return length >= 0 && length <= capacity - tokens;
   }
 
-  FLASH_EXT_HOST_DEVICE Slots slots_of(int sequence) const {
+  FLASH_EXT_HOST_DEVICE Slots slots_of(int sequence, int queries) const {
+    const int tokens = new_tokens(queries);
     const int length = lengths != nullptr ? lengths[sequence] : capacity;
     const int start = starts != nullptr ? starts[sequence] : 0;
-    if (!has_room(length)) return {{0, 0}, {IndexKind::kLength, {}, sequence, length, capacity - appended}};
-    const int end = length + appended;
+    if (!has_room(length, tokens))
+      return {{0, 0}, {IndexKind::kLength, {}, sequence, length, capacity - tokens}};
+    const int end = length + tokens;
     if (start < 0 || start > end) return {{0, 0}, {IndexKind::kStart, {}, sequence, start, end}};
     return {{start, end}, {IndexKind::kNone, {}, 0, 0, 0}};
+  }
+
+  // The slots that need a page: those that are appended to, and the older ones that some query sees.
+  FLASH_EXT_HOST_DEVICE Range slots_in_use(int sequence, int queries, int64_t window_left) const {
+    const Range held = slots_of(sequence, queries).held;
+    const Band band = Band::of_window(queries, held.end - held.begin, window_left, -1);
+    const int first_seen = queries > 0 ? held.begin + band.seen_by(0).begin : held.end;
+    return {max_of(min_of(first_seen, held.end - new_tokens(queries)), 0), held.end};
   }
 
 #ifdef __CUDACC__
@@ -108,44 +128,6 @@ struct Coding {
   int group_shift;
 
   FLASH_EXT_HOST_DEVICE bool exists() const { return scale.data != nullptr; }
-};
-
-// A sequence's keys, which are counted from its first slot.
-struct HeldKeys {
-  int first_slot;
-  Band band;
-  Range seen;  // by any query
-  bool wrong;  // its length or start is, and so it holds none
-};
-
-// The origins of `k` and `v` are pages, and the problem's key length is the capacity. Where they hold INT4
-// codes, an element is four of those.
-struct DecodeParams : ForwardParams {
-  int64_t window_left, window_right;
-  CacheIndices indices;
-  const bool* wrong_sequences = nullptr;  // after an append, which has checked every index
-  Coding k_coding = {}, v_coding = {};
-
-  FLASH_EXT_HOST_DEVICE HeldKeys held_by(int sequence) const {
-    const int queries = problem.seqlen_q();
-    const auto [held, wrong] = indices.slots_of(sequence);
-    const Band band = Band::of_window(queries, held.end - held.begin, window_left, window_right);
-    return {held.begin, band, band.seen_by_any({0, queries}) & hull_of_key_ranges(sequence), wrong.exists()};
-  }
-
- private:
-  FLASH_EXT_HOST_DEVICE Range hull_of_key_ranges(int sequence) const {
-    if (options.key_ranges.data == nullptr) return {0, kMaxLength};
-    Range hull = Range::none();
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
-    for (int query = 0; query < problem.seqlen_q(); ++query) {
-      const Range own = options.key_ranges.of(sequence, query);
-      if (!own.empty()) hull = {min_of(hull.begin, own.begin), max_of(hull.end, own.end)};
-    }
-    return hull;
-  }
 };
 
 }  // namespace flash_ext::attention

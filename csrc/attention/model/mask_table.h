@@ -18,8 +18,8 @@ struct MaskTable {
   int* data;
   char* bits;  // (batch, query head, tile, row, word); none if the mask is the same in every column
 
-  // Each is 1 along an axis that the mask is broadcast over. A block of keys meets all the query heads of its
-  // group with one record, so there `heads` counts KV heads.
+  // Each is 1 along an axis that the mask is broadcast over. A block that meets several query heads
+  // has one record for their whole group, so there `heads` counts KV heads.
   int batches, heads, query_heads, blocks, rows, tiles;
   bool varies_along_cols;
 

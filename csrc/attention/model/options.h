@@ -30,8 +30,16 @@ namespace flash_ext::attention {
 struct Packing {
   const int* query_offsets;
   const int* key_offsets;
-  int64_t window_left, window_right;  // within each sequence
   IndexReporter reporter;
+};
+
+// For the bands of sequences whose lengths are on the device.
+struct Window {
+  int64_t left, right;
+
+  FLASH_EXT_HOST_DEVICE Band band(int queries, int keys) const {
+    return Band::of_window(queries, keys, left, right);
+  }
 };
 
 // The keys that each query may see.
@@ -61,6 +69,10 @@ struct Bias : ScoreTensor {
 struct AlibiSlopes {
   const float* data;
   int batch_stride;
+
+  FLASH_EXT_HOST_DEVICE float of(int sequence, int head) const {
+    return data[sequence * batch_stride + head];
+  }
 };
 
 struct Sinks {
@@ -85,6 +97,7 @@ struct Dropout {
 
 struct Options {
   Packing packing;
+  Window window;
   KeyRanges key_ranges;
   Sinks sinks;
   ScoreTensor mask;  // The main kernels read its MaskTable.

@@ -64,10 +64,6 @@ struct Params {
   }
 };
 
-struct ForwardParams : Params {
-  float* lse;  // (batch, heads_q, seqlen_q)
-};
-
 struct BackwardParams : Params {
   HalfTensor dout, dq, dk, dv;
   const float* dlse = nullptr;  // optional: (batch, heads_q, seqlen_q)

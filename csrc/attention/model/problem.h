@@ -20,6 +20,10 @@ struct ScoreAxes {
 // are only some of those that the output covers.
 enum class SummedDeltas { kNever, kWhereSensitive, kAlways };
 
+// Where forward finds its keys and values: in tensors, or in a cache whose lengths and pages are on the
+// device.
+enum class KeySource { kTensors, kCache };
+
 struct Problem {
   DType dtype;
   int batch;
@@ -39,8 +43,19 @@ struct Problem {
   bool deterministic = false;
   SummedDeltas summed_deltas = SummedDeltas::kWhereSensitive;
 
+  KeySource source = KeySource::kTensors;
+  int int4_caches = 0;  // of the two
+  int num_splits = 0;   // 0 leaves them to the planner
+  bool has_dropout = false;
+  bool may_decode = false;  // it needs nothing for backward, and has no mask, bias or dropout
+
   FLASH_EXT_HOST_DEVICE int seqlen_q() const { return band.rows; }
   FLASH_EXT_HOST_DEVICE int seqlen_k() const { return band.cols; }
+  FLASH_EXT_HOST_DEVICE bool has_lengths_on_device() const { return packed || source == KeySource::kCache; }
+  // Packed rows before the first sequence, and after the last, have the numbers just outside.
+  FLASH_EXT_HOST_DEVICE bool has_sequence(int sequence) const {
+    return sequence >= 0 && sequence < sequences;
+  }
   // Query heads that share one head of keys and values.
   FLASH_EXT_HOST_DEVICE int group_size() const { return heads_q / heads_kv; }
 };

@@ -16,18 +16,23 @@ struct Schedule {
   WorkOrder order;
   Band band;
   bool rows_are_queries;
-  int block_rows;
+  int block_rows;  // queries or keys
   int tile_cols;
+  int group_size;
+  int pair_shift;          // as in Pairing
   int slots;               // blocks of one head, in all sequences; when they are packed, an upper bound
   bool overlaps_previous;  // it needs nothing of the launch before, and takes each SM that comes free
   bool takes_turns;        // at the tensor cores, among forward's consumers
 
   const int* has_work;  // for a launch that is mostly not needed, whether it is; else null
   int* ticket_counter;
-  BlockPlace* places;   // by slot, when sequences are packed
-  BlockRanges* ranges;  // by slot, with a key range
-  Range* hulls;         // with a key range, when rows are keys
+  BlockPlace* places;           // by slot, when the sequences' lengths are on the device
+  const bool* wrong_sequences;  // whose pages failed a check
+  BlockRanges* ranges;          // by slot, with a key range
+  Range* hulls;                 // with a key range, when rows are keys
   MaskTable mask;
+
+  FLASH_EXT_HOST_DEVICE bool holds_one_query_head() const { return rows_are_queries && pair_shift == 0; }
 
   // Then neither the launch nor the passes that fill its tables do anything.
   FLASH_EXT_HOST_DEVICE bool is_idle() const { return has_work != nullptr && *has_work == 0; }
@@ -38,42 +43,55 @@ struct Schedule {
     return {band, batch, (slot - batch * order.blocks) * block_rows, batch, batch};
   }
 
-  // Of a block of queries.
-  FLASH_EXT_HOST_DEVICE int query_head(const Block& block) const {
-    return block.kv_head * order.members + block.member;
-  }
+  FLASH_EXT_HOST_DEVICE Pairing pairing(const Block& block) const { return {pair_shift, block.last_member}; }
 
-  // The sizes are the schedule's own. As constants they save the kernel its divisions.
-  template <int kRows, int kCols>
+  // The sizes are the schedule's own. As constants they save the kernel its divisions. Only
+  // forward pairs heads and gives a split its share of the tiles.
+  template <int kRows, int kCols, bool kForward = false>
   FLASH_EXT_HOST_DEVICE void find(int index, Block& block) const {
     const WorkItem item = order[index];
+    const int shift = kForward ? pair_shift : 0, first_member = item.member << shift;
     block.kv_head = item.kv_head;
-    block.member = item.member;
+    block.head = item.kv_head * group_size + first_member;
+    block.last_member = min_of(group_size - first_member, 1 << shift) - 1;
 
-    // With packed sequences the order runs over slots, and its batch entries are runs of them.
-    const int slot =
-        item.batch * order.blocks + (places != nullptr ? item.first_row : item.first_row / kRows);
+    // With a table the order runs over slots, and its batch entries are runs of them.
+    const int index_in_batch = places != nullptr ? item.first_row : item.first_row * (1 << shift) / kRows;
+    const int slot = item.batch * order.blocks + index_in_batch;
     BlockPlace& place = block;
     if (places != nullptr) {
       place = places[slot];
       if (!place.exists()) return;
+      if (kForward && is_wrong(place)) place.band = Band::wrong(place.band.rows);
     } else {
       place = {band, item.batch, item.first_row, item.batch, item.batch};
     }
-    block.ranges = ranges != nullptr ? ranges[slot] : BlockRanges{{0, kMaxLength}, {0, kMaxLength}};
+    if (order.splits > 1) place.split = {item.split, order.splits, slot * order.splits, slot};
+    block.ranges = ranges != nullptr
+                       ? ranges[slot]
+                       : BlockRanges{block.band.seen_by_any({0, block.band.rows}), {0, kMaxLength}};
 
-    const Range seen = block.seen_by_any({block.first_row, block.first_row + kRows});
+    const Range seen = block.seen_by_any({block.first_row, block.first_row + (kRows >> shift)});
     block.span = TileSpan::covering(seen, kCols);
     block.gaps = {};
     block.unmasked = {0, kMaxLength};
-    if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kRows, kCols>(block, seen);
+    if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kCols>(block, index_in_batch, seen);
+    if (kForward && place.split.count > 1) {
+      const Range share = share_of(block.span.count, place.split.index, place.split.count);
+      block.span = {block.span.origin + share.begin * kCols, share.end - share.begin};
+    }
   }
 
  private:
-  template <int kRows, int kCols>
-  FLASH_EXT_HOST_DEVICE void skip_empty_tiles(Block& block, Range seen) const {
-    const int head = rows_are_queries ? query_head(block) : block.kv_head;
-    const int* const before = mask.record(block.sequence, head, block.first_row / kRows);
+  // Rows in no sequence have no columns, and neither a verdict.
+  FLASH_EXT_HOST_DEVICE bool is_wrong(const BlockPlace& place) const {
+    return wrong_sequences != nullptr && place.band.cols > 0 && wrong_sequences[place.sequence];
+  }
+
+  template <int kCols>
+  FLASH_EXT_HOST_DEVICE void skip_empty_tiles(Block& block, int index_in_batch, Range seen) const {
+    const int head = holds_one_query_head() ? block.head : block.kv_head;
+    const int* const before = mask.record(block.sequence, head, index_in_batch);
     block.gaps = {before + mask.tiles + 1, mask.varies_along_cols};
     const int* const run = before + 2 * mask.tiles + 1;
     if (run[1] == run[0]) block.unmasked = Range::none();

@@ -8,7 +8,8 @@ namespace flash_ext::attention {
 struct WorkItem {
   int batch;
   int kv_head;
-  int member;  // which query head of the group, or which split of a key block's queries
+  int member;  // of a block of queries: which of the group's heads it has, or which set of paired ones
+  int split;
   int first_row;
 };
 
@@ -27,16 +28,18 @@ struct WorkOrder {
   int heads_kv;
   int lone_groups;
   int groups_per_section;  // divides the rest
-  int members;             // items for each block of a group
+  int members;             // for each block of a group
+  int splits;              // of each of those
   int blocks;              // of rows, in each group
   int longest_block_row;
   int row_step;        // from one block to the next shorter one; may be negative
   bool draws_tickets;  // CTAs keep no common pace, so they take items from a counter and not by a stride
 
-  FLASH_EXT_HOST_DEVICE int size() const { return groups * members * blocks; }
+  FLASH_EXT_HOST_DEVICE int size() const { return groups * members * splits * blocks; }
 
   FLASH_EXT_HOST_DEVICE WorkItem operator[](int index) const {
-    const unsigned block = static_cast<unsigned>(index) / members;
+    const unsigned block = static_cast<unsigned>(index) / (members * splits);
+    const unsigned in_block = index - block * members * splits;
     const unsigned groups_before = block / blocks;
     const bool lone = static_cast<int>(groups_before) < lone_groups;
     const unsigned width = lone ? 1 : groups_per_section;
@@ -45,7 +48,8 @@ struct WorkOrder {
     const unsigned group = first_group + in_section % width;
     const int rank = in_section / width;
     return {static_cast<int>(group / heads_kv), static_cast<int>(group % heads_kv),
-            index - static_cast<int>(block) * members, longest_block_row + rank * row_step};
+            static_cast<int>(in_block % members), static_cast<int>(in_block / members),
+            longest_block_row + rank * row_step};
   }
 };
 

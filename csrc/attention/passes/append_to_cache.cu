@@ -1,8 +1,10 @@
 // Checks the indices of a batch, and appends the tokens of the sequences whose indices are sound.
 //
 // A CTA takes a few sequences. Where those have many tokens, several CTAs take them, and each checks for
-// itself: a kernel for the checks alone would add its latency to every step of decoding.
+// itself: a kernel for the checks alone would add its latency to every step of decoding. Packed
+// tokens are shared out by token and not by sequence, so they do have such a kernel.
 #include "attention/passes/cache_passes.h"
+#include "attention/passes/packed_offsets.cuh"
 #include "attention/passes/page_checks.cuh"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
@@ -54,16 +56,28 @@ FLASH_EXT_DEVICE void copy_head(const Appended& side, Place from, Place to, int 
 }
 
 // By the whole CTA. `wrong` has an entry for each of its sequences.
-FLASH_EXT_DEVICE void check_indices(const AppendParams& params, Range sequences, bool* wrong) {
-  const CacheIndices& indices = params.indices;
-  if (const int sequence = sequences.begin + threadIdx.x; sequence < sequences.end) {
-    const WrongIndex found = indices.slots_of(sequence).wrong;
-    if (found.exists()) indices.reporter.report(found);
-    wrong[threadIdx.x] = found.exists();
+template <class Batch>
+FLASH_EXT_DEVICE void check_indices(const Batch& batch, Range sequences, bool* wrong) {
+  const CacheIndices& indices = batch.params.indices;
+  const int own = sequences.begin + threadIdx.x;
+  if (own < sequences.end) {
+    const WrongIndex found = indices.slots_of(own, batch.queries(own)).wrong;
+    if (found.exists() && !batch.has_wrong_offset(own)) indices.reporter.report(found);
+    wrong[threadIdx.x] = found.exists() || batch.has_wrong_offset(own);
   }
   __syncthreads();  // Everyone waits for the first verdicts, which the pages can only make worse.
   if (indices.pages.table != nullptr)
-    check_pages<kThreads>(params, sequences, [&](int sequence) { wrong[sequence - sequences.begin] = true; });
+    check_pages<kThreads>(batch, sequences, [&](int sequence) { wrong[sequence - sequences.begin] = true; });
+  if (blockIdx.y == 0 && own < sequences.end) batch.params.wrong_sequences[own] = wrong[threadIdx.x];
+}
+
+template <DType kType>
+FLASH_EXT_DEVICE void append_head(const Appended& side, Place from, Place to, int head) {
+  if (side.words.data != nullptr) {
+    quantize_head<kType>(side, from, to, head);
+  } else {
+    copy_head(side, from, to, head);
+  }
 }
 
 // A warp's task is one head of one token: its key or its value.
@@ -103,20 +117,63 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
   if (tasks > 0) prefetch(params, Task::at(params, first, min(first_task, tasks - 1)), first);
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  check_indices(params, {first, first + count}, wrong);
-  if (blockIdx.y == 0 && threadIdx.x < count)
-    params.wrong_sequences[first + threadIdx.x] = wrong[threadIdx.x];
+  check_indices(EvenBatch{params}, {first, first + count}, wrong);
 
   for (unsigned index = first_task; index < tasks; index += gridDim.y * kWarps) {
     const auto& [side, from, head] = Task::at(params, first, index);
     if (wrong[from.page - first]) continue;
-    const Place to = indices.pages.place_of(from.page, indices.lengths[from.page] + from.row);
-    if (side.words.data != nullptr) {
-      quantize_head<kType>(side, from, to, head);
-    } else {
-      copy_head(side, from, to, head);
-    }
+    append_head<kType>(side, from, indices.pages.place_of(from.page, indices.lengths[from.page] + from.row),
+                       head);
   }
+}
+
+__global__ void __launch_bounds__(kThreads, kCtasPerSm)
+    check_packed_kernel(const __grid_constant__ AppendParams params, int sequences_per_cta) {
+  __shared__ bool wrong[kThreads];
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  // Every CTA needs all of `tokens_of`, and writes the same values there.
+  PackedOffsets<kThreads> offsets{params.offsets, params.batch, params.queries};
+  bool met_wrong = false;
+  for (int first = -1; first <= params.batch; first += kThreads) {
+    const int sequence = first + threadIdx.x;
+    const auto [tokens, is_wrong] = offsets.find(sequence);
+    if (sequence >= 0 && sequence < params.batch)
+      params.tokens_of[sequence] = {tokens.begin, is_wrong ? -1 : tokens.end};
+    met_wrong |= is_wrong;
+  }
+  met_wrong = __syncthreads_or(met_wrong);  // Everyone waits for that table.
+  if (met_wrong && blockIdx.x == 0 && threadIdx.x == 0)
+    offsets.report_first_wrong(IndexKind::kQueryOffset, params.indices.reporter);
+  const int first = blockIdx.x * sequences_per_cta;
+  check_indices(PackedBatch{params}, {first, min(first + sequences_per_cta, params.batch)}, wrong);
+}
+
+// A warp looks up a token's slot once, for every `gridDim.y`-th of its keys' and values' heads.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, kCtasPerSm)
+    append_packed_kernel(const __grid_constant__ AppendParams params) {
+  const int token = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int sequence = PackedBatch{params}.sequence_of_token(token);
+  const Range tokens = params.tokens_of[sequence];
+  if (!tokens.holds({token, token + 1}) || params.wrong_sequences[sequence]) return;
+  const Place to =
+      params.indices.pages.place_of(sequence, params.indices.lengths[sequence] + token - tokens.begin);
+  for (int index = blockIdx.y; index < 2 * params.heads; index += gridDim.y)
+    append_head<kType>(params.k_and_v[index % 2], {0, token}, to, index / 2);
+}
+
+Status append_packed(const AppendParams& params, int resident, int sequences_per_cta, cudaStream_t stream) {
+  const LaunchShape checks{dim3(ceil_div(params.batch, sequences_per_cta)), kThreads};
+  FLASH_EXT_RETURN_IF_ERROR(launch<check_packed_kernel>(checks, stream, params, sequences_per_cta));
+  if (params.queries == 0 || params.heads == 0) return {};
+  const int groups = ceil_div(params.queries, kWarps);
+  const LaunchShape copies{dim3(groups, clamped(resident / groups, 1, 2 * params.heads)), kThreads};
+  return with_half_type(params.dtype, [&](auto type) {
+    return launch<append_packed_kernel<decltype(type)::value>>(copies, stream, params);
+  });
 }
 
 }  // namespace
@@ -124,6 +181,7 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
 Status append_to_cache(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream) {
   const int resident = kCtasPerSm * device.sm_count;
   const int sequences_per_cta = min_of(ceil_div(params.batch, resident), kThreads);
+  if (params.offsets != nullptr) return append_packed(params, resident, sequences_per_cta, stream);
   const int groups = ceil_div(params.batch, sequences_per_cta);
   const int rows = sequences_per_cta * params.indices.appended * params.heads;
   const int ctas_per_group = max_of(min_of(ceil_div(rows, kWarps / 2), 2 * resident / groups), 1);

@@ -1,9 +1,11 @@
-// The small kernels before and after decoding.
+// Appending to a KV cache.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
-#include "attention/plan/decode_plan.h"
+#include "attention/model/cache.h"
+#include "common/device_info.h"
+#include "common/status.h"
 
 namespace flash_ext::attention {
 
@@ -19,7 +21,7 @@ struct StridedTensor : HeadTensor<Element> {
 
 // New keys or new values, and where they go: to `rows`, or else to the three tensors of INT4.
 struct Appended {
-  StridedTensor<uint16_t> tokens;  // a page for each sequence
+  StridedTensor<uint16_t> tokens;  // a page for each sequence, or one for all that are packed
   int width;
   StridedTensor<uint16_t> rows;
   StridedTensor<uint32_t> words;
@@ -35,13 +37,14 @@ struct AppendParams {
   CacheIndices indices;
   Appended k_and_v[2];
   bool* wrong_sequences;  // a result
+
+  // When tokens are packed, `queries` counts them all.
+  const int* offsets = nullptr;
+  Range* tokens_of = nullptr;  // scratch, for each sequence; it ends at -1 if an offset is wrong
 };
 
 // Checks every index that the append or the attention after it uses. A sequence with a wrong one writes
 // nothing.
 Status append_to_cache(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream);
-
-// Finishes the sequences that have several parts, joining those in a fixed order.
-Status merge_splits(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream);
 
 }  // namespace flash_ext::attention

@@ -1,57 +1,74 @@
-// A block finishes one query of one head. Its teams, each as wide as the head, share the parts.
-#include "attention/passes/cache_passes.h"
+// Joins the parts that splits left, and stores the results. A row is one query of one head, and a team of
+// threads is as wide as a head. Where rows are few, several teams share a row's parts.
+#include "attention/passes/passes.h"
 #include "attention/tile/partial_row.cuh"
 #include "common/launch.cuh"
 
 namespace flash_ext::attention {
 namespace {
 
-constexpr int kPartsInFlight = 4;
-
-template <DType kType>
-__global__ void __launch_bounds__(1024)
-    merge_splits_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ Splits splits) {
-  extern __shared__ __align__(16) char merge_shared_bytes[];
-  const Problem& problem = params.problem;
-  const int row = blockIdx.x / problem.seqlen_q(), record = row / problem.heads_q;
-  const RowPlace at{row % problem.heads_q, static_cast<int>(blockIdx.x % problem.seqlen_q()),
-                    static_cast<int>(threadIdx.x) * PartialRow::kChannels};
-  const int team = threadIdx.y, teams = blockDim.y;
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
-  const SequenceParts parts = splits.parts[record];
-  if (parts.count <= 1) return;
-
+// Of every `stride`-th part from `first` on.
+FLASH_EXT_DEVICE PartialRow join_parts(const ForwardParams& params, const SplitQueries& record, RowPlace at,
+                                       int first, int stride) {
+  constexpr int kAtOnce = MergePlan::kPartsAtOnce;
   PartialRow total;
-  for (int first = team; first < parts.count; first += teams * kPartsInFlight) {
-    PartialRow loaded[kPartsInFlight];
+  for (; first < record.count; first += stride * kAtOnce) {
+    PartialRow loaded[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kPartsInFlight; ++i) {
-      const int part = first + i * teams, slot = splits.slot_of(parts.first_worker + part, part == 0);
-      if (part < parts.count) loaded[i] = PartialRow::load_part(problem, splits, slot, at);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = first + i * stride;
+      if (index < record.count) loaded[i] = PartialRow::load_part(params, record.part(index), at);
     }
 #pragma unroll
     for (const PartialRow& part : loaded) total.join(part, params.scale.base2);
   }
+  return total;
+}
 
-  PartialRow* const of_teams = reinterpret_cast<PartialRow*>(merge_shared_bytes) + threadIdx.x;
-  of_teams[team * blockDim.x] = total;
-  __syncthreads();  // The first team waits for the others.
-  if (team != 0) return;
-  for (int other = 1; other < teams; ++other) total.join(of_teams[other * blockDim.x], params.scale.base2);
-  total.store_results<kType>(params, parts.sequence, at);
+template <DType kType>
+__global__ void __launch_bounds__(1024) merge_splits_kernel(const __grid_constant__ ForwardParams params) {
+  extern __shared__ __align__(16) char merge_shared_bytes[];
+  PartialRow* const own =
+      reinterpret_cast<PartialRow*>(merge_shared_bytes) + threadIdx.y * blockDim.x + threadIdx.x;
+  const Parts& parts = params.parts;
+  const unsigned rows_per_record = parts.heads * parts.queries;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const unsigned rows =
+      (parts.records_used != nullptr ? *parts.records_used : parts.record_count) * rows_per_record;
+  // The order of the sums follows from this, so a fixed number of splits gets one team for a row.
+  const unsigned rows_at_once =
+      params.problem.num_splits > 0 ? blockDim.y : clamped(ceil_div(rows, gridDim.x), 1u, blockDim.y);
+  const int teams = blockDim.y / rows_at_once, team = threadIdx.y % teams;
+
+  for (unsigned first = blockIdx.x * rows_at_once; first < rows; first += gridDim.x * rows_at_once) {
+    const unsigned row = first + threadIdx.y / teams;
+    const SplitQueries record = parts.records[min(row, rows - 1) / rows_per_record];
+    RowPlace at{static_cast<int>(row % rows_per_record / parts.queries),
+                static_cast<int>(row % parts.queries), static_cast<int>(threadIdx.x) * PartialRow::kChannels};
+    const bool is_real =
+        row < min(first + rows_at_once, rows) && record.count > 1 && at.query < record.queries;
+    PartialRow total;
+    if (is_real) total = join_parts(params, record, at, team, teams);
+    if (teams > 1) {
+      *own = total;
+      __syncthreads();  // A row's first team waits for the others,
+      for (int other = 1; team == 0 && is_real && other < teams; ++other)
+        total.join(own[other * blockDim.x], params.scale.base2);
+      __syncthreads();  // who then wait for it to have read them.
+    }
+    at.query += record.first_query;
+    if (is_real && team == 0) total.store_results<kType, true>(params, record.sequence, record.origin, at);
+  }
 }
 
 }  // namespace
 
-Status merge_splits(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream) {
-  const Problem& problem = params.problem;
-  const dim3 block(problem.dims.v / PartialRow::kChannels, plan.merge_teams);
-  const LaunchShape shape{dim3(plan.records * problem.heads_q * problem.seqlen_q()), block,
-                          static_cast<int>(block.x * block.y * sizeof(PartialRow))};
-  return with_half_type(problem.dtype, [&](auto type) {
-    return launch<merge_splits_kernel<decltype(type)::value>>(shape, stream, ForwardParams(params),
-                                                              plan.splits_in(params.workspace));
+Status merge_splits(const ForwardParams& params, const MergePlan& plan, cudaStream_t stream) {
+  const dim3 block(params.problem.dims.v / PartialRow::kChannels, plan.teams);
+  const LaunchShape shape{dim3(plan.ctas), block, static_cast<int>(block.x * block.y * sizeof(PartialRow))};
+  return with_half_type(params.problem.dtype, [&](auto type) {
+    return launch<merge_splits_kernel<decltype(type)::value>>(shape, stream, params);
   });
 }
 

@@ -6,6 +6,52 @@
 
 namespace flash_ext::attention {
 
+// How many queries each sequence has, and how the runs that it appends to are numbered. A sequence has a run
+// for each page that its new tokens could touch, so some are empty.
+struct EvenBatch {
+  const AppendParams& params;
+  int runs = 1 + ceil_div(max(params.indices.appended - 1, 0), params.indices.pages.page_size());
+
+  FLASH_EXT_DEVICE bool has_wrong_offset(int) const { return false; }
+  FLASH_EXT_DEVICE int queries(int) const { return params.queries; }
+  FLASH_EXT_DEVICE int first_run(int sequence) const { return sequence * runs; }
+  FLASH_EXT_DEVICE int sequence_of_run(int run) const { return run / runs; }
+};
+
+// The same for packed tokens, once `tokens_of` is filled.
+struct PackedBatch {
+  const AppendParams& params;
+
+  FLASH_EXT_DEVICE bool has_wrong_offset(int sequence) const { return params.tokens_of[sequence].end < 0; }
+  FLASH_EXT_DEVICE int queries(int sequence) const {
+    const Range tokens = params.tokens_of[sequence];
+    return max(tokens.end - tokens.begin, 0);
+  }
+  FLASH_EXT_DEVICE int first_token(int sequence) const {
+    return sequence < params.batch ? params.tokens_of[sequence].begin : params.queries;
+  }
+  FLASH_EXT_DEVICE int first_run(int sequence) const {
+    return 2 * sequence + params.indices.pages.column_of(first_token(sequence));
+  }
+  FLASH_EXT_DEVICE int sequence_of_run(int run) const {
+    return last_where([&](int sequence) { return first_run(sequence) <= run; });
+  }
+  // A token in no sequence gets a neighbour.
+  FLASH_EXT_DEVICE int sequence_of_token(int token) const {
+    return last_where([&](int sequence) { return first_token(sequence) <= token; });
+  }
+
+  template <class Test>
+  FLASH_EXT_DEVICE int last_where(Test passes) const {
+    int low = 0;
+    for (int high = params.batch; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (passes(middle) ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
 // Some slots of one sequence, within one page.
 struct PageRun {
   Range rows;  // empty if there is no such run
@@ -17,13 +63,16 @@ struct PageRun {
     return Range{slots.begin - origin, slots.end - origin} & Range{0, pages.page_size()};
   }
 
-  // The runs that are appended to are numbered, with `per_sequence` for each sequence.
-  static FLASH_EXT_DEVICE PageRun appended(const CacheIndices& indices, int index, int per_sequence) {
+  template <class Batch>
+  static FLASH_EXT_DEVICE PageRun appended(const Batch& batch, int index) {
+    const CacheIndices& indices = batch.params.indices;
     const Pages& pages = indices.pages;
-    const int sequence = index / per_sequence, length = indices.lengths[sequence];
-    if (!indices.has_room(length)) return {{0, 0}, 0, sequence, 0};
-    const int column = pages.column_of(length) + index % per_sequence;
-    const Range rows = rows_of(pages, {length, length + indices.appended}, column);
+    const int sequence = batch.sequence_of_run(index), length = indices.lengths[sequence];
+    const int tokens = indices.new_tokens(batch.queries(sequence));
+    if (!indices.has_room(length, tokens)) return {{0, 0}, 0, sequence, 0};
+    const int column = pages.column_of(length) + index - batch.first_run(sequence);
+    const Range rows =
+        column < pages.columns ? rows_of(pages, {length, length + tokens}, column) : Range{0, 0};
     const int page = rows.empty() ? -1 : pages.row_of(sequence)[column];
     return {pages.has(page) ? rows : Range{0, 0}, page, sequence, column};
   }
@@ -59,34 +108,26 @@ class RunTable {
   int first_in_bucket_[kThreads], next_in_bucket_[kThreads];
 };
 
-// The slots that are appended to, and the older ones that some query sees.
-FLASH_EXT_DEVICE Range slots_in_use(const AppendParams& params, int sequence) {
-  const Range held = params.indices.slots_of(sequence).held;
-  const Band band = Band::of_window(params.queries, held.end - held.begin, params.window_left, -1);
-  const int first_seen = params.queries > 0 ? held.begin + band.seen_by(0).begin : held.end;
-  return {max(min(first_seen, held.end - params.indices.appended), 0), held.end};
-}
-
 // By a CTA of kThreads, which calls mark(sequence) for each of its own sequences that fails, and ends with a
 // barrier. It takes the runs that those append to a table at a time, and looks up all other runs there.
-template <int kThreads, class Mark>
-FLASH_EXT_DEVICE void check_pages(const AppendParams& params, Range sequences, Mark mark) {
+template <int kThreads, class Batch, class Mark>
+FLASH_EXT_DEVICE void check_pages(const Batch& batch, Range sequences, Mark mark) {
   __shared__ RunTable<kThreads> table;
+  const AppendParams& params = batch.params;
   const CacheIndices& indices = params.indices;
   const auto refuse = [&](const PageRun& own, int other_sequence) {
     mark(own.sequence);
     indices.reporter.report({IndexKind::kSharedSlot, {}, own.sequence, other_sequence, own.column});
   };
-  const int per_sequence = 1 + ceil_div(max(indices.appended - 1, 0), indices.pages.page_size());
-  const int end = sequences.end * per_sequence;
+  const int end = batch.first_run(sequences.end);
 
-  for (int first = sequences.begin * per_sequence; first < end; first += kThreads) {
+  for (int first = batch.first_run(sequences.begin); first < end; first += kThreads) {
     const int own_index = first + threadIdx.x;
-    table.fill(own_index < end ? PageRun::appended(indices, own_index, per_sequence)
-                               : PageRun{{0, 0}, 0, 0, 0});
+    table.fill(own_index < end ? PageRun::appended(batch, own_index) : PageRun{{0, 0}, 0, 0, 0});
 
-    for (int index = threadIdx.x; index < params.batch * per_sequence; index += kThreads) {
-      const PageRun other = PageRun::appended(indices, index, per_sequence);
+    for (int index = batch.first_run(0) + threadIdx.x; index < batch.first_run(params.batch);
+         index += kThreads) {
+      const PageRun other = PageRun::appended(batch, index);
       table.for_each_in_page(other.page, [&](const PageRun& own) {
         const bool same = own.sequence == other.sequence && own.column == other.column;
         if (!same && own.rows.overlaps(other.rows)) refuse(own, other.sequence);
@@ -94,7 +135,9 @@ FLASH_EXT_DEVICE void check_pages(const AppendParams& params, Range sequences, M
     }
 
     for (int sequence = sequences.begin; sequence < sequences.end; ++sequence) {
-      const Range used = slots_in_use(params, sequence), older{used.begin, used.end - indices.appended};
+      const int queries = batch.queries(sequence);
+      const Range used = indices.slots_in_use(sequence, queries, params.window_left);
+      const Range older{used.begin, used.end - indices.new_tokens(queries)};
       indices.pages.for_each<4>(sequence, used, [&](int column, int page) {
         if (!indices.pages.has(page)) {
           mark(sequence);

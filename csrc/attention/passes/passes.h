@@ -3,14 +3,19 @@
 
 #include <cuda_runtime_api.h>
 
-#include "attention/plan/plan.h"
+#include "attention/plan/backward_plan.h"
+#include "attention/plan/forward_plan.h"
 
 namespace flash_ext::attention {
 
-// These fill a schedule's tables, in this order.
-Status place_packed_blocks(const Params& params, const Schedule& schedule, cudaStream_t stream);
+// These fill a schedule's tables, in this order. The first also clears its counter of tickets.
+Status place_blocks(const Params& params, const Schedule& schedule, const Placement& placement,
+                    cudaStream_t stream);
 Status summarize_key_ranges(const Params& params, const Schedule& schedule, cudaStream_t stream);
 Status summarize_mask(const Params& params, const Schedule& schedule, cudaStream_t stream);
+
+// Finishes the queries whose keys were split, joining their parts in a fixed order.
+Status merge_splits(const ForwardParams& params, const MergePlan& plan, cudaStream_t stream);
 
 struct Counters {
   int* pointers[BackwardPlan::kMaxLaunches + 3];  // may be null

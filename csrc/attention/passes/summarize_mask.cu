@@ -1,5 +1,6 @@
 // Sorts the tiles of a dense mask into empty, partial and full, lists those that are not empty, and writes
-// the bits of the partial ones. A CTA makes one record of the MaskTable, and a warp sorts one tile at a time.
+// the bits of the partial ones. A CTA makes one record of the MaskTable, and a team of lanes sorts one
+// tile at a time: a warp, or fewer lanes where a tile has few entries.
 #include "attention/passes/passes.h"
 #include "attention/tile/fragment.cuh"
 #include "common/launch.cuh"
@@ -10,17 +11,18 @@ namespace {
 constexpr int kLeastWarps = 4, kMaxWarps = 32;
 constexpr int kSomeVisible = 1, kSomeHidden = 2;
 constexpr int kPiece = sizeof(uint4);
+constexpr int kMostTilesInShared = 4096;
 
-// `aligned` says that rows are made of 16-byte pieces.
+// What this lane's share of a tile has. `aligned` says that rows are made of 16-byte pieces.
 FLASH_EXT_DEVICE int read_tile(const uint8_t* matrix, const ScoreTensor& mask, bool aligned, Range queries,
-                               Range keys) {
+                               Range keys, unsigned team) {
   const uint8_t* const corner = matrix + queries.begin * mask.query_stride + keys.begin * mask.key_stride;
   const unsigned height = queries.end - queries.begin, width = keys.end - keys.begin;
   uint32_t visible = 0, hidden = 0;
   if (aligned && width % kPiece == 0) {
     const unsigned pieces = width / kPiece;
 #pragma unroll 8
-    for (unsigned i = threadIdx.x; i < height * pieces; i += 32) {
+    for (unsigned i = threadIdx.x % team; i < height * pieces; i += team) {
       const uint4 piece = reinterpret_cast<const uint4*>(corner + i / pieces * mask.query_stride)[i % pieces];
       for (const uint32_t word : {piece.x, piece.y, piece.z, piece.w}) {
         visible |= word;
@@ -29,44 +31,41 @@ FLASH_EXT_DEVICE int read_tile(const uint8_t* matrix, const ScoreTensor& mask, b
     }
   } else {
 #pragma unroll 8
-    for (unsigned i = threadIdx.x; i < height * width; i += 32) {
+    for (unsigned i = threadIdx.x % team; i < height * width; i += team) {
       const uint8_t entry = corner[i / width * mask.query_stride + i % width * mask.key_stride];
       visible |= entry;
       hidden |= entry == 0;
     }
   }
-  return (__any_sync(kWholeWarp, visible) ? kSomeVisible : 0) |
-         (__any_sync(kWholeWarp, hidden) ? kSomeHidden : 0);
+  return (visible ? kSomeVisible : 0) | (hidden ? kSomeHidden : 0);
 }
 
-// The first index in the range whose entry passes, or its end. By a whole warp.
-template <class Test>
-FLASH_EXT_DEVICE int first_where(const int* entries, Range range, Test test) {
-  for (int first = range.begin; first < range.end; first += 32) {
-    const int index = first + threadIdx.x;
-    const unsigned passed = __ballot_sync(kWholeWarp, index < range.end && test(entries[index]));
-    if (passed != 0) return first + __ffs(passed) - 1;
+// By one warp. `has` says what each tile has, and may be the same memory as `gaps`.
+FLASH_EXT_DEVICE void list_tiles(const int* has, int* before, int* gaps, int tiles, int tile_cols) {
+  int listed = tiles;  // The first tile that is not empty keeps its position.
+  for (int first = 0; first < tiles && listed == tiles; first += 32) {
+    const int tile = first + threadIdx.x;
+    const unsigned visible = __ballot_sync(kWholeWarp, tile < tiles && (has[tile] & kSomeVisible));
+    if (visible != 0) listed = first + __ffs(visible) - 1;
   }
-  return range.end;
-}
-
-// On entry, `gaps` holds what each tile has.
-FLASH_EXT_DEVICE void list_tiles(int* before, int* gaps, int tiles, int tile_cols) {
-  const int first_listed = first_where(gaps, {0, tiles}, [](int has) { return has & kSomeVisible; });
-  int listed = first_listed;
+  Range run{tiles, tiles};
   for (int first = 0; first < tiles; first += 32) {
     const int tile = first + threadIdx.x;
-    const int has = tile < tiles ? gaps[tile] : 0;
-    const unsigned visible = __ballot_sync(kWholeWarp, has & kSomeVisible);
+    const int own = tile < tiles ? has[tile] : 0;
+    const unsigned visible = __ballot_sync(kWholeWarp, own & kSomeVisible);
     const int index = listed + __popc(visible & ((1u << threadIdx.x) - 1));
+    const int gap = (tile - index) * tile_cols + ((own & kSomeHidden) != 0);
     if (tile < tiles) before[tile] = index;
-    if (has & kSomeVisible) gaps[index] = (tile - index) * tile_cols + ((has & kSomeHidden) != 0);
+    if (own & kSomeVisible) gaps[index] = gap;
     listed += __popc(visible);
+
+    const bool in_place = (own & kSomeVisible) && gap == 0;
+    const unsigned starts = __ballot_sync(kWholeWarp, in_place);
+    if (run.begin == tiles && starts != 0) run.begin = first + __ffs(starts) - 1;
+    const unsigned ends = __ballot_sync(kWholeWarp, !in_place && tile > run.begin);
+    if (run.end == tiles && ends != 0) run.end = min(first + __ffs(ends) - 1, tiles);
   }
-  __syncwarp();  // Every gap is written.
-  const int run_begin = first_where(gaps, {first_listed, listed}, [](int gap) { return gap == 0; });
-  const int run_end = first_where(gaps, {run_begin, listed}, [](int gap) { return gap != 0; });
-  if (threadIdx.x == 0) before[tiles] = listed, gaps[tiles] = run_begin, gaps[tiles + 1] = run_end;
+  if (threadIdx.x == 0) before[tiles] = listed, gaps[tiles] = run.begin, gaps[tiles + 1] = run.end;
 }
 
 // By the whole CTA, whose adjacent threads take adjacent rows or words. Columns of padding repeat the last.
@@ -96,7 +95,8 @@ FLASH_EXT_DEVICE void write_bits(const Schedule& schedule, const ScoreTensor& ma
 
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     summarize_mask_kernel(const __grid_constant__ Schedule schedule, ScoreTensor mask, int heads_per_record,
-                          bool aligned) {
+                          bool aligned, int team) {
+  __shared__ int has_in_shared[kMostTilesInShared];
   let_next_kernel_start();
   wait_for_earlier_kernels();
   if (schedule.is_idle()) return;
@@ -105,34 +105,37 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   const int head = blockIdx.x / table.blocks % table.heads, batch = blockIdx.x / table.blocks / table.heads;
   int* const before = table.record(batch, head, block);
   int* const gaps = before + table.tiles + 1;
+  int* const has = table.tiles <= kMostTilesInShared ? has_in_shared : gaps;
   const Range rows{block * schedule.block_rows, min((block + 1) * schedule.block_rows, table.rows)};
 
-  for (int tile = threadIdx.y; tile < table.tiles; tile += blockDim.y) {
+  for (int first = threadIdx.y * 32 / team; first < table.tiles; first += blockDim.y * 32 / team) {
+    const int tile = first + threadIdx.x / team;
     const Range cols{tile * schedule.tile_cols, min((tile + 1) * schedule.tile_cols, schedule.band.cols)};
     const Range queries = mask.query_stride == 0 ? Range{0, 1} : schedule.rows_are_queries ? rows : cols;
     const Range keys = mask.key_stride == 0 ? Range{0, 1} : schedule.rows_are_queries ? cols : rows;
-    int has = 0;
-    for (int member = 0; member < heads_per_record; ++member) {
+    int found = 0;
+    for (int member = 0; member < heads_per_record && tile < table.tiles; ++member) {
       const int64_t offset =
           batch * mask.batch_stride + (head * heads_per_record + member) * mask.head_stride;
-      has |= read_tile(static_cast<const uint8_t*>(mask.data) + offset, mask, aligned, queries, keys);
+      found |= read_tile(static_cast<const uint8_t*>(mask.data) + offset, mask, aligned, queries, keys, team);
     }
-    if (threadIdx.x == 0) gaps[tile] = has;
+    for (int distance = 1; distance < team; distance *= 2)
+      found |= __shfl_xor_sync(kWholeWarp, found, distance);
+    if (threadIdx.x % team == 0 && tile < table.tiles) has[tile] = found;
   }
   __syncthreads();  // Every tile is sorted.
 
   for (int first = 0; table.varies_along_cols && first < table.tiles; first += 32) {
     const int own = first + threadIdx.x;
-    unsigned partial =
-        __ballot_sync(kWholeWarp, own < table.tiles && gaps[own] == kSomeVisible + kSomeHidden);
+    unsigned partial = __ballot_sync(kWholeWarp, own < table.tiles && has[own] == kSomeVisible + kSomeHidden);
     for (; partial != 0; partial &= partial - 1) {
       for (int member = 0; member < heads_per_record; ++member) {
         write_bits(schedule, mask, batch, head * heads_per_record + member, rows, first + __ffs(partial) - 1);
       }
     }
   }
-  __syncthreads();  // The list overwrites what was read above.
-  if (threadIdx.y == 0) list_tiles(before, gaps, table.tiles, schedule.tile_cols);
+  __syncthreads();  // The list may overwrite what was read above.
+  if (threadIdx.y == 0) list_tiles(has, before, gaps, table.tiles, schedule.tile_cols);
 }
 
 }  // namespace
@@ -143,10 +146,19 @@ Status summarize_mask(const Params& params, const Schedule& schedule, cudaStream
   const int heads_per_record = mask.head_stride == 0 ? 1 : params.problem.heads_q / schedule.mask.heads;
   const int64_t steps =
       reinterpret_cast<intptr_t>(mask.data) | mask.batch_stride | mask.head_stride | mask.query_stride;
-  const LaunchShape shape{static_cast<unsigned>(schedule.mask.records()),
-                          dim3(32, clamped(schedule.mask.tiles, kLeastWarps, kMaxWarps))};
-  return launch<summarize_mask_kernel>(shape, stream, schedule, mask, heads_per_record,
-                                       mask.key_stride == 1 && steps % kPiece == 0);
+  const bool aligned = mask.key_stride == 1 && steps % kPiece == 0;
+  // A lane has eight loads in flight, and the least CTA should have work for all of its lanes.
+  const int keys = schedule.rows_are_queries ? schedule.tile_cols : schedule.block_rows;
+  const int most_queries = schedule.rows_are_queries ? schedule.block_rows : schedule.tile_cols;
+  const int queries = mask.query_stride == 0 ? 1 : min_of(most_queries, params.problem.seqlen_q());
+  int team = 1;
+  while (team < 32 && (8 * team < queries * keys / (aligned ? kPiece : 1) ||
+                       schedule.mask.tiles <= 16 / team * kLeastWarps))
+    team *= 2;
+  const LaunchShape shape{
+      static_cast<unsigned>(schedule.mask.records()),
+      dim3(32, clamped(ceil_div(schedule.mask.tiles, 32 / team), kLeastWarps, kMaxWarps))};
+  return launch<summarize_mask_kernel>(shape, stream, schedule, mask, heads_per_record, aligned, team);
 }
 
 }  // namespace flash_ext::attention

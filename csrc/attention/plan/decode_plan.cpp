@@ -9,10 +9,10 @@ constexpr int kMostUnsplitKeys = 256;
 Range most_keys_seen(const Problem& problem) { return problem.band.seen_by_any({0, problem.seqlen_q()}); }
 
 // As many as are resident at once, or 1 when the batch is better left to the GPU's own scheduler.
-int workers_for_batch(const Problem& problem, int64_t resident) {
+int workers_for_batch(const Problem& problem, int entries, int64_t resident) {
   const int cost = cost_of(most_keys_seen(problem));
-  if (cost <= cost_of({0, kMostUnsplitKeys})) return 1;
-  const int64_t useful = ceil_div<int64_t>(int64_t{problem.batch} * cost, kLeastShare);
+  if (cost <= cost_of(Range{0, kMostUnsplitKeys})) return 1;
+  const int64_t useful = ceil_div<int64_t>(int64_t{entries} * cost, kLeastShare);
   return static_cast<int>(clamped<int64_t>(resident, 1, useful));
 }
 
@@ -20,63 +20,74 @@ int workers_for_batch(const Problem& problem, int64_t resident) {
 bool suits_wide_ctas(const Problem& problem, const DeviceInfo& device, int ctas_per_worker) {
   const int workers = device.sm_count / ctas_per_worker;
   const bool fills_gpu = 10 * workers * ctas_per_worker >= 9 * device.sm_count;
-  return fills_gpu && problem.batch <= workers && 2 * problem.batch > workers;
+  return fills_gpu && problem.sequences <= workers && 2 * problem.sequences > workers;
 }
 
-// A team reads four parts at a time. More teams help only while all rows' teams are resident.
-int merge_teams_for(int most_parts, int64_t rows, const DeviceInfo& device) {
-  constexpr int kMostTeams = 16, kTeamsPerSm = 8;
-  const int64_t resident = kTeamsPerSm * device.sm_count / rows;
-  return static_cast<int>(clamped<int64_t>(resident, 1, min_of(ceil_div(most_parts, 4), kMostTeams)));
+// The queries that the tiles are chosen for. Of packed ones most come alone, unless long prompts have to be
+// decoded too. With a fixed number of splits, the choice must not depend on the batch.
+int64_t typical_queries(const Problem& problem) {
+  if (!problem.packed) return problem.seqlen_q();
+  if (problem.int4_caches == 0 || problem.num_splits > 0) return 1;
+  return max_of(problem.seqlen_q() / max_of(problem.sequences, 1), 1);
+}
+
+DecodeTiles tiles_for(const Problem& problem, const KernelId& kernel) {
+  const bool many_rows = typical_queries(problem) * problem.group_size() > 8;
+  return decode_tiles(kernel.family, kernel.dims, problem.int4_caches == 2, many_rows);
+}
+
+DecodeList list_for(const Problem& problem, const DecodeTiles& tiles) {
+  DecodeList list{nullptr, 0, max_of(tiles.queries / problem.group_size(), 1), problem.int4_caches > 0};
+  list.size = list.first_entry(problem.sequences + 1, problem.seqlen_q());
+  return list;
 }
 
 }  // namespace
 
-Splits DecodePlan::splits_in(char* memory) const {
-  Splits result = splits;
-  result.parts = parts.in<SequenceParts>(memory);
-  result.stats = stats.in<PartStats>(memory);
-  result.values = values.in<float>(memory);
-  return result;
-}
-
-// Up to a tile's worth of queries, decoding reads the keys no more often than the dense kernel does.
+// Only this kernel reads INT4. Otherwise it must hold all of a sequence's rows at once, to read the keys
+// once.
 bool suits_decoding(const Problem& problem, const KernelId& kernel) {
+  if (problem.int4_caches > 0) return true;
+  const bool fits = typical_queries(problem) * problem.group_size() <= tiles_for(problem, kernel).queries;
+  if (!problem.may_decode || !fits) return false;
+  if (problem.source == KeySource::kCache) return true;
+  if (1.0 * problem.batch * problem.heads_q * problem.seqlen_q() >= kMaxLength) return false;
   const Range keys = most_keys_seen(problem);
-  return !problem.packed &&
-         problem.seqlen_q() <= decode_tiles(kernel.family, kernel.dims, false, true).queries &&
-         keys.end - keys.begin > kMostUnsplitKeys &&
-         1.0 * problem.batch * problem.heads_q * problem.seqlen_q() < kMaxLength;
+  if (!problem.packed) return keys.end - keys.begin > kMostUnsplitKeys;
+  // Where the keys are hardly more than the queries, the extra launches would mostly find nothing to do.
+  return problem.seqlen_k() / 8 >= problem.seqlen_q() &&
+         problem.seqlen_k() / kMostUnsplitKeys > problem.sequences;
 }
 
 DecodePlan plan_decode(const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
-                       bool all_int4, int num_splits) {
+                       Workspace& workspace) {
   DecodePlan plan{};
-  const int group_rows = problem.seqlen_q() * problem.group_size();
-  plan.tiles = decode_tiles(kernel.family, kernel.dims, all_int4, group_rows > 8);
-  Splits& splits = plan.splits;
-  splits.query_tiles = ceil_div(group_rows, plan.tiles.queries);
-  const int ctas_per_worker = problem.heads_kv * splits.query_tiles;
+  plan.tiles = tiles_for(problem, kernel);
+  if (problem.packed) plan.list = list_for(problem, plan.tiles);
+  plan.entries = workspace.reserve<BlockPlace>(plan.list.size);
+  const int queries = problem.packed ? plan.list.run_queries : problem.seqlen_q();
 
-  const bool wide = num_splits == 0 && suits_wide_ctas(problem, device, ctas_per_worker);
+  Workers& workers = plan.workers;
+  workers.entries = problem.packed ? plan.list.size : problem.batch;
+  workers.query_tiles = ceil_div(queries * problem.group_size(), plan.tiles.queries);
+  const int ctas_per_worker = problem.heads_kv * workers.query_tiles;
+  const bool wide = problem.num_splits == 0 && suits_wide_ctas(problem, device, ctas_per_worker);
   plan.warps = wide ? plan.tiles.most_warps() : DecodeTiles::kWarps;
   const int resident_ctas = device.sm_count * plan.tiles.most_warps() / plan.warps;
-  splits.workers = workers_for_batch(problem, resident_ctas / ctas_per_worker);
-  int most_parts = splits.workers;
-  if (num_splits > 0 || splits.workers == 1) {
-    most_parts = splits.per_sequence = clamped(num_splits, 1, DecodePlan::kMostSplits);
-    splits.workers = problem.batch * most_parts;
+  workers.count = workers_for_batch(problem, workers.entries, resident_ctas / ctas_per_worker);
+  int most_parts = workers.count;
+  if (problem.num_splits > 0 || workers.count == 1) {
+    most_parts = workers.per_entry = clamped(problem.num_splits, 1, kMostSplits);
+    workers.count = workers.entries * most_parts;
   }
-  plan.ctas = splits.workers * ctas_per_worker;
+  plan.ctas = workers.count * ctas_per_worker;
   if (most_parts == 1) return plan;
 
-  const int64_t rows = int64_t{problem.heads_q} * problem.seqlen_q();
-  splits.by_worker = splits.workers < problem.batch;
-  plan.records = min_of(splits.workers, problem.batch);
-  plan.merge_teams = merge_teams_for(most_parts, plan.records * rows, device);
-  plan.parts = plan.workspace.reserve<SequenceParts>(plan.records);
-  plan.stats = plan.workspace.reserve<PartStats>(splits.slots() * rows);
-  plan.values = plan.workspace.reserve<float>(splits.slots() * rows * problem.dims.v);
+  // No worker would write the record of an unused entry.
+  workers.records_by_worker = workers.per_entry == 0 && (workers.count < workers.entries || problem.packed);
+  const int records = workers.records_by_worker ? workers.count : workers.entries;
+  plan.merge =
+      MergePlan::of(problem, device, {records, workers.parts(), most_parts, queries}, false, workspace);
   return plan;
 }
 

@@ -1,7 +1,8 @@
 // The tiles of the decoding kernel, and how a call is divided among its CTAs.
 #pragma once
 
-#include "attention/model/splits.h"
+#include "attention/model/segments.h"
+#include "attention/plan/merge_plan.h"
 #include "attention/plan/plan.h"
 
 namespace flash_ext::attention {
@@ -25,26 +26,24 @@ constexpr DecodeTiles decode_tiles(Family family, HeadDims dims, bool all_int4, 
 }
 
 struct DecodePlan {
-  static constexpr int kMostSplits = 256;
-
-  Splits splits;  // but for its pointers
-  DecodeTiles tiles;
-  int ctas;
+  int ctas;  // 0 when nothing is decoded
   int warps;
-  int records;      // of sequences that may have several parts
-  int merge_teams;  // that share a row's parts; 0 when there is no merge
-  Part parts, stats, values;
-  Workspace workspace;
+  DecodeTiles tiles;
+  Workers workers;
+  DecodeList list;  // but for its pointer
+  Part entries;
+  MergePlan merge;
 
-  Splits splits_in(char* memory) const;
+  DecodeList list_in(char* workspace) const {
+    return {entries.in<BlockPlace>(workspace), list.size, list.run_queries, list.takes_all};
+  }
 };
 
-// Whether dense attention should decode, if it needs no gradient and has no mask, bias or dropout.
+// Whether some sequences of the problem may be better left to the decoding kernel.
 bool suits_decoding(const Problem& problem, const KernelId& kernel);
 
-// The problem must have queries, fewer than 2^30 over all heads and splits. With `num_splits` of 0, the
-// workers share the whole batch.
+// The problem must have queries, fewer than 2^30 over all heads and splits.
 DecodePlan plan_decode(const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
-                       bool all_int4, int num_splits);
+                       Workspace& workspace);
 
 }  // namespace flash_ext::attention

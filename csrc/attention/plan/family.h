@@ -6,6 +6,15 @@ namespace flash_ext::attention {
 // kSm86 is sm_80 code with tiles for the 99 KB of shared memory that sm_86, sm_89 and sm_120 give a block.
 enum class Family { kSm75 = 75, kSm80 = 80, kSm86 = 86, kSm90 = 90 };
 
+// What the planner has to know of how a family's kernels work.
+struct FamilyTraits {
+  bool persistent;         // a CTA takes one block after another
+  bool overlaps_launches;  // backward's launches take each SM as it comes free
+  bool adds_dq_in_fours;   // a lane's four sums of dQ are adjacent, and not 32 apart
+};
+
+inline constexpr FamilyTraits kWgmmaTraits{true, true, true}, kMmaTraits{false, false, false};
+
 // The entry of FLASH_EXT_ARCHS that builds it.
 constexpr int arch_of(Family family) { return family == Family::kSm86 ? 80 : static_cast<int>(family); }
 

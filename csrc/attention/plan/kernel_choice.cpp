@@ -1,6 +1,6 @@
 #include <cstdlib>
 
-#include "attention/instances/table.h"
+#include "attention/model/kernel_dims.h"
 #include "attention/plan/plan.h"
 
 namespace flash_ext::attention {

@@ -1,7 +1,7 @@
-// From a problem and a GPU to the kernel, its tiles, the order of its work and its scratch memory.
+// What the plans of both passes are made of: the kernel, its tiles, the order of a launch's work and its
+// tables.
 #pragma once
 
-#include <array>
 #include <string>
 
 #include "attention/model/schedule.h"
@@ -32,11 +32,23 @@ struct KernelId {
 struct BlockShape {
   int rows;
   int cols;
-  bool persistent;  // a CTA takes one block after another
+  int ctas_per_sm;
+  FamilyTraits traits;
 
-  BlockShape(const Tiles& tiles) : rows(tiles.rows()), cols(tiles.cols), persistent(true) {}
-  BlockShape(const mma::Tiles& tiles) : rows(tiles.rows()), cols(tiles.cols), persistent(false) {}
-  explicit BlockShape(int height) : rows(height), cols(height), persistent(false) {}
+  BlockShape(const Tiles& tiles)
+      : rows(tiles.rows()), cols(tiles.cols), ctas_per_sm(1), traits(kWgmmaTraits) {}
+  BlockShape(const mma::Tiles& tiles)
+      : rows(tiles.rows()), cols(tiles.cols), ctas_per_sm(tiles.ctas_per_sm), traits(kMmaTraits) {}
+  explicit BlockShape(int height) : rows(height), cols(height), ctas_per_sm(1), traits(kMmaTraits) {}
+};
+
+// How a launch cuts the problem into work items.
+struct Cut {
+  bool rows_are_queries;
+  int pair_shift = 0;
+  int splits = 1;  // of every block
+  int slots = 0;   // in a table of blocks that the device fills, at most; 0 if the host knows the blocks
+  bool overlaps_previous = false;
 };
 
 struct LaunchPlan {
@@ -47,44 +59,15 @@ struct LaunchPlan {
   Schedule schedule_in(char* workspace) const;
 };
 
-struct ForwardPlan {
-  LaunchPlan launch;
-  Workspace workspace;
-};
-
-struct BackwardLaunchPlan : LaunchPlan {
-  Gradients gradients;
-};
-
-struct BackwardPlan {
-  static constexpr int kMaxLaunches = 3;
-
-  std::array<BackwardLaunchPlan, kMaxLaunches> launches;
-  int launch_count;
-  BackwardLaunchPlan deltas;  // before those; it has no CTA if no delta is ever corrected
-  LaunchPlan passes;
-  int splits;          // CTAs that share one key block's queries
-  bool sums_in_fours;  // a lane's four sums of dQ are adjacent, as Hopper adds them, and not 32 apart
-  BackwardParts parts;
-  Workspace workspace;
-};
-
 // The narrowest kernel that holds the problem, or why there is none. The GPU decides the family, unless
 // FLASH_EXT_FORCE_ARCH names another that it can run.
 Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId& kernel);
 
+// An upper bound for packed sequences, if those that have blocks have at least `least_rows` each.
+int most_packed_blocks(const Problem& problem, int rows, int block_rows, int least_rows = 1);
+
 // The problem must have queries.
-ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
-BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
-
-// The same for any tiles and launches, but with no launch for deltas.
-struct BackwardLaunch {
-  Gradients gradients;
-  BlockShape shape;
-};
-
-ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape);
-BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
-                           std::initializer_list<BackwardLaunch> launches);
+LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockShape shape, Cut cut,
+                       Workspace& workspace);
 
 }  // namespace flash_ext::attention

@@ -184,7 +184,7 @@ struct BackwardConsumer {
                               const CUtensorMap& map) {
     const int head = Shared::kHoldsQueries ? held_query_head() : block().kv_head;
     store_gradient<kType>(values, factor, tensor, block(), head, warp_row(),
-                          Shared::kHoldsQueries ? kNoSplit : block().member,
+                          Shared::kHoldsQueries ? kNoSplit : block().split.index,
                           shared.template store_to<kType>(map, args.held.axis));
   }
 };

@@ -44,7 +44,7 @@ struct BackwardProducer {
   FLASH_EXT_DEVICE Steps steps_of(const Block& block) const {
     if constexpr (Shared::kHoldsQueries) return {block.span.count, block.span.last(kCols), 0};
     const Range share =
-        share_of(block.span.count * args.group_size, block.member, args.schedule.order.members);
+        share_of(block.span.count * args.group_size, block.split.index, args.schedule.order.splits);
     return {share.end - share.begin, block.span.last(kCols) - share.begin / args.group_size * kCols,
             share.begin % args.group_size};
   }

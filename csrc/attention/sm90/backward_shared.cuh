@@ -104,7 +104,7 @@ struct BackwardLoads {
   }
 
   static FLASH_EXT_DEVICE int query_head(const Steps& steps, const Block& block, const BackwardArgs& args) {
-    return block.kv_head * args.group_size + (kHoldsQueries ? block.member : steps.member);
+    return block.head + (kHoldsQueries ? 0 : steps.member);
   }
 };
 

@@ -1,7 +1,7 @@
 // Attention forward on Hopper.
 //
 // A persistent CTA takes one block of queries after another. Its producer streams K and V tiles, last keys
-// first. Each consumer owns 64 of the queries and runs one step for each tile:
+// first. Each consumer owns 64 of the rows and runs one step for each tile:
 //
 //     start S = Q K^T for this tile and O += P V for the one before;  then softmax(S)
 //
@@ -12,162 +12,21 @@
 // each other.
 #pragma once
 
-#include "attention/model/params.h"
-#include "attention/plan/tiles.h"
-#include "attention/sm90/staged_store.cuh"
+#include "attention/sm90/forward_producer.cuh"
 #include "attention/sm90/turns.cuh"
 #include "attention/tile/dropout.cuh"
+#include "attention/tile/forward_results.cuh"
 #include "attention/tile/logits.cuh"
-#include "attention/tile/store.cuh"
+#include "attention/tile/long_rows.cuh"
 
 namespace flash_ext::attention::sm90 {
 
-struct ForwardArgs {
-  CUtensorMap q, k, v, out;
-  RowAxis queries, keys;
-  ForwardParams params;
-  Schedule schedule;
-};
-
-// A consumer's share of a block. The producer hands it over together with the queries.
-struct alignas(16) ForwardTask {
-  int block;           // in the ring of blocks
-  int tiles;           // to compute; negative says that the work is over
-  int skipped_before;  // tiles that only other consumers' queries see
+// Where a consumer's run of steps has ended.
+struct Finished {
+  int block;
   int skipped_after;
-  Range clear;   // positions known to need no mask
-  int position;  // of the first tile to compute
-};
-
-// Config gives kType, kDims, kTier and kTiles.
-template <class Config>
-struct ForwardLoads {
-  static constexpr Tiles kTiles = Config::kTiles;
-  using QTile = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.qk>;
-  using KTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.qk>;
-  using VTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.v>;
-
-  QTile q[kTiles.consumers][kTiles.row_stages];
-  KTile k[kTiles.qk_stages];
-  VTile v[kTiles.v_stages];
-  Tile tiles[kTiles.qk_stages];  // where each stage of K lies
-  BlockRing<kTiles.row_stages> blocks;
-  ForwardTask tasks[kTiles.consumers][kTiles.row_stages];
-  RingBarriers<kTiles.row_stages> q_ring[kTiles.consumers];
-  RingBarriers<kTiles.qk_stages> k_ring;
-  RingBarriers<kTiles.v_stages> v_ring;
-
-  FLASH_EXT_DEVICE void init_barriers() {
-    for (auto& ring : q_ring) ring.init(4);
-    k_ring.init(4 * kTiles.consumers);
-    v_ring.init(4 * kTiles.consumers);
-  }
-};
-
-template <class Config>
-using ForwardShared =
-    WithStaging<ForwardLoads<Config>, Staging<Config::kType, Config::kDims.v, Config::kTiles.consumers>>;
-
-template <class Config>
-struct ForwardProducer {
-  using Shared = ForwardShared<Config>;
-  static constexpr int kConsumers = Config::kTiles.consumers;
-  static constexpr int kCols = Config::kTiles.cols;
-  static constexpr bool kPlain = Config::kTier == Tier::kPlain;
-
-  const ForwardArgs& args;
-  Shared& shared;
-  RingWriter<Config::kTiles.row_stages> q_writer;
-  RingWriter<Config::kTiles.qk_stages> k_writer;
-  RingWriter<Config::kTiles.v_stages> v_writer;
-
-  TileAddress behind;  // V runs one tile behind K, across blocks too, as the consumers free them
-  bool owes_values = false;
-
-  FLASH_EXT_DEVICE void run() {
-    for_each_block<Config>(args.schedule, shared.blocks, [&](Block& block, int slot) {
-      // In the plain tier, queries that see nothing get their zeros from a tile past the last key.
-      if (kPlain && block.span.count == 0) block.span = {block.band.cols, 1}, block.gaps = {};
-      if constexpr (Config::kTiles.row_stages == 1) prefetch_queries(block);
-      int position = block.span.last(kCols);
-      stream(block, position);
-      hand_over(block, slot);
-      for (position -= kCols; position >= block.span.origin; position -= kCols) stream(block, position);
-      return true;
-    });
-    if (owes_values) load_values(behind);
-    dismiss_consumers();
-  }
-
-  FLASH_EXT_DEVICE void stream(const Block& block, int position) {
-    const bool has_tile = kPlain || position >= block.span.origin;
-    TileAddress keys{};
-    if (has_tile) {
-      const Tile tile = block.gaps.tile_at<kCols>(position);
-      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, tile.col);
-      load_keys(keys, tile);
-    }
-    if (owes_values) load_values(behind);
-    behind = keys;
-    owes_values = has_tile;
-  }
-
-  FLASH_EXT_DEVICE void load_keys(TileAddress from, Tile tile) {
-    k_writer.acquire(shared.k_ring);
-    shared.tiles[k_writer.stage] = tile;
-    load(shared.k[k_writer.stage], args.k, from, k_writer.expect(shared.k_ring, Shared::KTile::kBytes));
-    k_writer.advance();
-  }
-
-  FLASH_EXT_DEVICE void load_values(TileAddress from) {
-    v_writer.acquire(shared.v_ring);
-    load(shared.v[v_writer.stage], args.v, from, v_writer.expect(shared.v_ring, Shared::VTile::kBytes));
-    v_writer.advance();
-  }
-
-  FLASH_EXT_DEVICE TileAddress queries_of(const Block& block, int consumer) const {
-    return args.queries.address(block.row_origin, block.band.rows, args.schedule.query_head(block),
-                                rows_of(block, consumer).begin);
-  }
-
-  FLASH_EXT_DEVICE void prefetch_queries(const Block& block) const {
-#pragma unroll 1
-    for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      prefetch<typename Shared::QTile>(args.q, queries_of(block, consumer));
-    }
-  }
-
-  FLASH_EXT_DEVICE void hand_over(const Block& block, int slot) {
-#pragma unroll 1
-    for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      const Range rows = rows_of(block, consumer), seen = seen_positions(block, rows);
-      // Counted from the origin. The plain tier always computes a tile.
-      const int origin = block.span.origin;
-      const int end = min_of(ceil_div(max_of(seen.end - origin, int{kPlain}), kCols), block.span.count);
-      const int begin = min_of(max_of(seen.begin - origin, 0) / kCols, end - kPlain);
-      const ForwardTask task{slot,
-                             end - begin,
-                             block.span.count - end,
-                             begin,
-                             block.seen_by_all(rows) & block.unmasked,
-                             origin + (end - 1) * kCols};
-      const TileAddress from = queries_of(block, consumer);
-
-      auto& ring = shared.q_ring[consumer];
-      q_writer.acquire(ring);
-      shared.tasks[consumer][q_writer.stage] = task;
-      load(shared.q[consumer][q_writer.stage], args.q, from, q_writer.expect(ring, Shared::QTile::kBytes));
-    }
-    q_writer.advance();
-  }
-
-  FLASH_EXT_DEVICE void dismiss_consumers() {
-    for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      q_writer.acquire(shared.q_ring[consumer]);
-      shared.tasks[consumer][q_writer.stage].tiles = -1;
-      q_writer.expect(shared.q_ring[consumer], 0);
-    }
-  }
+  bool only_a_leg;  // of a long row, whose task goes on
+  bool took_next;   // `task` is already the next one
 };
 
 template <class Config>
@@ -175,7 +34,9 @@ struct ForwardConsumer {
   static constexpr DType kType = Config::kType;
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
+  static constexpr bool kCached = Config::kSource == KeySource::kCache;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
+  using Legs = EarlierLegs<16, Config::kDims.v>;
 
   const ForwardArgs& args;
   ForwardShared<Config>& shared;
@@ -190,49 +51,62 @@ struct ForwardConsumer {
   RegisterOperand<kType, kCols> weights;  // P of the tile before
   Accumulator<Config::kDims.v> out;
   OnlineSoftmax<2> softmax;
+  Legs legs;
 
   FLASH_EXT_DEVICE void run() {
-    if constexpr (kPlain) {
-      run_overlapped();
-    } else {
-      run_in_order();
+    typename Legs::Storage storage;
+    take_task();
+    while (task.tiles >= 0) {
+      skip_steps(task.skipped_before);
+      task.skipped_before = 0;
+      Finished finished;
+      if constexpr (kPlain) {
+        finished = run_chain();
+      } else {
+        finished = run_leg();
+      }
+      legs.end_leg(storage, out, softmax, args.params.scale.base2, !finished.only_a_leg);
+      if (finished.only_a_leg) continue;
+      store(softmax, finished.block);
+      skip_steps(finished.skipped_after);
+      if (!finished.took_next) take_task();
     }
     shared.staging.drain();
   }
 
-  FLASH_EXT_DEVICE void run_overlapped() {
-    take_task();
-    while (task.tiles > 0) {
-      skip_steps(task.skipped_before);
-      fill_step();
-      while (true) {
-        while (task.tiles > 0) inner_step();
-        const int finished = task.block, skipped_after = task.skipped_after;
-        // The next task may not come until the tiles to skip have been handed back.
-        if (skipped_after == 0) take_task();
-        if (task.tiles <= 0 || task.skipped_before > 0) {
-          drain_step(finished);
-          skip_steps(skipped_after);
-          if (skipped_after > 0) take_task();
-          break;
-        }
-        crossing_step(finished);
-      }
+  // The plain tier's tasks, for as long as each one's first tile follows the last of the one before. It
+  // leaves the last one's results to be stored.
+  FLASH_EXT_DEVICE Finished run_chain() {
+    Finished finished;
+    fill_step();
+    while (true) {
+      while (is_within_leg()) inner_step();
+      // The next task may not come until the tiles to skip have been handed back.
+      const bool may_cross = task.tiles == 0 && task.skipped_after == 0 && !legs.exist();
+      finished = {task.block, task.skipped_after, task.tiles > 0, may_cross};
+      if (!may_cross) break;
+      take_task();
+      if (task.tiles < 0 || task.skipped_before > 0) break;
+      crossing_step(finished.block);
     }
+    start_output();
+    finish_output();
+    return finished;
   }
 
-  FLASH_EXT_DEVICE void run_in_order() {
-    for (take_task(); task.tiles >= 0; take_task()) {
-      out.clear();
-      softmax.clear();
-      skip_steps(task.skipped_before);
-      for (; task.tiles > 0; --task.tiles, task.position -= kCols) whole_step();
+  // The general tier's task, or one leg of it.
+  FLASH_EXT_DEVICE Finished run_leg() {
+    out.clear();
+    softmax.clear();
+    for (bool more = task.tiles > 0; more; more = is_within_leg()) whole_step();
+    if (task.tiles == 0) {
       finish_shared_accesses();
       q_reader.release(shared.q_ring[consumer]);
-      skip_steps(task.skipped_after);
-      store(softmax, task.block);
     }
+    return {task.block, task.skipped_after, task.tiles > 0, false};
   }
+
+  FLASH_EXT_DEVICE bool is_within_leg() const { return task.tiles % unsigned{kLegTiles} != 0; }
 
   FLASH_EXT_DEVICE void whole_step() {
     Accumulator<kCols> scores;
@@ -255,14 +129,15 @@ struct ForwardConsumer {
     if (drops) kept.apply(weights);
     start_output();
     finish_output();
+    --task.tiles, task.position -= kCols;
   }
 
-  // A task's first tile, when no product is pending.
+  // The first tile of a task or a leg, when no product is pending.
   FLASH_EXT_DEVICE void fill_step() {
     Accumulator<kCols> scores;
     start_scores(scores);
     turns.pass();
-    finish_scores<0>(scores, true);
+    finish_scores<0>(scores, !legs.exist());
     softmax.start(scores, args.params.scale.base2);
     weights.pack(scores);
     out.clear();
@@ -294,13 +169,6 @@ struct ForwardConsumer {
     pin(weights);
     store(finished_softmax, finished);
     out.clear();
-  }
-
-  // A task's last product, when no tile follows at once.
-  FLASH_EXT_DEVICE void drain_step(int finished) {
-    start_output();
-    finish_output();
-    store(softmax, finished);
   }
 
   // Keeps the rings and the turns moving for the consumers that do need these tiles.
@@ -355,33 +223,35 @@ struct ForwardConsumer {
     v_reader.release(shared.v_ring);
   }
 
-  FLASH_EXT_DEVICE int warp_row(const Block& block) const {
-    return rows_of(block, consumer).begin + row_of_warp();
-  }
-
   FLASH_EXT_DEVICE ScoreTile<true> own() const {
     const Block& block = shared.blocks[task.block];
-    const bool has_mask = args.schedule.mask.data != nullptr;
-    const Range clear = has_mask ? block.seen_by_all(rows_of(block, consumer)) : task.clear;
+    const Pairing pairing = args.schedule.pairing(block);
+    const Range rows = rows_of(block, pairing, consumer);
+    const bool has_mask = !kCached && args.schedule.mask.data != nullptr;
+    const Range clear = has_mask ? block.seen_by_all(pairing.queries_of(rows)) : task.clear;
     const Tile tile = has_mask ? shared.tiles[k_reader.stage] : Tile{task.position, false};
-    return {tile,
-            args.params.options,
-            args.schedule.mask,
-            block,
-            args.schedule.query_head(block),
-            warp_row(block),
-            clear};
+    return {
+        tile,   args.params.options, args.schedule.mask, block, block.head, rows.begin + row_of_warp(), clear,
+        pairing};
   }
 
   FLASH_EXT_DEVICE void store(OnlineSoftmax<2>& rows, int slot) {
     const Block& block = shared.blocks[slot];
-    store_forward_results<kType>(out, rows, args.params, block, args.schedule.query_head(block),
-                                 warp_row(block), shared.template store_to<kType>(args.out, args.queries));
+    const Pairing pairing = args.schedule.pairing(block);
+    const auto write = [&](const auto& values, const HalfTensor& tensor, const Destination& to) {
+      // TMA would write rows of padding over the next heads' results.
+      if (__builtin_expect(shared.kStages && args.pads_heads, false))
+        return DirectStore<kType>{}(values, tensor, to);
+      shared.template store_to<kType>(args.out, args.queries)(values, tensor, to);
+    };
+    store_forward_results<kType>(out, rows, args.params, block, pairing,
+                                 rows_of(block, pairing, consumer).begin + row_of_warp(), write);
   }
 };
 
-template <class Config>
-using ForwardRoles = Roles<Config::kTiles.consumers, ForwardProducer<Config>, ForwardConsumer<Config>>;
+template <class Config, bool kCached = Config::kSource == KeySource::kCache>
+using ForwardRoles =
+    Roles<Config::kTiles.consumers, ForwardProducer<Config>, ForwardConsumer<Config>, kCached, kCached>;
 
 template <class Config>
 __global__ void __launch_bounds__(ForwardRoles<Config>::kThreads, 1)

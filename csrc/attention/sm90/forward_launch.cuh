@@ -6,39 +6,57 @@
 
 namespace flash_ext::attention::sm90 {
 
-template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier>
+template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier,
+          KeySource kKeySource = KeySource::kTensors>
 struct ForwardConfig {
   static constexpr DType kType = kElementType;
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   static constexpr Tier kTier = kKernelTier;
+  static constexpr KeySource kSource = kKeySource;
   static constexpr Tiles kTiles = forward_tiles(kDims, kTier);
 };
 
+// Of the keys or the values.
+template <class Tile>
+Status describe_streamed(CUtensorMap& map, const HalfTensor& tensor, int width, const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  if (problem.source == KeySource::kTensors)
+    return describe(map, tensor, problem, problem.seqlen_k(), problem.heads_kv, width, box_of<Tile>());
+  const Pages& pages = params.cache.pages;
+  return describe_cache(map, tensor, pages.count, pages.page_size(), problem.heads_kv, width,
+                        {kPieceRows, Tile::kPanelWidth});
+}
+
 template <class Config>
-Status launch_output(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
+Status launch_output(const ForwardParams& params, const Schedule& schedule, int ctas, cudaStream_t stream) {
   using Shared = ForwardShared<Config>;
   const Problem& problem = params.problem;
-  const RowAxis queries = row_axis(problem, problem.seqlen_q()), keys = row_axis(problem, problem.seqlen_k());
-  ForwardArgs args{{}, {}, {}, {}, queries, keys, params, plan.schedule_in(params.workspace)};
+  const int shift = schedule.pair_shift;
+  const PairedAxis queries{row_axis(problem, problem.seqlen_q()), shift > 0};
+  const bool pads_heads = problem.group_size() % (1 << shift) != 0;
+  ForwardArgs args{{},     {},       {},        {}, queries, row_axis(problem, problem.seqlen_k()),
+                   params, schedule, pads_heads};
   FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, problem.seqlen_q(), problem.heads_q,
-                                     problem.dims.qk, box_of<typename Shared::QTile>()));
-  FLASH_EXT_RETURN_IF_ERROR(describe(args.k, params.k, problem, problem.seqlen_k(), problem.heads_kv,
-                                     problem.dims.qk, box_of<typename Shared::KTile>()));
-  FLASH_EXT_RETURN_IF_ERROR(describe(args.v, params.v, problem, problem.seqlen_k(), problem.heads_kv,
-                                     problem.dims.v, box_of<typename Shared::VTile>()));
+                                     problem.dims.qk, box_of<typename Shared::QTile>(shift)));
+  FLASH_EXT_RETURN_IF_ERROR(
+      describe_streamed<typename Shared::KTile>(args.k, params.k, problem.dims.qk, params));
+  FLASH_EXT_RETURN_IF_ERROR(
+      describe_streamed<typename Shared::VTile>(args.v, params.v, problem.dims.v, params));
   if constexpr (Shared::kStages) {
     FLASH_EXT_RETURN_IF_ERROR(decltype(Shared::staging)::describe(
-        args.out, params.out, problem, problem.seqlen_q(), problem.heads_q, problem.dims.v));
+        args.out, params.out, problem, problem.seqlen_q(), problem.heads_q, problem.dims.v, shift));
   }
-  return launch<forward_kernel<Config>>({dim3(plan.ctas), ForwardRoles<Config>::kThreads, sizeof(Shared)},
-                                        stream, args);
+  return launch<forward_kernel<Config>>({dim3(ctas), ForwardRoles<Config>::kThreads, sizeof(Shared)}, stream,
+                                        args);
 }
 
 template <DType kType, int kQkWidth, int kVWidth>
-Status launch_forward(const ForwardParams& params, const LaunchPlan& plan, cudaStream_t stream) {
+Status launch_forward(const ForwardParams& params, const Schedule& schedule, int ctas, cudaStream_t stream) {
   return with_tier(params.problem.tier, [&](auto tier) {
-    return launch_output<ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>>(params, plan,
-                                                                                         stream);
+    return with_source(params.problem.source, [&](auto source) {
+      using Config = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, decltype(source)::value>;
+      return launch_output<Config>(params, schedule, ctas, stream);
+    });
   });
 }
 

@@ -61,6 +61,11 @@ struct alignas(1024) SharedTile {
     return reinterpret_cast<const uint4&>(piece_at(offset_of(row, col), step));
   }
 
+  // The same at column `panel + col`, where `panel` is a panel's first column and `col` lies in it.
+  FLASH_EXT_DEVICE cute::uint128_t& piece_in_panel(int row, int col, int panel) {
+    return piece_at(offset_of(row, col), panel);
+  }
+
   // Copies a warp's 16 rows into its registers, ready to be a left operand.
   FLASH_EXT_DEVICE void read(PackedFragment<kType, 16, kWidth>& fragment, int own_piece) {
 #pragma unroll

@@ -15,12 +15,13 @@ class Staging {
   static constexpr bool kExists = true;
 
   static Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, int rows,
-                         int heads, int width) {
-    return sm90::describe(map, tensor, problem, rows, heads, width, box_of<Tile>());
+                         int heads, int width, int pair_shift = 0) {
+    return sm90::describe(map, tensor, problem, rows, heads, width, box_of<Tile>(pair_shift));
   }
 
+  template <class Axis>
   FLASH_EXT_DEVICE void store(const Accumulator<kWidth>& values, const Destination& to,
-                              const CUtensorMap& map, RowAxis axis) {
+                              const CUtensorMap& map, Axis axis) {
     Tile& tile = tiles_[uniform(threadIdx.x / 32 - 4)];
     const int first_row = uniform(to.warp_row);
     RegisterOperand<kType, kWidth> rounded;
@@ -30,7 +31,7 @@ class Staging {
     finish_shared_accesses();
     __syncwarp();
     if (cute::elect_one_sync() && to.has_row(first_row)) {
-      sm90::store(tile, map, axis.address(to.origin, to.rows, to.head, first_row));
+      sm90::store(tile, map, axis.address(to.origin, to.rows, to.head_of(first_row), to.query_of(first_row)));
     }
     __syncwarp();
   }
@@ -58,8 +59,8 @@ struct WithStaging : Loads {
   static constexpr bool kStages = decltype(staging)::kExists;
 
   // How `store_gradient` and `store_forward_results` are to write the tensor of `map`.
-  template <DType kType>
-  FLASH_EXT_DEVICE auto store_to(const CUtensorMap& map, RowAxis axis) {
+  template <DType kType, class Axis>
+  FLASH_EXT_DEVICE auto store_to(const CUtensorMap& map, Axis axis) {
     if constexpr (kStages) {
       return [this, &map, axis](const auto& values, const HalfTensor&, const Destination& to) {
         staging.store(values, to, map, axis);

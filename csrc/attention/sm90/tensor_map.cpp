@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <string>
+#include <utility>
 
 namespace flash_ext::attention::sm90 {
 namespace {
@@ -38,12 +39,17 @@ Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents exten
   constexpr cuuint64_t kFullTurn = (cuuint64_t{1} << 63) / kWrapIndex * 2;
   const cuuint64_t wrap_stride =
       back_step == 0 ? 0 : kFullTurn - bytes(back_step) * (kMaxLength / kWrapIndex);
-  const cuuint64_t sizes[] = {size(extents.cols), size(extents.rows), size(extents.heads),
-                              size(extents.batch), size(kWrapIndex + 1)};
-  const cuuint64_t strides[] = {bytes(tensor.row_stride), bytes(tensor.head_stride),
-                                bytes(tensor.batch_stride), wrap_stride};
-  const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows), 1, 1,
-                                  1};
+  cuuint64_t sizes[] = {size(extents.cols), size(extents.rows), size(extents.heads), size(extents.batch),
+                        size(kWrapIndex + 1)};
+  cuuint64_t strides[] = {bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride),
+                          wrap_stride};
+  cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows),
+                            static_cast<cuuint32_t>(box.heads), 1, 1};
+  if (box.heads > 1) {  // See PairedAxis.
+    std::swap(sizes[1], sizes[2]);
+    std::swap(strides[0], strides[1]);
+    std::swap(box_sizes[1], box_sizes[2]);
+  }
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult result =
       encoder(&map, type, 5, tensor.data, sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -52,15 +58,24 @@ Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents exten
   return Status::error("describing a tensor for TMA failed with driver error " + std::to_string(result));
 }
 
+Status encode_halves(CUtensorMap& map, const HalfTensor& tensor, Extents extents, int64_t back_step,
+                     Box box) {
+  return encode(map, tensor, extents, back_step, box, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                box.cols == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
+}
+
 }  // namespace
 
 Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, int rows, int heads,
                 int width, Box box) {
   const Extents extents{problem.packed ? rows + 1 : problem.batch, heads, row_axis(problem, rows).rows,
                         width};
-  return encode(map, tensor, extents, problem.packed ? tensor.row_stride : 0, box,
-                CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                box.cols == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
+  return encode_halves(map, tensor, extents, problem.packed ? tensor.row_stride : 0, box);
+}
+
+Status describe_cache(CUtensorMap& map, const HalfTensor& tensor, int pages, int page_size, int heads,
+                      int width, Box box) {
+  return encode_halves(map, tensor, {max_of(pages, 1), heads, page_size, width}, 0, box);
 }
 
 Status describe_terms(CUtensorMap& map, const HeadTensor<float>& terms, const Problem& problem, int queries) {

@@ -5,7 +5,9 @@
 // ends at token i. A sequence is read from the window that ends where it does.
 //
 // Window 0 then starts far below the tensor. The map's own address cannot: TMA touches it for a box that is
-// all zeros, and faults if nothing is there. A fifth axis makes the step down, by wrapping around 2^64.
+// all zeros, and faults if nothing is there. A fifth axis makes the step down, by wrapping around 2^64. CUDA
+// does not promise that addresses wrap, so tests/attention/test_varlen.py checks it with NaN between
+// sequences.
 #pragma once
 
 #include <cuda.h>
@@ -34,6 +36,17 @@ struct RowAxis {
   }
 };
 
+// For the queries and the output in forward. Where a box holds several heads they are its inner axis, as
+// Pairing has it, and so the map's axes of heads and rows change places.
+struct PairedAxis : RowAxis {
+  bool heads_inside;
+
+  FLASH_EXT_HOST_DEVICE TileAddress address(int origin, int length, int head, int row) const {
+    const TileAddress plain = RowAxis::address(origin, length, head, row);
+    return heads_inside ? TileAddress{plain.batch, plain.row, plain.head} : plain;
+  }
+};
+
 // No map may be empty. Without keys it gets one row, which `address` then never reaches.
 inline RowAxis row_axis(const Problem& problem, int rows) {
   return {problem.packed ? kMaxLength : max_of(rows, 1), problem.packed};
@@ -51,10 +64,15 @@ FLASH_EXT_HOST_DEVICE TileAddress address_of_terms(const Problem& problem, int s
 struct Box {
   int rows;
   int cols;  // 32 or 64, since each row of a box is swizzled as a whole
+  int heads = 1;
 };
 
 Status describe(CUtensorMap& map, const HalfTensor& tensor, const Problem& problem, int rows, int heads,
                 int width, Box box);
+
+// The origins of a cache are its pages.
+Status describe_cache(CUtensorMap& map, const HalfTensor& tensor, int pages, int page_size, int heads,
+                      int width, Box box);
 
 // A box holds every term of `queries` queries, and is not swizzled.
 Status describe_terms(CUtensorMap& map, const HeadTensor<float>& terms, const Problem& problem, int queries);

@@ -11,8 +11,9 @@
 namespace flash_ext::attention::sm90 {
 
 template <class Tile>
-constexpr Box box_of() {
-  return {Tile::kHeight, Tile::kPanelWidth};
+constexpr Box box_of(int pair_shift = 0) {
+  const int heads = min_of(1 << pair_shift, int{Tile::kHeight});
+  return {Tile::kHeight / heads, Tile::kPanelWidth, heads};
 }
 
 FLASH_EXT_DEVICE void load_box(void* destination, const CUtensorMap& map, Barrier& barrier, int batch,
@@ -22,13 +23,21 @@ FLASH_EXT_DEVICE void load_box(void* destination, const CUtensorMap& map, Barrie
                                head, batch, int{kWrapIndex});
 }
 
+// The rows of one box, which go to the tile's rows from `first_row` on. That is a multiple of 8.
+template <class Tile>
+FLASH_EXT_DEVICE void load_rows(Tile& tile, int first_row, const CUtensorMap& map, TileAddress from,
+                                Barrier& barrier) {
+#pragma unroll
+  for (int col = 0; col < Tile::kWidth; col += Tile::kPanelWidth) {
+    load_box(&tile.elements[col * Tile::kHeight + first_row * Tile::kPanelWidth], map, barrier, from.batch,
+             from.head, from.row, col);
+  }
+}
+
 template <DType kType, int kHeight, int kWidth, int kPanelWidth>
 FLASH_EXT_DEVICE void load(SharedTile<kType, kHeight, kWidth, kPanelWidth>& tile, const CUtensorMap& map,
                            TileAddress from, Barrier& barrier) {
-#pragma unroll
-  for (int col = 0; col < kWidth; col += tile.kPanelWidth) {
-    load_box(&tile.elements[col * kHeight], map, barrier, from.batch, from.head, from.row, col);
-  }
+  load_rows(tile, 0, map, from, barrier);
 }
 
 template <int kQueries>

@@ -9,6 +9,12 @@ FLASH_EXT_DEVICE void add_entry(float& score, float factor, float entry, const B
   score = fmaf(entry <= bias.lowest ? 0.f : score, factor, entry);
 }
 
+// For a kernel that is never given one.
+struct NoBias {
+  template <class Scores, class ScoreTile>
+  FLASH_EXT_DEVICE void add_to(Scores&, const ScoreTile&, float) const {}
+};
+
 // Reads each entry where it is used.
 struct BiasInMemory {
   template <class Scores, class ScoreTile>

@@ -30,14 +30,15 @@ FLASH_EXT_DEVICE void cap_scores(Scores& scores, float factor) {
 // It first multiplies the scores by `factor`.
 template <class Scores, class ScoreTile>
 FLASH_EXT_DEVICE void add_alibi(Scores& scores, const ScoreTile& tile, float factor) {
-  const AlibiSlopes& slopes = tile.options.slopes;
-  const Band& band = tile.block.band;
   const FragmentCoords coords = tile.coords();
-  const float slope = slopes.data[tile.block.sequence * slopes.batch_stride + tile.head];
-  // Transposing the matrix only changes the sign of this distance.
-  const auto first_distance = static_cast<float>(coords.first_row + band.cols - band.rows - coords.first_col);
+  float slopes[Scores::kRows], first_distances[Scores::kRows];
   scores.for_each([&](float& score, int r, int c) {
-    score = fmaf(-slope, fabsf(first_distance + (r * 8 - coords.col_step(c))), score * factor);
+    if (c == 0) {
+      // Transposing the matrix only changes the sign of this distance.
+      const AlibiRow row = tile.alibi_of(r);
+      slopes[r] = row.slope, first_distances[r] = static_cast<float>(row.diagonal - coords.first_col);
+    }
+    score = fmaf(-slopes[r], fabsf(first_distances[r] - coords.col_step(c)), score * factor);
   });
 }
 

@@ -18,7 +18,7 @@ FLASH_EXT_DEVICE void mask_by_ranges(Fragment<kHeight, kWidth>& scores, const Sc
   Range seen[kHeight / 8];  // counted from this thread's first column
 #pragma unroll
   for (int r = 0; r < scores.kRows; ++r) {
-    seen[r] = block.band.seen_by(coords.row(r));
+    seen[r] = block.band.seen_by(tile.row(r));
     // A key of padding scores 0, which may be far above every real one.
     if (!ScoreTile::kRowsAreQueries && coords.row(r) != tile.real_row(r)) seen[r].end = 0;
   }
@@ -57,11 +57,13 @@ FLASH_EXT_DEVICE void mask_by_bits(Fragment<kHeight, kWidth>& scores, const Scor
   const MaskTable& table = tile.mask;
   uint32_t visible[kHeight / 8];
   if (table.varies_along_cols) {
-    const Word* const words = opaque(reinterpret_cast<const Word*>(table.bits) +
-                                     table.first_word(tile.block.sequence, tile.head, tile.col / kWidth));
 #pragma unroll
-    for (int r = 0; r < scores.kRows; ++r)
-      visible[r] = words[table.word_of(tile.coords().row(r), threadIdx.x)];
+    for (int r = 0; r < scores.kRows; ++r) {
+      const Word* const words =
+          opaque(reinterpret_cast<const Word*>(table.bits) +
+                 table.first_word(tile.block.sequence, tile.head_of(r), tile.col / kWidth));
+      visible[r] = words[table.word_of(tile.row(r), threadIdx.x)];
+    }
   } else {
 #pragma unroll
     for (int r = 0; r < scores.kRows; ++r) {

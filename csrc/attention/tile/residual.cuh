@@ -44,6 +44,18 @@ FLASH_EXT_DEVICE uint32_t residual_word(const Values& values, int r, int c) {
   return __byte_perm(in_odd_bytes(0), in_odd_bytes(2), 0x7531);
 }
 
+// The same for four adjacent channels, which are a pair of each of two threads.
+template <DType kType>
+FLASH_EXT_DEVICE void store_residual_of_four(const float (&values)[4], const Params& params, int origin,
+                                             int head, int query, int channel) {
+  const uint32_t word = residual_word<kType>([&](int, int c) { return values[c]; }, 0, 0);
+  const int group = channel / kResidualGroup, piece = channel % kResidualGroup / 8;
+  uint2* const first = residual_of(params, origin, head, query, channel % 8 / 2) +
+                       group * residual_group_stride(params.problem);
+  reinterpret_cast<uint16_t*>(first)[piece] = word;
+  reinterpret_cast<uint16_t*>(first + 1)[piece] = word >> 16;
+}
+
 // From two rounded values and two bytes of `bytes`, the first of which is byte kFirst.
 template <DType kType, int kFirst>
 FLASH_EXT_DEVICE float2 restore_pair(uint32_t rounded, uint32_t bytes) {

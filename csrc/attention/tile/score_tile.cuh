@@ -8,6 +8,11 @@
 
 namespace flash_ext::attention {
 
+struct AlibiRow {
+  float slope;
+  int diagonal;  // the column at the row's own position
+};
+
 template <bool kQueriesAreRows>
 struct ScoreTile : Tile {
   static constexpr bool kRowsAreQueries = kQueriesAreRows;
@@ -15,20 +20,30 @@ struct ScoreTile : Tile {
   const Options& options;
   const MaskTable& mask;
   const Block& block;
-  int head;  // of the queries
+  int head;  // of the queries; the first, if they are paired
   int warp_row;
   Range clear;  // columns that neither the band nor a key range hides from any of the warp's rows
+  Pairing pairing = {};
 
   FLASH_EXT_DEVICE FragmentCoords coords() const { return FragmentCoords::of_warp(warp_row, col); }
 
+  // The query or key of this thread's row r, and its query head.
+  FLASH_EXT_DEVICE int row(int r) const { return pairing.query_of(coords().row(r)); }
+  FLASH_EXT_DEVICE int head_of(int r) const { return head + pairing.member_of(coords().row(r)); }
+
   // Padding counts as the nearest real row or column, so that it can be looked up.
-  FLASH_EXT_DEVICE int real_row(int r) const { return clamped(coords().row(r), 0, block.band.rows - 1); }
+  FLASH_EXT_DEVICE int real_row(int r) const { return clamped(row(r), 0, block.band.rows - 1); }
   FLASH_EXT_DEVICE int real_col(int c) const { return min_of(coords().col(c), block.band.cols - 1); }
+
+  FLASH_EXT_DEVICE AlibiRow alibi_of(int r) const {
+    return {options.slopes.of(block.sequence, head_of(r)), row(r) + block.band.cols - block.band.rows};
+  }
 
   // Where this thread's row r starts in a mask or a bias.
   FLASH_EXT_DEVICE int64_t start_of_row(const ScoreTensor& tensor, int r) const {
     const int64_t row_stride = kRowsAreQueries ? tensor.query_stride : tensor.key_stride;
-    return (block.sequence * tensor.batch_stride + head * tensor.head_stride) + real_row(r) * row_stride;
+    return (block.sequence * tensor.batch_stride + head_of(r) * tensor.head_stride) +
+           real_row(r) * row_stride;
   }
 
   template <class Entry>

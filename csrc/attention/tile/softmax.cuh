@@ -26,6 +26,23 @@ FLASH_EXT_DEVICE float sink_score(float logit, const Scale& scale) {
   return isinf(score) && logit != -INFINITY ? copysignf(FLT_MAX, score) : score;
 }
 
+// The logit of a head's sink. Rows in no sequence have none.
+FLASH_EXT_DEVICE float sink_of(const Params& params, int sequence, int head) {
+  const Sinks& sinks = params.options.sinks;
+  const bool exists = sinks.data != nullptr && params.problem.has_sequence(sequence);
+  return exists ? load_element(sinks.data, head, sinks.dtype) : -INFINITY;
+}
+
+// A sink that is the maximum is taken as it was given, since its score may have overflowed.
+FLASH_EXT_DEVICE float log_sum_exp(RowStats stats, float sink, const Scale& scale) {
+  return fmaf(stats.log2_sum, kLn2, stats.max == sink_score(sink, scale) ? sink : stats.max * scale.natural);
+}
+
+// What brings weights from one maximum to another that is no less. Both may be -inf.
+FLASH_EXT_DEVICE float shrink(float max, float new_max, float scale) {
+  return max == new_max ? 1.f : fast_exp2((max - new_max) * scale);
+}
+
 template <int kRows>
 struct RowFactors {
   float of_row[kRows];
@@ -49,7 +66,7 @@ struct OnlineSoftmax {
   static constexpr float kSlack = 3.f;
 
   float max[kRows];  // of the unscaled scores so far, within that slack
-  float sum[kRows];  // of this thread's columns, until `finish`
+  float sum[kRows];  // of this thread's columns, until the row ends
   bool unusual;      // some maximum in the warp is huge, or more than the slack below 0
 
   // The state before any score, for a caller that uses `update` alone.
@@ -99,38 +116,21 @@ struct OnlineSoftmax {
     return correction;
   }
 
-  // Returns the factors that normalize the output; 0 for a row that saw nothing.
-  FLASH_EXT_DEVICE RowFactors<kRows> finish() {
+  // These two need the sums of whole rows. A row that saw nothing gets a factor of 0.
+  FLASH_EXT_DEVICE RowFactors<kRows> normalizers() const {
     RowFactors<kRows> factors;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      sum[r] = sum_across_row(sum[r]);
-      factors.of_row[r] = sum[r] == 0.f ? 0.f : fast_reciprocal(sum[r]);
-    }
+    for (int r = 0; r < kRows; ++r) factors.of_row[r] = sum[r] == 0.f ? 0.f : fast_reciprocal(sum[r]);
     return factors;
   }
 
-  // After `finish`, adds a score that has no value to each row, and amends the factors for it.
-  FLASH_EXT_DEVICE void add_sink(float score, float scale, RowFactors<kRows>& factors) {
+  // Adds a score that has no value to row r, and amends its factor.
+  FLASH_EXT_DEVICE void add_sink(int r, float score, float scale, RowFactors<kRows>& factors) {
     if (score == -INFINITY) return;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const float new_max = fmaxf(max[r], score);
-      const float shrink = fast_exp2((max[r] - new_max) * scale);
-      sum[r] = fmaf(sum[r], shrink, fast_exp2((score - new_max) * scale));
-      max[r] = new_max;
-      factors.of_row[r] = shrink * fast_reciprocal(sum[r]);
-    }
-  }
-
-  // After `finish`. Indexing by a row that is not a constant would move the arrays out of registers.
-  FLASH_EXT_DEVICE RowStats stats(int row) const {
-    float row_max = max[0], row_sum = sum[0];
-#pragma unroll
-    for (int r = 1; r < kRows; ++r) {
-      if (r == row) row_max = max[r], row_sum = sum[r];
-    }
-    return {row_max, __log2f(row_sum)};
+    const float new_max = fmaxf(max[r], score), kept = shrink(max[r], new_max, scale);
+    sum[r] = fmaf(sum[r], kept, shrink(score, new_max, scale));
+    max[r] = new_max;
+    factors.of_row[r] = kept * fast_reciprocal(sum[r]);
   }
 
  private:

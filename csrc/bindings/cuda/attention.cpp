@@ -11,49 +11,6 @@ namespace {
 
 using namespace attention;
 
-#define OPTION_PARAMETERS                                                                          \
-  const OptionalTensor &key_range, const OptionalTensor &mask, const OptionalTensor &bias,         \
-      const OptionalTensor &alibi_slopes, const OptionalTensor &sink_logits,                       \
-      const OptionalTensor &dropout_seed, double scale, int64_t window_left, int64_t window_right, \
-      double softcap, double dropout_p, bool heads_first
-#define OPTIONS                                                                                       \
-  AttentionOptions {                                                                                  \
-    key_range, mask, bias, alibi_slopes, sink_logits, dropout_seed, scale, window_left, window_right, \
-        softcap, dropout_p, heads_first                                                               \
-  }
-
-struct ForwardResults {
-  Tensor out;
-  Tensor lse;
-  OptionalTensor row_stats{};
-  OptionalTensor out_residual{};
-};
-
-ForwardResults forward(AttentionCall& call, ScalarType type, bool for_backward) {
-  const DeviceScope& device = call.device;
-  ForwardLauncher launcher = nullptr;
-  throw_if_error(find_launcher(call.kernel, launcher));
-  const auto [batch, heads, queries] = call.lse_shape();
-  ForwardResults results{device.empty(call.out_shape(), type),
-                         device.empty(call.lse_shape(), ScalarType::Float)};
-  if (for_backward) {
-    results.row_stats = device.empty({batch, heads, queries, 2}, ScalarType::Float);
-    results.out_residual = device.empty(call.residual_shape(), ScalarType::Byte);
-  }
-  if (call.has_no_queries()) return results;
-
-  ForwardParams params{call.params, static_cast<float*>(results.lse.data_ptr())};
-  params.out = call.rows_of(results.out);
-  if (for_backward) {
-    params.row_stats = static_cast<RowStats*>(results.row_stats->data_ptr());
-    params.out_residual = static_cast<uint8_t*>(results.out_residual->data_ptr());
-  }
-  const ForwardPlan plan = plan_forward(params.problem, device.info(), call.kernel);
-  params.workspace = call.allocate(plan.workspace);
-  throw_if_error(run_forward(params, plan, launcher, device.stream()));
-  return results;
-}
-
 struct Incoming {
   const Tensor& dout;
   const OptionalTensor& dlse;
@@ -114,28 +71,23 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
 template <class... Packed>
 struct Ops {
   static std::tuple<Tensor, Tensor> infer(const Tensor& q, const Tensor& k, const Tensor& v,
-                                          Packed... offsets, OPTION_PARAMETERS) {
-    AttentionCall call(q, k, v, {&offsets...}, OPTIONS);
-    if (!mask && !bias && dropout_p == 0 && suits_decoding(call.params.problem, call.kernel)) {
-      const int keys = call.params.problem.seqlen_k();
-      const Pages one_each{nullptr, 1, call.params.problem.batch, Divisor(keys)};
-      return call.decode({{}, window_left, window_right, {one_each, keys}}, q.scalar_type(), 0);
-    }
-    ForwardResults results = forward(call, q.scalar_type(), false);
+                                          Packed... offsets AND_OPTION_PARAMETERS) {
+    ForwardResults results = AttentionCall(q, k, v, {&offsets...}, OPTIONS).forward(q.scalar_type(), false);
     return {std::move(results.out), std::move(results.lse)};
   }
 
   // Both flags are for backward.
   static std::tuple<Tensor, Tensor, Tensor, Tensor> train(const Tensor& q, const Tensor& k, const Tensor& v,
-                                                          Packed... offsets, OPTION_PARAMETERS, bool, bool) {
-    AttentionCall call(q, k, v, {&offsets...}, OPTIONS);
-    const ForwardResults results = forward(call, q.scalar_type(), true);
+                                                          Packed... offsets AND_OPTION_PARAMETERS, bool,
+                                                          bool) {
+    const ForwardResults results =
+        AttentionCall(q, k, v, {&offsets...}, OPTIONS).forward(q.scalar_type(), true);
     return {results.out, results.lse, *results.row_stats, *results.out_residual};
   }
 
   static FiveTensors gradients(const Tensor& dout, const OptionalTensor& dlse, const Tensor& q,
                                const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& row_stats,
-                               const OptionalTensor& out_residual, Packed... offsets, OPTION_PARAMETERS,
+                               const OptionalTensor& out_residual, Packed... offsets AND_OPTION_PARAMETERS,
                                bool deterministic, bool precise_grad, bool bias_grad) {
     return backward({dout, dlse, out, row_stats, out_residual}, q, k, v, {&offsets...}, OPTIONS,
                     deterministic, precise_grad, bias_grad);

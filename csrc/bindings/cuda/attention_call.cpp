@@ -2,8 +2,6 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include <cfloat>
-
 #include "attention/run.h"
 #include "bindings/cuda/wrong_index.h"
 
@@ -12,10 +10,6 @@ namespace flash_ext::bindings {
 using namespace attention;
 
 namespace {
-
-float lowest_of(DType dtype) {
-  return dtype == DType::kFloat16 ? -65504.f : dtype == DType::kBFloat16 ? -0x1.fep127f : -FLT_MAX;
-}
 
 bool is_aligned(const Tensor& tensor, int bytes) {
   return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % bytes == 0;
@@ -48,9 +42,6 @@ AttentionCall::AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, co
 
   params.q = rows_of(q);
   read_options(options);
-  if (params.problem.seqlen_k() > 0) read_score_options(options);
-  params.set_scale(options.scale, params.problem.tier == Tier::kGeneral ? options.softcap : 0);
-  require(params.gradient_scale > 0 && params.scale.natural > 0, "the attention ops take a positive scale");
 }
 
 AttentionCall::AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, Offsets offsets,
@@ -90,64 +81,19 @@ void AttentionCall::read_offsets(Offsets offsets, const AttentionOptions& option
   require(problem.batch == 1 && count > 0 && !options.mask && !options.bias,
           "packed sequences are a batch of one, with at least one offset and no mask or bias");
   require_tensor(*offsets.of_queries, ScalarType::Int, {count});
-  require_tensor(*offsets.of_keys, ScalarType::Int, {count});
+  if (offsets.of_keys != nullptr) require_tensor(*offsets.of_keys, ScalarType::Int, {count});
   const int64_t padded_tokens =
-      max_of(problem.seqlen_q(), problem.seqlen_k()) + kQueryAlignment * (count + 32);
+      max_of(problem.seqlen_q(), offsets.of_keys != nullptr ? problem.seqlen_k() : 0) +
+      kQueryAlignment * (count + 32);
   require(padded_tokens <= kMaxLength && padded_tokens / kQueryAlignment * problem.heads_q < kMaxLength,
           "tokens + 16 * (sequences + 33) must be at most 2^30, and that times heads below 2^34");
   problem.packed = true;
   problem.sequences = static_cast<int>(count - 1);
-  params.options.packing = {static_cast<const int*>(dense_data_of(*offsets.of_queries)),
-                            static_cast<const int*>(dense_data_of(*offsets.of_keys)), options.window_left,
-                            options.window_right, index_reporter(Caller::kVarlen)};
-}
-
-void AttentionCall::read_options(const AttentionOptions& options) {
-  Problem& problem = params.problem;
-  if (const OptionalTensor& ranges = options.key_range) {
-    const bool shared = ranges->dim() == 3 && ranges->size(0) == 1;
-    require_tensor(*ranges, ScalarType::Int, {shared ? 1 : problem.batch, problem.seqlen_q(), 2});
-    problem.has_key_range = true;
-    const int batch_stride = problem.packed ? 1 : shared ? 0 : problem.seqlen_q();
-    params.options.key_ranges = {static_cast<const Range*>(dense_data_of(*ranges)), batch_stride};
-  }
-  if (const OptionalTensor& sinks = options.sink_logits) {
-    require_tensor(*sinks, sinks->scalar_type(), {problem.heads_q});
-    problem.has_sinks = true;
-    params.options.sinks = {dense_data_of(*sinks), dtype_of(*sinks)};
-  }
-}
-
-void AttentionCall::read_score_options(const AttentionOptions& options) {
-  Problem& problem = params.problem;
-  Options& result = params.options;
-  if (options.mask) {
-    require(options.mask->scalar_type() == ScalarType::Bool, "mask must be bool");
-    const ScoreTensor& mask = result.mask = entries_of(*options.mask);
-    problem.has_mask = true;
-    problem.mask_axes = {mask.batch_stride != 0, mask.head_stride != 0, mask.query_stride != 0,
-                         mask.key_stride != 0};
-  }
-  if (options.bias) {
-    const DType dtype = dtype_of(*options.bias);
-    result.bias = {entries_of(*options.bias), dtype, lowest_of(dtype)};
-  }
-  if (const OptionalTensor& slopes = options.alibi_slopes) {
-    const bool shared = slopes->dim() == 1;
-    const int64_t sizes[] = {problem.sequences, problem.heads_q};
-    require_tensor(*slopes, ScalarType::Float, Sizes(sizes).slice(shared));
-    result.slopes = {static_cast<const float*>(dense_data_of(*slopes)), shared ? 0 : problem.heads_q};
-  }
-  require(options.dropout_p >= 0 && options.dropout_p <= 1 && options.softcap >= 0,
-          "dropout_p or softcap is out of range");
-  if (options.dropout_p > 0) {
-    const OptionalTensor& seed = options.dropout_seed;
-    require(seed && seed->numel() == 1, "dropout needs a seed of one element");
-    require_tensor(*seed, ScalarType::Long, seed->sizes());
-    result.dropout = Dropout::of(static_cast<const uint64_t*>(seed->data_ptr()), options.dropout_p);
-  }
-  const bool general = options.bias || options.alibi_slopes || options.softcap > 0 || options.dropout_p > 0;
-  problem.tier = general ? Tier::kGeneral : Tier::kPlain;
+  const auto data_of = [&](const Tensor* tensor) {
+    return tensor != nullptr ? static_cast<const int*>(dense_data_of(*tensor)) : nullptr;
+  };
+  params.options.packing = {data_of(offsets.of_queries), data_of(offsets.of_keys),
+                            index_reporter(Caller::kVarlen)};
 }
 
 bool AttentionCall::has_no_queries() const {
@@ -181,16 +127,21 @@ const Tensor& AttentionCall::keep_copy(const Tensor& tensor) {
   return copy;
 }
 
-HalfTensor AttentionCall::rows_of(const Tensor& tensor, int alignment) {
+HalfTensor AttentionCall::rows_of(const Tensor& tensor) {
+  HalfTensor rows = pages_of(tensor);
+  if (params.problem.packed) rows.batch_stride = rows.row_stride;
+  return rows;
+}
+
+HalfTensor AttentionCall::pages_of(const Tensor& tensor, int alignment) {
   const Sizes sizes = tensor.sizes(), strides = tensor.strides();
   const auto halves = static_cast<int64_t>(tensor.element_size() / 2);
   // torch leaves the stride of a dimension of size 1 arbitrary, and TMA checks it all the same.
   const auto stride = [&](int dim) { return (sizes[dim] > 1 ? strides[dim] : sizes[3]) * halves; };
   const bool usable = (strides[3] == 1 || sizes[3] == 1) && is_aligned(tensor, alignment) &&
                       (stride(0) | stride(1) | stride(2)) % (alignment / 2) == 0;
-  if (!usable && tensor.numel() > 0) return rows_of(keep_copy(tensor), alignment);
-  return {static_cast<uint16_t*>(tensor.data_ptr()), stride(params.problem.packed ? row_dim_ : 0),
-          stride(head_dim_), stride(row_dim_)};
+  if (!usable && tensor.numel() > 0) return pages_of(keep_copy(tensor), alignment);
+  return {static_cast<uint16_t*>(tensor.data_ptr()), stride(0), stride(head_dim_), stride(row_dim_)};
 }
 
 void* AttentionCall::dense_data_of(const Tensor& tensor) {
@@ -217,24 +168,30 @@ char* AttentionCall::allocate(const Workspace& workspace) {
   return static_cast<char*>(kept_.emplace_back(device.empty({workspace.bytes}, ScalarType::Byte)).data_ptr());
 }
 
-std::tuple<Tensor, Tensor> AttentionCall::decode(DecodeParams cache, ScalarType type, int num_splits) {
-  DecodeLauncher launcher = nullptr;
-  throw_if_error(find_launcher(kernel, launcher));
-  const Tensor out = device.empty(out_shape(), type), lse = device.empty(lse_shape(), ScalarType::Float);
-  if (has_no_queries()) return {out, lse};
+ForwardResults AttentionCall::forward(ScalarType type, bool for_backward, ForwardParams full) {
+  ForwardLaunchers launchers;
+  throw_if_error(find_launcher(kernel, launchers.tiles));
+  const auto [batch, heads, queries] = lse_shape();
+  ForwardResults results{device.empty(out_shape(), type), device.empty(lse_shape(), ScalarType::Float)};
+  if (for_backward) {
+    results.row_stats = device.empty({batch, heads, queries, 2}, ScalarType::Float);
+    results.out_residual = device.empty(residual_shape(), ScalarType::Byte);
+  }
+  if (has_no_queries()) return results;
 
-  const Problem& problem = params.problem;
-  require(1.0 * problem.batch * problem.heads_q * problem.seqlen_q() *
-                  clamped(num_splits, 1, DecodePlan::kMostSplits) <
-              kMaxLength,
-          "batch * heads * queries * num_splits must be below 2^30");
-  const bool all_int4 = cache.k_coding.exists() && cache.v_coding.exists();
-  const DecodePlan plan = plan_decode(problem, device.info(), kernel, all_int4, num_splits);
-  static_cast<ForwardParams&>(cache) = {params, static_cast<float*>(lse.data_ptr())};
-  cache.out = rows_of(out);
-  cache.workspace = allocate(plan.workspace);
-  throw_if_error(run_decode(cache, plan, launcher, device.stream()));
-  return {out, lse};
+  static_cast<Params&>(full) = params;
+  full.out = rows_of(results.out);
+  full.lse = static_cast<float*>(results.lse.data_ptr());
+  if (for_backward) {
+    full.problem.may_decode = false;  // Its products add in another order than backward's, which must match.
+    full.row_stats = static_cast<RowStats*>(results.row_stats->data_ptr());
+    full.out_residual = static_cast<uint8_t*>(results.out_residual->data_ptr());
+  }
+  const ForwardPlan plan = plan_forward(full.problem, device.info(), kernel);
+  if (plan.decode.ctas > 0) throw_if_error(find_launcher(kernel, launchers.decode));
+  full.workspace = allocate(plan.workspace);
+  throw_if_error(run_forward(full, plan, launchers, device.stream()));
+  return results;
 }
 
 }  // namespace flash_ext::bindings

@@ -3,24 +3,14 @@
 #pragma once
 
 #include <array>
-#include <tuple>
 #include <vector>
 
-#include "attention/plan/decode_plan.h"
-#include "bindings/cuda/torch_support.h"
+#include "attention/plan/forward_plan.h"
+#include "bindings/cuda/attention_options.h"
 
 namespace flash_ext::bindings {
 
-// In the order of the schemas.
-struct AttentionOptions {
-  const OptionalTensor &key_range, &mask, &bias, &alibi_slopes, &sink_logits, &dropout_seed;
-  double scale;
-  int64_t window_left, window_right;
-  double softcap, dropout_p;
-  bool heads_first;
-};
-
-// Null unless sequences are packed.
+// Null unless that side is packed.
 struct Offsets {
   const Tensor* of_queries = nullptr;
   const Tensor* of_keys = nullptr;
@@ -35,6 +25,13 @@ inline int as_size(int64_t value) {
 
 struct KeySizes {
   int64_t heads, length, value_width;
+};
+
+struct ForwardResults {
+  Tensor out;
+  Tensor lse;
+  OptionalTensor row_stats{};
+  OptionalTensor out_residual{};
 };
 
 class AttentionCall {
@@ -58,15 +55,17 @@ class AttentionCall {
     require_attention_tensor(tensor, gpu_, type, shape);
   }
 
-  // These two copy a tensor that the kernels cannot read as it is. The copy lives as long as the call.
-  attention::HalfTensor rows_of(const Tensor& tensor, int alignment = 16);
+  // These copy a tensor that the kernels cannot read as it is. The copy lives as long as the call.
+  attention::HalfTensor rows_of(const Tensor& tensor);
+  attention::HalfTensor pages_of(const Tensor& tensor,
+                                 int alignment = 16);  // of a cache, which is never packed
   void* dense_data_of(const Tensor& tensor);
 
   attention::ScoreTensor entries_of(const Tensor& tensor) const;
   char* allocate(const attention::Workspace& workspace);
 
-  // Runs the decoding kernel on this call's problem, and returns (out, lse). `cache` has the rest.
-  std::tuple<Tensor, Tensor> decode(attention::DecodeParams cache, ScalarType type, int num_splits);
+  // `full` brings what a call on a cache has besides `params`.
+  ForwardResults forward(ScalarType type, bool for_backward, attention::ForwardParams full = {});
 
  private:
   void read_sizes(const Tensor& q, KeySizes keys, const AttentionOptions& options);

@@ -30,7 +30,8 @@ struct Stored {
 class CacheLayout {
  public:
   // `tokens` is q or k_new.
-  CacheLayout(const Tensor& tokens, const Tensor& k_cache, const OptionalTensor& table, bool heads_first)
+  CacheLayout(const Tensor& tokens, const Tensor& k_cache, const OptionalTensor& table,
+              const OptionalTensor& offsets, bool heads_first)
       : gpu_(tokens.get_device_index()),
         type_(tokens.scalar_type()),
         head_dim_(heads_first ? 1 : 2),
@@ -38,7 +39,9 @@ class CacheLayout {
     require(tokens.dim() == 4 && k_cache.dim() == 4 && (!table || table->dim() == 2),
             "tokens and caches must be 4-D, and block_table 2-D");
     require(size_of(dtype_of(tokens)) == 2, "on CUDA, attn_kvcache takes fp16 or bf16");
-    batch = as_size(tokens.size(0));
+    require(!offsets || (tokens.size(0) == 1 && !heads_first), "packed tokens are a batch of one");
+    packed = offsets.has_value();
+    batch = as_size(packed ? offsets->numel() - 1 : tokens.size(0));
     heads = as_size(k_cache.size(head_dim_));
     page_size_ = as_size(k_cache.size(row_dim_));
     pages = {nullptr, table ? as_size(table->size(1)) : 1, as_size(k_cache.size(0)),
@@ -49,18 +52,20 @@ class CacheLayout {
     capacity = as_size(int64_t{pages.columns} * page_size_);
   }
 
+  bool packed;
   int batch, heads, capacity;
   Pages pages;
 
   CacheIndices indices(const Tensor& lengths, const OptionalTensor& starts, int64_t appended,
                        int64_t caller) const {
-    require(appended <= capacity, "k_new has more tokens than a sequence's capacity");
+    require(packed || appended <= capacity, "k_new has more tokens than a sequence's capacity");
     return {pages,
             capacity,
             data_of<int>(lengths, {batch}),
             starts ? data_of<int>(*starts, {batch}) : nullptr,
-            as_size(appended),
-            index_reporter(static_cast<Caller>(caller))};
+            packed ? 0 : as_size(appended),
+            index_reporter(static_cast<Caller>(caller)),
+            packed && appended > 0};
   }
 
   // Of int32 or bool.
@@ -86,7 +91,7 @@ class CacheLayout {
   Appended appended(const Tensor& tokens, int count, const Stored& stored) const {
     Appended result{};
     result.width = as_size(tokens.size(-1));
-    require_tensor(tokens, type_, shape_of(batch, count, result.width));
+    require_tensor(tokens, type_, shape_of(packed ? 1 : batch, count, result.width));
     require_cache(stored, result.width);
     result.tokens = strided<uint16_t>(tokens);
     if (stored.is_int4()) {
@@ -127,23 +132,30 @@ class CacheLayout {
 Tensor append(const Tensor& k_cache, const OptionalTensor& k_scale, const OptionalTensor& k_offset,
               const Tensor& v_cache, const OptionalTensor& v_scale, const OptionalTensor& v_offset,
               const Tensor& k_new, const Tensor& v_new, const Tensor& cache_seqlens,
-              const OptionalTensor& block_table, const OptionalTensor& cache_starts, int64_t queries,
-              int64_t k_group_size, int64_t v_group_size, int64_t window_left, bool heads_first,
-              int64_t caller) {
+              const OptionalTensor& block_table, const OptionalTensor& cache_starts,
+              const OptionalTensor& cu_seqlens_q, int64_t queries, int64_t k_group_size, int64_t v_group_size,
+              int64_t window_left, bool heads_first, int64_t caller) {
   const DeviceScope device(k_new);
-  const CacheLayout cache(k_new, k_cache, block_table, heads_first);
+  const CacheLayout cache(k_new, k_cache, block_table, cu_seqlens_q, heads_first);
   const int tokens = cache.tokens_in(k_new);
   const Tensor wrong_sequences = device.empty({cache.batch}, ScalarType::Bool);
-  const AppendParams params{dtype_of(k_new),
-                            cache.batch,
-                            cache.heads,
-                            as_size(queries),
-                            window_left,
-                            cache.indices(cache_seqlens, cache_starts, tokens, caller),
-                            {cache.appended(k_new, tokens, {k_cache, k_scale, k_offset, k_group_size}),
-                             cache.appended(v_new, tokens, {v_cache, v_scale, v_offset, v_group_size})},
-                            static_cast<bool*>(wrong_sequences.data_ptr())};
-  const double rows = 1.0 * cache.batch * tokens * max_of(cache.heads, 1);
+  AppendParams params{dtype_of(k_new),
+                      cache.batch,
+                      cache.heads,
+                      as_size(queries),
+                      window_left,
+                      cache.indices(cache_seqlens, cache_starts, tokens, caller),
+                      {cache.appended(k_new, tokens, {k_cache, k_scale, k_offset, k_group_size}),
+                       cache.appended(v_new, tokens, {v_cache, v_scale, v_offset, v_group_size})},
+                      static_cast<bool*>(wrong_sequences.data_ptr())};
+  OptionalTensor scratch;
+  if (cache.packed) {
+    require(queries == tokens, "packed sequences have a new token for each query");
+    scratch = device.empty({cache.batch, 2}, ScalarType::Int);
+    params.offsets = cache.data_of<int>(*cu_seqlens_q, {cache.batch + 1});
+    params.tokens_of = static_cast<Range*>(scratch->data_ptr());
+  }
+  const double rows = 1.0 * (cache.packed ? 1 : cache.batch) * tokens * max_of(cache.heads, 1);
   require(rows < kMaxLength, "batch * new tokens * heads must be below 2^30");
 
   // A call that will find no kernel to attend with must leave the cache as it was.
@@ -161,42 +173,46 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
                                   const OptionalTensor& k_offset, const Tensor& v_cache,
                                   const OptionalTensor& v_scale, const OptionalTensor& v_offset,
                                   const Tensor& cache_seqlens, const OptionalTensor& block_table,
-                                  const OptionalTensor& cache_starts, const OptionalTensor& wrong_sequences,
-                                  const OptionalTensor& alibi_slopes, const OptionalTensor& sink_logits,
-                                  int64_t appended, int64_t k_group_size, int64_t v_group_size,
-                                  int64_t v_padding, double scale, int64_t window_left, int64_t window_right,
-                                  double softcap, int64_t num_splits, bool heads_first, int64_t caller) {
-  const CacheLayout cache(q, k_cache, block_table, heads_first);
+                                  const OptionalTensor& cache_starts, const OptionalTensor& cu_seqlens_q,
+                                  const OptionalTensor& wrong_sequences, int64_t appended,
+                                  int64_t k_group_size, int64_t v_group_size, int64_t v_padding,
+                                  int64_t num_splits, int64_t caller AND_OPTION_PARAMETERS) {
+  require(!key_range && !mask && !bias && dropout_p == 0,
+          "a cache takes no key_range, mask, bias or dropout");
+  const CacheLayout cache(q, k_cache, block_table, cu_seqlens_q, heads_first);
   const Stored k{k_cache, k_scale, k_offset, k_group_size}, v{v_cache, v_scale, v_offset, v_group_size};
   const int64_t value_width = v.is_int4() ? v_cache.size(-1) * kCodesPerWord - v_padding : v_cache.size(-1);
-  const OptionalTensor none;
-  AttentionCall call(q, {cache.heads, cache.capacity, value_width}, {},
-                     {none, none, none, alibi_slopes, sink_logits, none, scale, window_left, window_right,
-                      softcap, 0, heads_first},
-                     wrong_sequences.has_value());
+  AttentionCall call(q, {cache.heads, cache.capacity, value_width}, {cu_seqlens_q ? &*cu_seqlens_q : nullptr},
+                     OPTIONS, wrong_sequences.has_value());
+  Problem& problem = call.params.problem;
+  problem.source = KeySource::kCache;
+  problem.may_decode = true;
+  problem.int4_caches = k.is_int4() + v.is_int4();
+  problem.num_splits = min_of(as_size(num_splits), kMostSplits);
+  require(
+      1.0 * problem.batch * problem.heads_q * problem.seqlen_q() * max_of(problem.num_splits, 1) < kMaxLength,
+      "batch * heads * queries * num_splits must be below 2^30");
 
   const auto read = [&](const Stored& stored, int width, HalfTensor& rows) {
     cache.require_cache(stored, width);
     require(!stored.is_int4() || width % kSmallestGroup == 0,
             "the op takes INT4 head dims that are multiples of 32");
-    rows = call.rows_of(stored.data);
+    // Of an empty cache nothing is read, but TMA wants an address all the same.
+    rows = stored.data.numel() > 0 ? call.pages_of(stored.data) : call.params.q;
     if (!stored.is_int4()) return Coding{};
-    return Coding{call.rows_of(*stored.scale, 2), call.rows_of(*stored.offset, 2), stored.group_shift()};
+    return Coding{call.pages_of(*stored.scale, 2), call.pages_of(*stored.offset, 2), stored.group_shift()};
   };
-  CacheIndices indices = cache.indices(cache_seqlens, cache_starts, appended, caller);
-  if (wrong_sequences) indices.reporter = {};
-  // Without pages a CTA sees for itself all that the append did, and spares a load.
-  const bool* const verdicts =
-      wrong_sequences && block_table ? cache.data_of<bool>(*wrong_sequences, {cache.batch}) : nullptr;
-  const HeadDims dims = call.params.problem.dims;
-  return call.decode({{},
-                      window_left,
-                      window_right,
-                      indices,
-                      verdicts,
-                      read(k, dims.qk, call.params.k),
-                      read(v, dims.v, call.params.v)},
-                     q.scalar_type(), as_size(num_splits));
+  ForwardParams params{};
+  params.cache = cache.indices(cache_seqlens, cache_starts, appended, caller);
+  if (wrong_sequences) params.cache.reporter = {};
+  call.params.options.packing.reporter = params.cache.reporter;
+  // Without pages a kernel sees for itself all that the append did, and spares a load.
+  if (wrong_sequences && block_table)
+    params.wrong_sequences = cache.data_of<bool>(*wrong_sequences, {cache.batch});
+  params.k_coding = read(k, problem.dims.qk, call.params.k);
+  params.v_coding = read(v, problem.dims.v, call.params.v);
+  ForwardResults results = call.forward(q.scalar_type(), false, params);
+  return {std::move(results.out), std::move(results.lse)};
 }
 
 }  // namespace

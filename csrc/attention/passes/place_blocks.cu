@@ -1,0 +1,234 @@
+// Plans a launch whose sequences' lengths are on the device. One CTA gives each sequence to the kernel that
+// suits it, decides on the splits, cuts the rest into blocks, and sorts those, roughly, from the longest to the
+// shortest. The order among equals varies, which changes no result. Any further CTAs check a cache's pages.
+#include "attention/passes/packed_offsets.cuh"
+#include "attention/passes/passes.h"
+#include "common/launch.cuh"
+#include "common/reduce.cuh"
+
+namespace flash_ext::attention {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kClasses = 33;  // of length: its leading zeros
+constexpr int kMostCheckingCtas = 128;
+
+struct Sequence {
+  BlockPlace place;  // of its first block
+  bool wrong_offset;
+  WrongIndex wrong_slots;
+};
+
+// The whole CTA makes every call, and its threads take adjacent sequences.
+class Sequences {
+ public:
+  FLASH_EXT_DEVICE Sequences(const Params& params, const CacheIndices& cache, bool rows_are_queries)
+      : params_(params),
+        cache_(cache),
+        rows_are_queries_(rows_are_queries),
+        queries_{params.options.packing.query_offsets, params.problem.sequences, params.problem.seqlen_q()},
+        keys_{params.options.packing.key_offsets, params.problem.sequences, params.problem.seqlen_k()},
+        first_(find(threadIdx.x - 1, queries_, keys_)) {}
+
+  // Most batches are one round, which is kept.
+  template <class Visit>
+  FLASH_EXT_DEVICE void for_each(Visit visit) const {
+    Offsets queries = queries_, keys = keys_;
+    Sequence own = first_;
+    for (int first = -1;;) {
+      if (own.place.sequence <= params_.problem.sequences) visit(own);
+      if ((first += kThreads) > params_.problem.sequences) return;
+      own = find(first + threadIdx.x, queries, keys);
+    }
+  }
+
+  FLASH_EXT_DEVICE void report_wrong_offset() const {
+    const IndexReporter& reporter = params_.options.packing.reporter;
+    queries_.report_first_wrong(IndexKind::kQueryOffset, reporter);
+    if (keys_.offsets != nullptr) keys_.report_first_wrong(IndexKind::kKeyOffset, reporter);
+  }
+
+ private:
+  using Offsets = PackedOffsets<kThreads>;
+
+  FLASH_EXT_DEVICE Sequence find(int sequence, Offsets& query_offsets, Offsets& key_offsets) const {
+    const Problem& problem = params_.problem;
+    const bool real = problem.has_sequence(sequence);
+    const SequenceTokens queries =
+        problem.packed ? query_offsets.find(sequence) : SequenceTokens{{0, real ? problem.seqlen_q() : 0}, false};
+    const int rows = queries.range.end - queries.range.begin;
+
+    SequenceTokens keys{{0, 0}, false};
+    WrongIndex wrong_slots{IndexKind::kNone, {}, 0, 0, 0};
+    if (problem.source == KeySource::kTensors) {
+      keys = key_offsets.find(sequence);
+    } else if (real && !queries.wrong) {
+      const CacheIndices::Slots slots = cache_.slots_of(sequence, rows);
+      keys.range = slots.held, wrong_slots = slots.wrong;
+    }
+
+    const Band band = params_.options.window.band(rows, keys.range.end - keys.range.begin);
+    const int query_origin = problem.packed ? queries.range.begin : sequence;
+    BlockPlace place = rows_are_queries_ ? BlockPlace{band, sequence, 0, query_origin, keys.range.begin}
+                                         : BlockPlace{band.transposed(), sequence, 0, keys.range.begin, query_origin};
+    if (!real) place.band.cols = 0;
+    if (queries.wrong || keys.wrong || wrong_slots.exists()) place.band = Band::wrong(place.band.rows);
+    return {place, queries.wrong || keys.wrong, wrong_slots};
+  }
+
+  const Params& params_;
+  const CacheIndices& cache_;
+  bool rows_are_queries_;
+  Offsets queries_, keys_;  // after the first round
+  Sequence first_;
+};
+
+struct Planner {
+  const Schedule& schedule;
+  const Placement& placement;
+  const Sequences sequences;
+  float share = SplitRule::kNoSplits;
+
+  FLASH_EXT_DEVICE void run() {
+    if (threadIdx.x == 0 && schedule.ticket_counter != nullptr) *schedule.ticket_counter = 0;
+    report_and_list();
+    if (placement.records_used != nullptr && placement.rule.fixed == 0) choose_share();
+    if (schedule.places != nullptr) place_blocks();
+  }
+
+  FLASH_EXT_DEVICE void report_and_list() const {
+    bool met_wrong_offset = false;
+    sequences.for_each([&](const Sequence& each) {
+      met_wrong_offset |= each.wrong_offset;
+      if (each.wrong_slots.exists()) placement.cache.reporter.report(each.wrong_slots);
+      if (placement.decoded.entries != nullptr) list(each.place);
+    });
+    if (__syncthreads_or(met_wrong_offset) && threadIdx.x == 0) sequences.report_wrong_offset();
+  }
+
+  // An entry that has no rows is unused.
+  FLASH_EXT_DEVICE void list(BlockPlace place) const {
+    const DecodeList& list = placement.decoded;
+    const int end = list.first_entry(place.sequence + 1, place.row_origin + place.band.rows);
+    if (!list.takes(place.band.rows)) place.band.rows = 0;
+    for (int entry = list.first_entry(place.sequence, place.row_origin); entry < end; ++entry) {
+      list.entries[entry] = place;
+      place.first_row += list.run_queries;
+    }
+  }
+
+  // Calls visit(place) with the first block of each sequence that is left to the tile kernel.
+  template <class Visit>
+  FLASH_EXT_DEVICE void for_each_tiled(Visit visit) const {
+    sequences.for_each([&](const Sequence& each) {
+      const int rows = each.place.band.rows;
+      if (rows > 0 && !placement.decoded.takes(rows)) visit(each.place);
+    });
+  }
+
+  // The sums are made in a fixed order, so the same lengths always give the same splits.
+  FLASH_EXT_DEVICE void choose_share() {
+    TeamReducer reducer;
+    share = placement.rule.best_share([&](float candidate) {
+      LaunchWork own{};
+      for_each_tiled([&](const BlockPlace& place) { own.add(placement.rule.work_of(place.band, candidate)); });
+      const auto sums = reducer.reduce<Sum>(
+          Floats<5>{own.items, own.steps, own.steps_if_even, own.tiles_read, own.part_blocks});
+      const float longest = reducer.reduce<Max>(Floats<1>{own.longest})[0];
+      return LaunchWork{sums[0], sums[1], sums[2], sums[3], sums[4], longest};
+    });
+  }
+
+  FLASH_EXT_DEVICE int splits_of(const Band& band) const {
+    return placement.records_used != nullptr ? placement.rule.splits_of(band, share) : 1;
+  }
+
+  // A counting sort by class.
+  FLASH_EXT_DEVICE void place_blocks() const {
+    __shared__ int next_slot[kClasses + 1], next_part, next_record;
+    if (threadIdx.x <= kClasses) next_slot[threadIdx.x] = 0;
+    if (threadIdx.x == 0) next_part = next_record = 0;
+    __syncthreads();  // Counting waits for the zeros,
+    for_each_tiled([&](const BlockPlace& place) {
+      const int splits = splits_of(place.band);
+      atomicAdd(&next_slot[__clz(place.band.cols / splits) + 1],
+                ceil_div(place.band.rows, schedule.block_rows) * splits);
+    });
+    __syncthreads();  // the first warp for every count,
+    if (threadIdx.x < 32) sum_counts(next_slot + 1);
+    __syncthreads();  // and placing for the first slot of each class.
+
+    for_each_tiled([&](BlockPlace place) {
+      const int splits = splits_of(place.band), blocks = ceil_div(place.band.rows, schedule.block_rows);
+      BlockPlace* slot = schedule.places + atomicAdd(&next_slot[__clz(place.band.cols / splits)], blocks * splits);
+      if (splits > 1)
+        place.split = {0, splits, atomicAdd(&next_part, blocks * splits), atomicAdd(&next_record, blocks)};
+      const bool last_first = place.band.last_row_is_longest();
+      for (int block = 0; block < blocks; ++block, place.split.first_part += splits, ++place.split.record) {
+        place.first_row = (last_first ? blocks - 1 - block : block) * schedule.block_rows;
+        for (place.split.index = 0; place.split.index < splits; ++place.split.index) *slot++ = place;
+      }
+    });
+
+    const int used = next_slot[kClasses];
+    for (int slot = used + threadIdx.x; slot < schedule.slots; slot += kThreads) {
+      const bool in_used_run = slot < round_up(used, schedule.order.blocks);
+      schedule.places[slot] = {{}, in_used_run ? BlockPlace::kUnused : BlockPlace::kPastTheEnd};
+    }
+    __syncthreads();  // The first thread waits for every record.
+    if (threadIdx.x == 0 && placement.records_used != nullptr) *placement.records_used = next_record;
+  }
+
+  // By one warp: each class's count becomes the sum up to it.
+  static FLASH_EXT_DEVICE void sum_counts(int* counts) {
+    static_assert(kClasses == 33);
+    int sum = counts[threadIdx.x];
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(kWholeWarp, sum, distance);
+      if (threadIdx.x >= distance) sum += earlier;
+    }
+    counts[threadIdx.x] = sum;
+    if (threadIdx.x == 31) counts[32] += sum;
+  }
+};
+
+// By the whole CTA. A sequence whose offsets are wrong is refused by the planner.
+FLASH_EXT_DEVICE void check_pages(const Params& params, const Placement& placement, int sequence) {
+  const CacheIndices& cache = placement.cache;
+  int queries = params.problem.seqlen_q();
+  if (const int* const offsets = params.options.packing.query_offsets) {
+    const Range tokens{offsets[sequence], offsets[sequence + 1]};
+    queries = Range{0, queries}.holds(tokens) && !tokens.empty() ? tokens.end - tokens.begin : 0;
+  }
+  bool wrong = false;
+  const Range used = cache.slots_in_use(sequence, queries, params.options.window.left);
+  cache.pages.for_each<4>(sequence, used, [&](int column, int page) {
+    if (cache.pages.has(page)) return;
+    if (!wrong) cache.report_page(sequence, column);
+    wrong = true;
+  });
+  wrong = __syncthreads_or(wrong);
+  if (threadIdx.x == 0) placement.verdicts[sequence] = wrong;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    place_blocks_kernel(const __grid_constant__ Params params, const __grid_constant__ Schedule schedule,
+                        const __grid_constant__ Placement placement) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  if (schedule.is_idle()) return;
+  if (blockIdx.x == 0) return Planner{schedule, placement, {params, placement.cache, schedule.rows_are_queries}}.run();
+  for (int sequence = blockIdx.x - 1; sequence < params.problem.sequences; sequence += gridDim.x - 1)
+    check_pages(params, placement, sequence);
+}
+
+}  // namespace
+
+Status place_blocks(const Params& params, const Schedule& schedule, const Placement& placement,
+                    cudaStream_t stream) {
+  const int checking = placement.verdicts != nullptr ? min_of(params.problem.sequences, kMostCheckingCtas) : 0;
+  return launch<place_blocks_kernel>({dim3(1 + checking), kThreads}, stream, params, schedule, placement);
+}
+
+}  // namespace flash_ext::attention

@@ -1,0 +1,39 @@
+// Which launches make the gradients, and their scratch memory.
+#pragma once
+
+#include <array>
+
+#include "attention/plan/plan.h"
+
+namespace flash_ext::attention {
+
+struct BackwardLaunchPlan : LaunchPlan {
+  Gradients gradients;
+};
+
+struct BackwardPlan {
+  static constexpr int kMaxLaunches = 3;
+
+  std::array<BackwardLaunchPlan, kMaxLaunches> launches;
+  int launch_count;
+  BackwardLaunchPlan deltas;  // before those; it has no CTA if no delta is ever corrected
+  LaunchPlan passes;
+  int splits;          // CTAs that share one key block's queries
+  bool sums_in_fours;  // see FamilyTraits
+  BackwardParts parts;
+  Workspace workspace;
+};
+
+// The problem must have queries.
+BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
+
+// The same for any tiles and launches, but with no launch for deltas.
+struct BackwardLaunch {
+  Gradients gradients;
+  BlockShape shape;
+};
+
+BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
+                           std::initializer_list<BackwardLaunch> launches);
+
+}  // namespace flash_ext::attention

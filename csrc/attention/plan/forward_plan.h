@@ -1,0 +1,24 @@
+// Which kernels make the output: the tile kernel, the decoding kernel, or each for the sequences that suit
+// it.
+#pragma once
+
+#include "attention/plan/decode_plan.h"
+
+namespace flash_ext::attention {
+
+struct ForwardPlan {
+  LaunchPlan launch;  // of the tile kernel; it has no CTA if everything is decoded
+  SplitRule rule;
+  MergePlan merge;
+  DecodePlan decode;
+  Part verdicts;  // for a cache, on each sequence's pages
+  Workspace workspace;
+};
+
+// The problem must have queries.
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
+
+// The same for any tiles, but with no decoding.
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape);
+
+}  // namespace flash_ext::attention

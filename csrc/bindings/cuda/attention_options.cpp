@@ -1,0 +1,72 @@
+// How an AttentionCall reads its options.
+#include <cfloat>
+
+#include "bindings/cuda/attention_call.h"
+
+namespace flash_ext::bindings {
+
+using namespace attention;
+
+namespace {
+
+float lowest_of(DType dtype) {
+  return dtype == DType::kFloat16 ? -65504.f : dtype == DType::kBFloat16 ? -0x1.fep127f : -FLT_MAX;
+}
+
+}  // namespace
+
+void AttentionCall::read_options(const AttentionOptions& options) {
+  Problem& problem = params.problem;
+  if (const OptionalTensor& ranges = options.key_range) {
+    const bool shared = ranges->dim() == 3 && ranges->size(0) == 1;
+    require_tensor(*ranges, ScalarType::Int, {shared ? 1 : problem.batch, problem.seqlen_q(), 2});
+    problem.has_key_range = true;
+    const int batch_stride = problem.packed ? 1 : shared ? 0 : problem.seqlen_q();
+    params.options.key_ranges = {static_cast<const Range*>(dense_data_of(*ranges)), batch_stride};
+  }
+  if (const OptionalTensor& sinks = options.sink_logits) {
+    require_tensor(*sinks, sinks->scalar_type(), {problem.heads_q});
+    problem.has_sinks = true;
+    params.options.sinks = {dense_data_of(*sinks), dtype_of(*sinks)};
+  }
+  params.options.window = {options.window_left, options.window_right};
+  if (problem.seqlen_k() > 0) read_score_options(options);
+  params.set_scale(options.scale, problem.tier == Tier::kGeneral ? options.softcap : 0);
+  require(params.gradient_scale > 0 && params.scale.natural > 0, "the attention ops take a positive scale");
+}
+
+void AttentionCall::read_score_options(const AttentionOptions& options) {
+  Problem& problem = params.problem;
+  Options& result = params.options;
+  if (options.mask) {
+    require(options.mask->scalar_type() == ScalarType::Bool, "mask must be bool");
+    const ScoreTensor& mask = result.mask = entries_of(*options.mask);
+    problem.has_mask = true;
+    problem.mask_axes = {mask.batch_stride != 0, mask.head_stride != 0, mask.query_stride != 0,
+                         mask.key_stride != 0};
+  }
+  if (options.bias) {
+    const DType dtype = dtype_of(*options.bias);
+    result.bias = {entries_of(*options.bias), dtype, lowest_of(dtype)};
+  }
+  if (const OptionalTensor& slopes = options.alibi_slopes) {
+    const bool shared = slopes->dim() == 1;
+    const int64_t sizes[] = {problem.sequences, problem.heads_q};
+    require_tensor(*slopes, ScalarType::Float, Sizes(sizes).slice(shared));
+    result.slopes = {static_cast<const float*>(dense_data_of(*slopes)), shared ? 0 : problem.heads_q};
+  }
+  require(options.dropout_p >= 0 && options.dropout_p <= 1 && options.softcap >= 0,
+          "dropout_p or softcap is out of range");
+  if (options.dropout_p > 0) {
+    const OptionalTensor& seed = options.dropout_seed;
+    require(seed && seed->numel() == 1, "dropout needs a seed of one element");
+    require_tensor(*seed, ScalarType::Long, seed->sizes());
+    result.dropout = Dropout::of(static_cast<const uint64_t*>(seed->data_ptr()), options.dropout_p);
+  }
+  const bool general = options.bias || options.alibi_slopes || options.softcap > 0 || options.dropout_p > 0;
+  problem.tier = general ? Tier::kGeneral : Tier::kPlain;
+  problem.has_dropout = options.dropout_p > 0;
+  problem.may_decode = !options.mask && !options.bias && !problem.has_dropout;
+}
+
+}  // namespace flash_ext::bindings
