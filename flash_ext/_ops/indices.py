@@ -3,12 +3,13 @@
 They are ops so that compiled code checks too. Indices on a GPU are checked by the kernels instead.
 """
 
+from itertools import pairwise
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from ..reference.kvcache import FLASH_VARLEN_CALLERS, Caller, new_slots
+from ..reference.kvcache import FLASH_VARLEN_CALLERS, Caller, first_seen, new_slots
 from .library import ops, register
 
 cache_indices = ops.cache_indices.default
@@ -68,44 +69,41 @@ def _cache_indices(
     caller: int,
     device: torch.device,
 ) -> tuple[Tensor, ...]:
-    # Offsets on a GPU leave it open how many tokens a sequence has. What is wrong with none is always wrong.
-    counts: Tensor | int = 0
+    counts = None
     if offsets is not None:
         _check_offsets(offsets, "cu_seqlens_q", queries)
-        counts = offsets.diff().long()
+        counts = [end - begin for begin, end in pairwise(offsets.tolist())]
     if starts is not None and len(starts) == 0:
         # The starts are on a GPU, so the host cannot tell which slots are seen, only which are appended to.
         starts, queries = None, 0
     ends = None
     if lengths is not None:
-        held = lengths.long()
-        asking, new = (torch.zeros_like(held) + (counts if packed and n else n) for n in (queries, appended))
+        held = lengths.tolist()
+        asking, new = (_by_sequence(total, packed, counts, len(held)) for total in (queries, appended))
         _check_lengths(held, capacity, new, caller)
-        if not (packed and appended and offsets is None):
-            ends = (held + new).tolist()
+        if not (packed and appended and counts is None):
+            ends = [length + added for length, added in zip(held, new, strict=True)]
     if starts is not None:
         _check_starts(starts, ends or [capacity] * len(starts), caller)
     if table is not None and caller == Caller.FLASH_KVCACHE_BY_BATCH_INDEX:
         _check_pages(table, torch.ones_like(table, dtype=torch.bool), pages, caller)
     if table is not None and lengths is not None:
         first = _first_used(held, starts, asking, new, window_left)
-        page_starts = torch.arange(table.shape[1], device="cpu") * page_size
-        used = page_starts.maximum(first[:, None]) < (page_starts + page_size).minimum((held + new)[:, None])
-        _check_pages(table, used, pages, caller)
-        if appended:
-            _check_new_tokens_apart(table, held, new, page_size, caller)
-            for sequence in _with_a_page_twice(table, used, pages):
-                bounds = (int(x[sequence]) for x in (first, held, new))
-                _check_older_tokens_kept(table, sequence, page_size, *bounds)
-    absent = (0,)
+        _check_table(table, first, held, new, pages, page_size, caller)
     return tuple(
-        torch.empty(absent, dtype=torch.int32, device=device) if x is None else _snapshot(x, device)
-        for x in (lengths, table, starts, offsets)
+        _fake(None, device) if x is None else _snapshot(x, device) for x in (lengths, table, starts, offsets)
     )
 
 
-def _check_lengths(lengths: Tensor, capacity: int, new: Tensor, caller: int) -> None:
-    for sequence, (length, appended) in enumerate(zip(lengths.tolist(), new.tolist(), strict=True)):
+def _by_sequence(total: int, packed: bool, counts: list[int] | None, batch: int) -> list[int]:
+    """Queries or new tokens. Offsets on a GPU count as none: what is wrong with none is always wrong."""
+    if not packed:
+        return [total] * batch
+    return counts if total and counts is not None else [0] * batch
+
+
+def _check_lengths(lengths: list[int], capacity: int, new: list[int], caller: int) -> None:
+    for sequence, (length, appended) in enumerate(zip(lengths, new, strict=True)):
         if not 0 <= length <= capacity - appended:
             room = f"the capacity is {capacity}, and {appended} tokens are appended"
             room = "what block_table holds" if caller in FLASH_VARLEN_CALLERS else room
@@ -121,16 +119,38 @@ def _check_starts(starts: Tensor, ends: list[int], caller: int) -> None:
 
 
 def _first_used(
-    lengths: Tensor, starts: Tensor | None, queries: Tensor, new: Tensor, window_left: int
-) -> Tensor:
+    held: list[int], starts: Tensor | None, queries: list[int], new: list[int], window_left: int
+) -> list[int]:
     """Each sequence's first slot that some query sees, or that is appended to."""
-    first = torch.zeros_like(lengths) if starts is None else starts
-    if window_left >= 0:
-        first = first.maximum(lengths + new - (queries + window_left))
-    return first.minimum(lengths).where(queries > 0, lengths)
+    if starts is None and window_left < 0 and all(queries):
+        return [0] * len(held)
+    sequences = zip([0] * len(held) if starts is None else starts.tolist(), held, queries, new, strict=True)
+    return [
+        min(first_seen(start, length + added, asking, window_left), length) if asking else length
+        for start, length, asking, added in sequences
+    ]
+
+
+def _check_table(
+    table: Tensor, firsts: list[int], held: list[int], new: list[int], pages: int, page_size: int, caller: int
+) -> None:
+    first, lengths, counts = torch.tensor([firsts, held, new], dtype=torch.int64, device="cpu").unbind()
+    page_starts = torch.arange(table.shape[1], device="cpu") * page_size
+    used = page_starts.maximum(first[:, None]) < (page_starts + page_size).minimum(
+        (lengths + counts)[:, None]
+    )
+    _check_pages(table, used, pages, caller)
+    if any(new):
+        _check_new_tokens_apart(table, lengths, counts, page_size, caller)
+        for sequence in _with_a_page_twice(table, used, pages):
+            _check_older_tokens_kept(
+                table, sequence, page_size, firsts[sequence], held[sequence], new[sequence]
+            )
 
 
 def _check_pages(table: Tensor, used: Tensor, pages: int, caller: int) -> None:
+    if table.numel() == 0 or 0 <= int(table.min()) <= int(table.max()) < pages:
+        return
     for sequence, column in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
         wanted = f"between 0 and {pages - 1}, an index into the caches' first axis"
         _refuse(_entry(sequence, column, caller), wanted, int(table[sequence, column]))
@@ -152,7 +172,10 @@ def _check_new_tokens_apart(table: Tensor, lengths: Tensor, new: Tensor, page_si
 
 def _with_a_page_twice(table: Tensor, used: Tensor, pages: int) -> list[int]:
     by_sequence = table + torch.arange(len(table), device="cpu")[:, None] * pages
-    values, counts = by_sequence[used].unique(return_counts=True)
+    entries = by_sequence[used]
+    values, counts = entries.unique(return_counts=True)
+    if len(values) == len(entries):
+        return []
     return (values[counts > 1] // pages).unique().tolist()
 
 

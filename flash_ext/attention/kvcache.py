@@ -110,17 +110,17 @@ def attend_to_cache(
         kvcache_checks.writable(k_name, k)
         kvcache_checks.writable(v_name, v)
     checks.flag("return_lse", return_lse)
-    for name, x in (("q", q), ("k_new", k_new), ("v_new", v_new), ("sink_logits", sink_logits)):
-        if isinstance(x, Tensor):
-            kvcache_checks.no_gradient(name, x)
-    kvcache_checks.no_gradient(k_name, *k)
-    kvcache_checks.no_gradient(v_name, *v)
-
     if packed:  # The ops take a batch of one, and caches in its layout.
         q, new = q[None], new and (new[0][None], new[1][None])
         if heads_first:
             k, v, heads_first = k.transposed(), v.transposed(), False
     options = checked_options(q, size, heads_first, causal, scale, window, alibi_slopes, softcap, sink_logits)
+    for name, x in (("q", q), ("k_new", k_new), ("v_new", v_new), ("sink_logits", sink_logits)):
+        if x is not None:
+            kvcache_checks.no_gradient(name, x)
+    kvcache_checks.no_gradient(k_name, *k)
+    kvcache_checks.no_gradient(v_name, *v)
+
     indices = (cache_seqlens, block_table, cache_starts, cu_seqlens_q)
     appended = 0 if new is None else new[0].shape[2 if heads_first else 1]
     splits = 0 if num_splits is None else kvcache_checks.num_splits(num_splits)

@@ -122,7 +122,9 @@ def new_tokens(
 
 def writable(name: str, stored: Stored) -> None:
     for x in stored:
-        if x is not None and any(x.stride(axis) == 0 and x.shape[axis] > 1 for axis in range(4)):
+        if x is None or 0 not in x.stride():
+            continue
+        if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape, strict=True)):
             raise ValueError(
                 f"{name} must have memory of its own for each slot to be appended to, "
                 f"got an expanded tensor with strides {x.stride()}"

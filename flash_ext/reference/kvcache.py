@@ -64,7 +64,7 @@ def value_width(v: Stored, padding: int) -> int:
     return width if v.scale is None else width * int4.CODES_PER_WORD - padding
 
 
-def _first_seen(start: int, end: int, q_len: int, window_left: int) -> int:
+def first_seen(start: int, end: int, q_len: int, window_left: int) -> int:
     """The first slot that any query of a sequence sees."""
     return start if window_left < 0 else max(start, end - q_len - window_left)
 
@@ -118,7 +118,7 @@ def attend(q: Tensor, k: Stored, v: Stored, call: CacheCall, options: Options) -
         if rows.start == rows.stop:
             continue
         end = lengths[sequence] + appended
-        first = _first_seen(starts[sequence], end, rows.stop - rows.start, options.window_left)
+        first = first_seen(starts[sequence], end, rows.stop - rows.start, options.window_left)
         slots = torch.arange(first, end, device="cpu")
         places = table[sequence, slots // page_size], slots % page_size
         read = partial(_read_both, k, v, places, dim, call)

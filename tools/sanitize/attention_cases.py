@@ -174,9 +174,10 @@ def _wrong_ragged_indices(make: Maker, dims: Dims) -> list[Tensor]:
         "cache_starts": make.indices([0, 0, -1, 0, 0, 0, 0]),
         "cu_seqlens_q": make.indices([0, 20, 40, 60, -7, 80, 100, 999]),
     }
+    new: dict[str, Any] = {"k_new": make.randn(110, 2, dims[0]), "v_new": make.randn(110, 2, dims[1])}
     outs = []
-    for new in ({}, {"k_new": make.randn(110, 2, dims[0]), "v_new": make.randn(110, 2, dims[1])}):
-        outs.append(attn_kvcache(q, k, v, **indices | new).nan_to_num())
+    for arguments in (indices, indices | new):
+        outs.append(attn_kvcache(q, k, v, **arguments).nan_to_num())
         _forget_wrong_index()
     return outs
 
