@@ -30,6 +30,14 @@ def test_the_kernel_is_named(cuda, dims):
 
 
 @each_kernel
+def test_few_queries_share_tiles_and_split_their_keys(cuda, dims):
+    tensors = make_qkv(cuda, torch.float16, batch=1, lengths=(2, 16384), heads=(8, 2), dims=dims)
+    explanation = explain(*tensors, causal=True)
+    assert explanation.forward.heads == 4 and explanation.forward.splits > 1
+    assert explanation.decode.ctas > 0
+
+
+@each_kernel
 def test_a_call_fails_exactly_when_there_is_no_kernel(cuda, half_dtype, dims):
     """It does not skip, so a partial build shows its refusals here."""
     q, v = (torch.ones(1, 9, 1, dim, dtype=half_dtype, device=cuda) for dim in dims)

@@ -1,5 +1,7 @@
 """GPUs and problems, as the planner takes them."""
 
+import pytest
+
 from flash_ext._ops.library import host_module
 
 host = host_module()
@@ -14,6 +16,8 @@ RTX_4090 = host.Device(capability=89, sm_count=128, smem_per_block=99 * KIB, l2_
 RTX_5090 = host.Device(capability=120, sm_count=170, smem_per_block=99 * KIB, l2_bytes=96 * MIB)
 B200 = host.Device(capability=100, sm_count=148, smem_per_block=227 * KIB, l2_bytes=126 * MIB)
 V100 = host.Device(capability=70, sm_count=80, smem_per_block=96 * KIB, l2_bytes=6 * MIB)
+
+each_gpu = pytest.mark.parametrize("gpu", [H100, A100, RTX_4090, T4], ids=["H100", "A100", "4090", "T4"])
 
 
 def problem(
@@ -34,8 +38,13 @@ def problem(
     )
 
 
+def forward_plan(gpu=H100, **shape):
+    described = problem(**shape)
+    return host.plan_forward(described, gpu, host.choose_kernel(described, gpu))
+
+
 def plans(gpu=H100, **shape):
-    """(forward, backward)"""
+    """(the launch of forward's tile kernel, backward)"""
     described = problem(**shape)
     kernel = host.choose_kernel(described, gpu)
     return host.plan_forward(described, gpu, kernel).launch, host.plan_backward(described, gpu, kernel)

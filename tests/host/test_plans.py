@@ -196,6 +196,19 @@ def test_explain_reports_the_plan():
     assert f"out: tiles of {out.tile_queries} queries x {out.tile_keys} keys" in str(explanation)
 
 
+def test_explain_reports_shared_tiles_splits_and_decoding():
+    def explained(q_len, options=CAUSAL):
+        size = SIZE._replace(batch=1, q_len=q_len, k_len=32768)
+        return explain_on(H100, FULL_BUILD, torch.float16, size, options)
+
+    out = explained(20).forward
+    assert out.heads == 4 and out.splits > 1 and out.work_items == 4 * out.splits
+    assert f"queries of 4 heads x {out.tile_keys} keys, {out.work_items} work items in " in str(out)
+    assert explained(20).decode is None and "without gradients, decode" in str(explained(1))
+    dropping = explained(1, CAUSAL._replace(dropout_p=0.1))
+    assert dropping.forward.heads == 1 and dropping.decode is None
+
+
 @pytest.mark.parametrize(("gpu", "arch", "family"), [(B200, 100, "sm80"), (RTX_5090, 120, "sm86")])
 def test_explain_finds_the_kernels_of_a_build_for_blackwell(gpu, arch, family):
     built = BuildInfo((arch,), tuple(KERNEL_DIMS), ("bf16",), "13.0", "4.2.0", None)
