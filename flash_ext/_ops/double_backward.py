@@ -29,6 +29,6 @@ def differentiate(
         if not used:
             return (None,) * len(inputs)
         outs, douts = zip(*used, strict=True)
-        wanted = [x for x, need in zip(inputs, needed, strict=True) if need]
+        wanted = [x for x, need in zip(inputs, needed, strict=False) if need]
         found = iter(torch.autograd.grad(outs, wanted, douts, create_graph=create_graph, allow_unused=True))
     return tuple(next(found) if need else None for need in needed)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ..reference import norm as reference
-from . import transforms
-from .rows import define, define_backward, fake_like, implement
+from .rows import define, define_backward, fake_like
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -75,23 +74,16 @@ def _save_ada_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _ada_norm_backward(ctx: Any, dout: Tensor) -> Gradients:
-    _, scale_grad, shift_grad, _, _ = ctx.needs_input_grad
+    scale_grad, shift_grad = ctx.needs_input_grad[1:3]
     shift_dtype = ctx.shift_dtype if scale_grad or shift_grad else None
     dx, dscale, dshift = ada_norm_bwd(dout, *ctx.saved_tensors, ctx.eps, ctx.centered, shift_dtype)
     return dx, dscale if scale_grad else None, dshift if shift_grad else None, None, None
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
-    """Generation calls this most, on tensors so small that the host's time is the whole cost."""
-    trained = x.requires_grad or (weight is not None and weight.requires_grad)
-    # An exported graph may be trained later, whatever its example inputs were.
-    if (trained and torch.is_grad_enabled()) or torch.compiler.is_compiling() or transforms.are_active():
-        return _rms_norm(x, weight, *options)
-    return _rms_norm_no_grad(x, weight, *options)
-
-
-_rms_norm = define("rms_norm", reference.rms_norm, _fake_rms_norm, _save_rms_norm, _rms_norm_backward)
-_rms_norm_no_grad = implement("rms_norm_no_grad", reference.rms_norm, _fake_rms_norm)
+# Generation calls this most, on tensors so small that the host's time is the whole cost. Hence its twin.
+rms_norm = define(
+    "rms_norm", reference.rms_norm, _fake_rms_norm, _save_rms_norm, _rms_norm_backward, "rms_norm_no_grad"
+)
 add_rms_norm = define(
     "add_rms_norm", reference.add_rms_norm, _fake_add_rms_norm, _save_add_rms_norm, _add_rms_norm_backward
 )
