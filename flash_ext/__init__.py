@@ -1,6 +1,8 @@
 """Fused attention and row operations for PyTorch."""
 
-from . import nn
+import sys
+
+from . import nn, rows
 from .attention import (
     attn_fwd,
     attn_kvcache,
@@ -10,11 +12,9 @@ from .attention import (
     merge_attn,
     scaled_dot_product_attention,
 )
-from .glu import geglu, swiglu
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from .integrations import patch, register
-from .norm import ada_norm, add_rms_norm, rms_norm
-from .rope import rope
+from .rows import ada_norm, add_rms_norm, geglu, rms_norm, rope, swiglu
 
 __all__ = [
     "Int4Tensor",
@@ -38,3 +38,6 @@ __all__ = [
     "scaled_dot_product_attention",
     "swiglu",
 ]
+
+# A pickle names a function by its module. Saved models that hold a row operation may name these.
+sys.modules.update({f"{__name__}.{name}": rows for name in ("glu", "norm", "rope")})

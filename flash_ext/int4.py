@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ._ops import int4 as ops
-from ._row_checks import as_flag, as_integer, check_dtype, check_operand, check_rows
 from .reference.int4 import CODES_PER_WORD, groups_shape, packed_shape
+from .rows.checks import as_flag, as_integer, check_dtype, check_operand, check_rows
 
 FORMAT_VERSION = 1
 GROUP_SIZES = (32, 64, 128)

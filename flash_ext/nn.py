@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._row_checks import as_integer, as_number, check_rows
-from .norm import rms_norm
+from .rows import rms_norm
+from .rows.checks import as_integer, as_number, check_rows
 
 __all__ = ["RMSNorm"]
 

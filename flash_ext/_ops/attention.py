@@ -156,7 +156,7 @@ def _register(name: str, forward: Any, forward_train: Any, backward: Any) -> Fun
     call_backward = differentiable_backward("attention backward", backward, _differentiable_backward)
     inputs = [argument.name for argument in forward._schema.arguments]
     trained = [inputs.index(name) for name in ("q", "k", "v", "bias", "sink_logits")]
-    gradients = partial(_gradients, call_backward, *trained[3:])
+    gradients = partial(_gradients, call_backward, inputs.index("bias"), inputs.index("sink_logits"))
     return differentiable(name, forward_train, _save_for_backward, gradients, forward, trained)
 
 

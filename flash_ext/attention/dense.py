@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _context_parallel
 from .._ops.attention import Options, attend
+from .._unserved import context_parallel
 from . import checks, cuda_support
 from .checks import Sizes
 
@@ -110,7 +110,7 @@ def validate(
     return_lse: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Options, Sizes]:
     """Checks attn_fwd's arguments, alike on every device, and puts them in the form that the ops take."""
-    _context_parallel.refuse_if_active()
+    context_parallel.refuse_if_active()
     heads_first = checks.heads_first(layout)
     q, k, v = checks.qkv(q, k, v)
     size = checks.sizes(q, k, v, heads_first)

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _context_parallel
 from .._ops import kvcache as ops
+from .._unserved import context_parallel
 from ..int4 import Int4Tensor
 from ..reference.int4 import CODES_PER_WORD
 from ..reference.kvcache import FLASH_VARLEN_CALLERS, CacheCall, Caller
@@ -94,7 +94,7 @@ def attend_to_cache(
     return_lse: bool = False,
 ) -> Any:
     """attn_kvcache, for any of the functions that offer it."""
-    _context_parallel.refuse_if_active()
+    context_parallel.refuse_if_active()
     heads_first, packed = checks.heads_first(layout), cu_seqlens_q is not None
     k_name, v_name = names = ("k", "v") if caller in FLASH_VARLEN_CALLERS else ("k_cache", "v_cache")
     q = kvcache_checks.query(q)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._handing_back import PLAIN_TYPES
 from .._ops import merge as ops
 from .._ops import transforms
 from .._ops.library import cuda_library_loaded
+from .._unserved.handing_back import PLAIN_TYPES
 from ..reference import merge as reference
 from . import checks
 

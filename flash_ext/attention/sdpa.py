@@ -9,9 +9,9 @@ from torch import Tensor
 # Bound now, so that a program may put ours in its place.
 from torch.nn.functional import scaled_dot_product_attention as _pytorch_attention
 
-from .. import _context_parallel
-from .._handing_back import warn_once
-from . import checks, handback
+from .._unserved import context_parallel
+from .._unserved.handing_back import warn_once
+from . import checks, limits
 from .dense import attn_fwd
 
 
@@ -52,13 +52,13 @@ def scaled_dot_product_attention(
     checks.flag("enable_gqa", enable_gqa)
     dropout_p = checks.number("dropout_p", _as_number(dropout_p), 0.0, 1.0)
 
-    reason = handback.for_tensors(*tensors)
+    reason = limits.for_tensors(*tensors)
     if reason is None:
-        _context_parallel.refuse_if_active()
+        context_parallel.refuse_if_active()
         query, key, value, attn_mask = _check_types(query, key, value, attn_mask)
         leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
         q, k, v, mask = _as_one_batch(query, key, value, attn_mask, leading)
-        reason = handback.for_problem(q, k, v)
+        reason = limits.for_problem(q, k, v)
         if reason is None:
             out = _attend(q, k, v, mask, dropout_p, is_causal, _as_number(scale), follow_q=len(leading) == 2)
             return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._row_checks import FLOAT_TYPES
 from ..attention import checks
-from ..rope import rope
+from ..rows import rope
+from ..rows.checks import FLOAT_TYPES
 
 
 def tables(cos: Any, sin: Any, size: checks.Sizes, device: torch.device) -> tuple[Tensor, Tensor]:

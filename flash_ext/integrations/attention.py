@@ -5,9 +5,9 @@ import operator
 import torch
 from torch import Tensor
 
-from .. import _context_parallel
-from .._handing_back import run_while_tracing, why_not_plain
-from ..attention import handback
+from .._unserved import context_parallel
+from .._unserved.handing_back import run_while_tracing, why_not_plain
+from ..attention import limits
 from ..attention.checks import HALF_TYPES, MAX_HEAD_DIM
 
 
@@ -15,7 +15,7 @@ def why_unserved(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     """None if our kernels take these (batch, heads, seq, dim) tensors, once they are of `compute_type`."""
     if reason := why_not_plain(q) or why_not_plain(k) or why_not_plain(v):
         return reason
-    if _context_parallel.is_active():
+    if context_parallel.is_active():
         return "under context_parallel it would see only its own rank's keys"
     if not q.dim() == k.dim() == v.dim() == 4 or k.shape[:3] != v.shape[:3] or k.shape[0] != q.shape[0]:
         return "query, key and value do not have the shapes that it takes"
@@ -31,7 +31,7 @@ def why_unserved(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 def why_no_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int) -> str | None:
     if max(head_dim, v_dim) > MAX_HEAD_DIM:
         return f"the head dim is above {MAX_HEAD_DIM}"
-    return handback._for_device(device, dtype, head_dim, v_dim)
+    return limits._for_device(device, dtype, head_dim, v_dim)
 
 
 @run_while_tracing

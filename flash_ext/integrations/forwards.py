@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from .._handing_back import History, Unserved, serve
+from .._unserved.handing_back import History, Unserved, serve
 
 PATCHED_ALREADY = "it is patched already"
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._row_checks import as_flag
+from ..rows.checks import as_flag
 from .forwards import Forward, why_taken
 from .report import Entry, PatchReport
 

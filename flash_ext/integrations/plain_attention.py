@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.overrides import TorchFunctionMode
 
-from .. import _context_parallel
-from .._handing_back import Unserved, checkpoint_scope, serve
+from .._unserved import context_parallel
+from .._unserved.handing_back import Unserved, checkpoint_scope, serve
 from ..attention import scaled_dot_product_attention
 from .attention import only_math_is_allowed, why_no_kernel
 from .attention_calls import PYTORCH_ATTENTION, CallFinder
@@ -113,7 +113,7 @@ def attend(*args: Any, **kwargs: Any) -> Tensor | Unserved:
     """For `serve`, with the arguments of PyTorch's function."""
     if only_math_is_allowed():
         return Unserved("sdpa_kernel asks for PyTorch's math backend")
-    if _context_parallel.is_active():
+    if context_parallel.is_active():
         return Unserved("under context_parallel it would see only its own rank's keys")
     try:
         return scaled_dot_product_attention(*args, **kwargs)

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch
 
 from flash_ext import attn_fwd
 from flash_ext import scaled_dot_product_attention as twin
-from flash_ext.attention import handback, sdpa
+from flash_ext.attention import limits, sdpa
 
 from . import formula
 from .harness import assert_meet_rule, expectations, make_tensors, randn, run, skip_unless_built
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings(f"error:{HANDED_BACK}")
 
 @pytest.fixture(autouse=True)
 def _no_warnings_yet(monkeypatch):
-    monkeypatch.setattr("flash_ext._handing_back._warned", set())
+    monkeypatch.setattr("flash_ext._unserved.handing_back._warned", set())
 
 
 def doubles(*shapes):
@@ -277,7 +277,7 @@ def test_fp32_goes_to_pytorch_with_fake_tensors(monkeypatch):
 
 def test_a_build_without_kernels_gives_the_install_command(monkeypatch):
     monkeypatch.setattr("flash_ext.attention.explanation.cuda_library_loaded", False)
-    monkeypatch.setattr(handback, "_missing_from_build", handback._missing_from_build.__wrapped__)
+    monkeypatch.setattr(limits, "_missing_from_build", limits._missing_from_build.__wrapped__)
     monkeypatch.setattr(sdpa, "_pytorch_attention", lambda *_, **__: "PyTorch's result")
     with FakeTensorMode():
         assert handed_back("pip install", lambda: call_on_gpu(twin, torch.float16)) == "PyTorch's result"
@@ -289,7 +289,7 @@ def test_a_copy_without_the_planner_hands_nothing_back(monkeypatch):
     monkeypatch.setattr(
         "flash_ext.attention.explanation.describe_gpu", lambda _: __import__("flash_ext._absent")
     )
-    monkeypatch.setattr(handback, "_missing_from_build", handback._missing_from_build.__wrapped__)
+    monkeypatch.setattr(limits, "_missing_from_build", limits._missing_from_build.__wrapped__)
     with FakeTensorMode():
         assert call_on_gpu(twin, torch.float16).shape == (2, 2, 16, 64)
 

@@ -1,14 +1,14 @@
 import pytest
 
 import flash_ext
-from flash_ext import _handing_back
+from flash_ext._unserved import handing_back
 from flash_ext.integrations import attention
 
 
 @pytest.fixture(autouse=True)
 def _registered_and_not_yet_warned():
     flash_ext.register()
-    _handing_back._warned.clear()
+    handing_back._warned.clear()
 
 
 @pytest.fixture

@@ -252,7 +252,7 @@ def check_context_parallelism(how):
 
 def check_each_way():
     for how in ("backend", "patch first", "patch last"):
-        flash_ext._handing_back._warned.clear()
+        flash_ext._unserved.handing_back._warned.clear()
         check_context_parallelism(how)
 
 

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 import flash_ext
-from flash_ext.attention import handback
+from flash_ext.attention import limits
 
 from .harness import assert_matches, place, watch
 from .models import ALL, LENGTH, batch, build, shrunk
@@ -103,7 +103,7 @@ def test_a_large_head_dim(device):
 
 
 def test_a_kernel_that_is_left_out_of_the_build(monkeypatch):
-    monkeypatch.setattr(handback, "_for_device", lambda *_: "that kernel was left out of this build")
+    monkeypatch.setattr(limits, "_for_device", lambda *_: "that kernel was left out of this build")
     stock, (inputs, _) = build("llama", "sdpa"), batch("llama", "cpu", "left")
     model, report = patched(stock)
     assert not report.replaced and str(report).count("2 x LlamaAttention: that kernel was left out") == 1

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import flash_ext
-from flash_ext import _handing_back
+from flash_ext._unserved import handing_back
 from flash_ext.integrations.transformers.forward import attention_forward
 from flash_ext.integrations.transformers.masks import make_mask
 from tests.attention import harness
@@ -67,7 +67,7 @@ def test_a_tower_that_reads_its_own_mask_keeps_its_backend():
     assert "Gemma4AudioModel: it computes attention itself" in str(flash_ext.patch(patched))
     with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
         built = tower("flash_ext")
-    _handing_back._warned.clear()
+    handing_back._warned.clear()
     with pytest.warns(UserWarning, match="hands Gemma4AudioModel back"):
         switched.set_attn_implementation("flash_ext")
     assert {model.config._attn_implementation for model in (patched, built)} == {default}

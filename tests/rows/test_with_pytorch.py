@@ -1,5 +1,6 @@
 """Every operation under PyTorch's machinery: autograd, compilation, export and CUDA graphs."""
 
+import pickle
 from functools import partial
 
 import pytest
@@ -179,3 +180,12 @@ def test_kernels_that_start_early_wait_for_their_input(cuda):
     expected = chain(torch.cuda.synchronize)
     torch.cuda._sleep(20_000_000)
     assert_identical("out", chain(lambda: None), expected)
+
+
+@pytest.mark.parametrize(
+    "path", ["glu.swiglu", "norm.rms_norm", "rope.rope", "nn.RMSNorm", "int4.Int4Tensor"]
+)
+def test_the_names_in_saved_models_load(path):
+    module, name = path.split(".")
+    loaded = pickle.loads(f"cflash_ext.{module}\n{name}\n.".encode())
+    assert loaded is getattr(flash_ext.nn if module == "nn" else flash_ext, name)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import flash_ext
-from flash_ext import _handing_back
+from flash_ext._unserved import handing_back
 
 from . import cases_of
 from .case import ERROR, MISMATCH, PASSED, SKIPPED, Case, Result, Skip, describe, float_tensors
@@ -55,7 +55,7 @@ def _compare_once(library: str, name: str, device: str, announce_patching: Calla
         return Result(library, name, SKIPPED, describe(error))
 
     announce_patching()
-    _handing_back._warned.clear()
+    handing_back._warned.clear()
     try:
         ours = tuple(sorted({entry.part for entry in flash_ext.patch(model).replaced}))
         actual = _measure(case, model, device, dtype, kinds)
@@ -68,7 +68,7 @@ def _compare_once(library: str, name: str, device: str, announce_patching: Calla
         own_error = _error(actual[kind], exact[kind])
         if not own_error <= FACTOR * error_of_stock + FLOORS[dtype]:
             faults.append(f"{kind} off by {own_error:.1e} (stock: {error_of_stock:.1e})")
-    handed_back = tuple(f"{operation}: {reason}" for operation, reason in sorted(_handing_back._warned))
+    handed_back = tuple(f"{operation}: {reason}" for operation, reason in sorted(handing_back._warned))
     return Result(library, name, MISMATCH if faults else PASSED, ", ".join(faults), ours, kinds, handed_back)
 
 

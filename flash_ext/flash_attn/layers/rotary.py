@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...attention import checks
-from ...rope import rope
+from ...rows import rope
 from ..ops.triton.rotary import apply_rotary, overwrite
 
 

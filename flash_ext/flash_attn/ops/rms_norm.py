@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import norm
+from ...rows import norm
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -10,7 +10,7 @@ from diffusers.models.attention_dispatch import (
 from torch import Tensor
 from torch.nn import functional
 
-from ..._handing_back import Unserved, serve
+from ..._unserved.handing_back import Unserved, serve
 from ..attention_calls import PYTORCH_ATTENTION
 from ..plain_attention import attend
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._handing_back import Unserved, serve
-from ...rope import rope
+from ..._unserved.handing_back import Unserved, serve
+from ...rows import rope
 from ..layers.calling import run_kernel
 from ..layers.probing import agrees, attempt, rows
 

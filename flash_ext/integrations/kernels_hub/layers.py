@@ -6,8 +6,7 @@ There is none for "rotary_pos_emb", because models give that name to different r
 import torch
 from torch import Tensor, nn
 
-from ...glu import swiglu
-from ...norm import rms_norm
+from ...rows import rms_norm, swiglu
 
 __all__ = ["RMSNorm", "SiluAndMul"]
 

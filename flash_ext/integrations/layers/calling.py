@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._handing_back import Unserved, run_while_tracing, why_not_plain
 from ..._ops.library import build_info, why_no_cuda_kernels
-from ..._row_checks import FLOAT_TYPES
+from ..._unserved.handing_back import Unserved, run_while_tracing, why_not_plain
+from ...rows.checks import FLOAT_TYPES
 
 MORE_THAN_ITS_INPUT = Unserved("the layer was given more than its input")
 

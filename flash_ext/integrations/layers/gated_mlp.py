@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ..._handing_back import PLAIN_TYPES, serve
-from ...glu import geglu, swiglu
+from ..._unserved.handing_back import PLAIN_TYPES, serve
+from ...rows import geglu, swiglu
 from .assumptions import assumptions_about, is_plain_linear
 from .calling import MORE_THAN_ITS_INPUT, run_kernel
 from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._handing_back import serve
-from ...norm import ada_norm
+from ..._unserved.handing_back import serve
+from ...rows import ada_norm
 from ..forwards import PATCHED_ALREADY, why_taken
 from . import rms_norm
 from .assumptions import assumptions_about

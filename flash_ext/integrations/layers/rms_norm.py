@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._handing_back import Unserved
-from ...norm import rms_norm
+from ..._unserved.handing_back import Unserved
+from ...rows import rms_norm
 from ..function_copies import names_in
 from .assumptions import assumptions_about
 from .calling import MORE_THAN_ITS_INPUT, heads_are_inside, run_kernel

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._handing_back import serve
-from ...rope import rope
+from ..._unserved.handing_back import serve
+from ...rows import rope
 from ..function_copies import codes_in, globals_of, with_globals
 from ..reachability import live_names
 from .assumptions import can_be_skipped

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _context_parallel
 from ..._ops.attention import MOST_DECODING_QUERIES
 from ..._ops.from_lse import backward_from_lse
 from ..._ops.library import ops
+from ..._unserved import context_parallel
 from . import aten_call, carried
 
 _attn_fwd = ops.attn_fwd.default
@@ -49,7 +49,7 @@ def _forward(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    aten_call.refuse_unsupported(dropout_p, return_debug_mask, _context_parallel.is_active())
+    aten_call.refuse_unsupported(dropout_p, return_debug_mask, context_parallel.is_active())
     # aten saves this for backward, as two unsigned words. The first is our seed.
     if dropout_p:
         rng_state = torch.randint(2**63 - 1, (2,), device=query.device).view(torch.uint64)
@@ -71,7 +71,7 @@ def _forward(
 def _expects_backward(query: Tensor) -> bool:
     """A compiled graph does not show which tensors need gradients. A wrong guess costs only time."""
     generates = torch.is_inference_mode_enabled() or query.shape[2] <= MOST_DECODING_QUERIES
-    return query.numel() > 0 and not generates and not _context_parallel.is_active()
+    return query.numel() > 0 and not generates and not context_parallel.is_active()
 
 
 def _backward(
@@ -95,7 +95,7 @@ def _backward(
     options = aten_call.options(query, is_causal, scale, dropout_p, rng_state)
     dout, q, k, v, out = aten_call.in_layout(options, dout, query, key, value, out)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    if _context_parallel.is_active():  # A ring that was compiled before we were activated calls this op.
+    if context_parallel.is_active():  # A ring that was compiled before we were activated calls this op.
         gradients = backward_from_lse(dout, q, k, v, out, lse, (), options, deterministic)
     else:
         saved = carried.unpack(rng_state, unused, lse, v.shape[3])

@@ -80,7 +80,8 @@ def forward_step(
     query: Tensor, key: Tensor, value: Tensor, *, is_causal: bool, scale: float | None = None
 ) -> tuple[Tensor, Tensor]:
     options = aten_call.options(query, is_causal, scale)
-    out, lse = unrounded_forward(*aten_call.in_layout(options, query, key, value), options)
+    q, k, v = aten_call.in_layout(options, query, key, value)
+    out, lse = unrounded_forward(q, k, v, options)
     return aten_call.as_returned(options, (out,), (query,))[0], lse
 
 

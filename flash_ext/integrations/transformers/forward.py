@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._handing_back import Unserved, serve
+from ..._unserved.handing_back import Unserved, serve
 from ...attention import attn_fwd, attn_varlen
 from ..attention import compute_type, only_math_is_allowed, why_unserved
 from .documents import document_ranges, packing_of

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..._handing_back import warn_once
+from ..._unserved.handing_back import warn_once
 from ..report import PatchReport
 from .adoption import NO_LAYER, Names, adopt, configs_of, is_ours, names_in_use, remover, set_name
 from .facts import Facts, facts_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.utils.output_capturing import _active_collector
 
-from ..._handing_back import History
+from ..._unserved.handing_back import History
 from .facts import Facts
 
 _ASKED = "output_attentions asks for weights that it does not keep"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....attention import checks
-from ....rope import rope
+from ....rows import rope
 
 
 def apply_rotary(

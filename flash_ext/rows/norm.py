@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._ops import norm as ops
-from ._row_checks import (
+from .._ops import norm as ops
+from .checks import (
     as_flag,
     as_number,
     check_broadcasts,

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ._ops import rope as ops
-from ._row_checks import as_flag, check_broadcasts, check_operand, check_rows, check_same_shape
+from .._ops import rope as ops
+from .checks import as_flag, check_broadcasts, check_operand, check_rows, check_same_shape
 
 
 def rope(

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import _get_current_function_mode_stack
 
-from ._ops import transforms
+from .._ops import transforms
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _warned: set[tuple[str, str]] = set()
@@ -19,7 +19,7 @@ _warned: set[tuple[str, str]] = set()
 # Other subclasses, such as DTensor, have their own rules for PyTorch's functions and none for ours.
 PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 # PyTorch's own function modes set the default device or trace. They change no result.
-_HARMLESS_MODES = ("torch.", f"{__package__}.")
+_HARMLESS_MODES = ("torch.", __name__.rsplit(".", 2)[0] + ".")
 
 
 class Unserved:

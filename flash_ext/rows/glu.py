@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ._ops import glu as ops
-from ._row_checks import check_operand, check_rows, check_same_shape
-from .reference.glu import GELU, GELU_TANH, SILU
+from .._ops import glu as ops
+from ..reference.glu import GELU, GELU_TANH, SILU
+from .checks import check_operand, check_rows, check_same_shape
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

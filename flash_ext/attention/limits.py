@@ -6,8 +6,8 @@ import operator
 import torch
 from torch import Tensor
 
-from .._handing_back import run_while_tracing, why_intercepted, why_not_plain
 from .._ops.attention import Options
+from .._unserved.handing_back import run_while_tracing, why_intercepted, why_not_plain
 from . import checks
 from .explanation import explain_on_device
 

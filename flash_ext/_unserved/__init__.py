@@ -1,0 +1,1 @@
+"""Calls that we cannot serve: how they are recognized, and then handed back to PyTorch or refused."""
