@@ -129,6 +129,7 @@ void bind_planner(py::module_& module) {
       .def_property_readonly("tile_cols", [](const LaunchPlan& plan) { return plan.schedule.tile_cols; })
       .def_property_readonly("heads_per_block",
                              [](const LaunchPlan& plan) { return 1 << plan.schedule.pair_shift; })
+      .def_property_readonly("flexible", [](const LaunchPlan& plan) { return plan.schedule.flexible; })
       .def_property_readonly("order", [](const LaunchPlan& plan) { return plan.schedule.order; })
       .def_property_readonly("slots", [](const LaunchPlan& plan) { return plan.schedule.slots; })
       .def_property_readonly("overlaps_previous",

@@ -1,6 +1,5 @@
 """A server's calls between one query and a long prompt, and each contender's way to make them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -46,10 +45,8 @@ def _cudnn(batch: Batch, visible: Tensor | None = None) -> Contenders:
     queries, keys = batch.longest
     if batch.causal and queries > 1:
         visible = batch.q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    bias = (
-        None if visible is None else torch.where(visible, 0, -math.inf).to(batch.q.dtype).view(1, 1, -1, keys)
-    )
-    attend = sdpa_limited_to(SDPBackend.CUDNN_ATTENTION, attn_mask=bias)
+    mask = None if visible is None else visible.view(1, 1, -1, keys)
+    attend = sdpa_limited_to(SDPBackend.CUDNN_ATTENTION, attn_mask=mask)
     return {CUDNN: partial(batch.dense_calls, lambda q, k, v, causal: attend(q, k, v, False))}
 
 

@@ -22,12 +22,9 @@ Status with_tier(Tier tier, Run run) {
   return run(std::integral_constant<Tier, Tier::kGeneral>{});
 }
 
-template <bool kReadsCaches = true, class Run>
-Status with_source(KeySource source, Run run) {
-  if constexpr (kReadsCaches) {
-    if (source == KeySource::kCache) return run(std::integral_constant<KeySource, KeySource::kCache>{});
-  }
-  return run(std::integral_constant<KeySource, KeySource::kTensors>{});
+template <class Run>
+Status with_flag(bool flag, Run run) {
+  return flag ? run(std::true_type{}) : run(std::false_type{});
 }
 
 template <bool kDkAndDvTogether, bool kCanSumDq, class Run>

@@ -49,14 +49,8 @@ Status prepare_forward(ForwardParams& params, const ForwardPlan& plan, Schedule&
 
 Status run_decode(const ForwardParams& forward, const DecodePlan& plan, DecodeLauncher launch_main,
                   cudaStream_t stream) {
-  DecodeParams params{forward, plan.workers, plan.list_in(forward.workspace)};
+  DecodeParams params{forward.with_pages(), plan.workers, plan.list_in(forward.workspace)};
   params.parts = plan.merge.parts_in(params.workspace);
-  const Problem& problem = params.problem;
-  if (problem.source == KeySource::kTensors) {
-    params.cache = {{nullptr, 1, problem.sequences, Divisor(problem.seqlen_k())}, problem.seqlen_k()};
-    // Packed sequences all lie in one page.
-    if (problem.packed) params.k.batch_stride = params.v.batch_stride = 0;
-  }
   FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan, stream));
   return plan.merge.ctas > 0 ? merge_splits(params, plan.merge, stream) : Status{};
 }

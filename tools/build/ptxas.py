@@ -15,9 +15,9 @@ SPILL_FREE_DIR = Path("csrc/attention")
 GENERAL_TIER = "4TierE1E"
 # The mma.sync launch for dQ and dK spills a few addresses, and is still faster than a launch for each.
 MMA_QUERY_AND_KEY = "3mma.*9GradientsE4E"
-# Hopper's producer has 32 or 40 registers, which do not hold all that pages need.
-HOPPER_CACHE = "4sm90.*9KeySourceE1E"
-MAY_SPILL = re.compile(f"{GENERAL_TIER}|{MMA_QUERY_AND_KEY}|{HOPPER_CACHE}")
+# Hopper's producer has 32 or 40 registers, which do not hold all that the flexible kernel needs.
+HOPPER_FLEXIBLE = "4sm9014forward_kernel.*4TierE0ELb1E"
+MAY_SPILL = re.compile(f"{GENERAL_TIER}|{MMA_QUERY_AND_KEY}|{HOPPER_FLEXIBLE}")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/mma/stream.cuh"
-#include "attention/model/cache.h"
+#include "attention/model/forward_params.h"
 
 namespace flash_ext::attention::mma {
 
@@ -14,16 +14,17 @@ class CachedTiles {
   using Tile = typename StreamedTiles<Config, kWidth>::Tile;
   using Storage = typename StreamedTiles<Config, kWidth>::Storage;
 
-  FLASH_EXT_DEVICE CachedTiles(Storage& tiles, const HalfTensor& tensor, int width, const Pages& pages,
-                               const Block& block)
-      : tiles_(tiles), tensor_(tensor), pages_(pages), block_(block), copy_(tensor, width, {0, 0}) {}
+  FLASH_EXT_DEVICE CachedTiles(Storage& tiles, const HalfTensor& tensor, int width,
+                               const ForwardParams& params, const Block& block)
+      : tiles_(tiles), tensor_(tensor), params_(params), block_(block), copy_(tensor, width, {0, 0}) {}
 
   FLASH_EXT_DEVICE void start(int stage, const TileSource& source) {
     const Range seen = block_.ranges.seen & Range{0, source.rows};
+    const int first_slot = params_.problem.has_lengths_on_device() ? block_.col_origin : 0;
     copy_.gather(tiles_[stage], [&](int row) -> const uint16_t* {
       const int key = source.first_row + row;
       if (!seen.holds({key, key + 1})) return nullptr;
-      return row_at(tensor_, pages_.place_of(block_.sequence, block_.col_origin + key), block_.kv_head);
+      return row_at(tensor_, params_.cache.pages.place_of(block_.sequence, first_slot + key), block_.kv_head);
     });
   }
   FLASH_EXT_DEVICE void finish(int stage) { copy_.finish(tiles_[stage]); }
@@ -31,7 +32,7 @@ class CachedTiles {
  private:
   Storage& tiles_;
   const HalfTensor& tensor_;
-  const Pages& pages_;
+  const ForwardParams& params_;
   const Block& block_;
   TileCopy<Config, Tile> copy_;
 };

@@ -22,11 +22,11 @@ FLASH_EXT_DEVICE Tile tile_at(const Block& block, int position) {
 
 // The block stays in shared memory, since the registers are all taken. So does whatever `prepare` writes,
 // which one thread calls once the block is known. Returns whether there is a block.
-template <class Config, bool kForward = false, class Prepare>
+template <class Config, bool kFlexible = false, class Prepare>
 FLASH_EXT_DEVICE bool find_block(const Schedule& schedule, Block& block, Prepare prepare) {
   wait_for_earlier_kernels();
   if (threadIdx.x == 0) {
-    schedule.find<Config::kTiles.rows(), Config::kTiles.cols, kForward>(blockIdx.x, block);
+    schedule.find<Config::kTiles.rows(), Config::kTiles.cols, kFlexible>(blockIdx.x, block);
     prepare();
   }
   __syncthreads();  // Everyone waits for that thread.

@@ -1,4 +1,4 @@
-// Attention of a few queries to a KV cache, for every family. Memory bounds it, so mma.sync is fast enough.
+// Attention of a few queries to many keys, for every family. Memory bounds it, so mma.sync is fast enough.
 //
 // A CTA takes one KV head through its worker's segments. Its warps take turns at steps of keys, each with a
 // softmax of its own, and meet only at the ends of a segment:
@@ -60,8 +60,8 @@ struct DecodeWarp {
   typename Shared::Keys keys{params, own.keys};
   typename Shared::Values values{params, own.values};
   Place next_place;
-  int finding;  // of this thread's checks on the segment: 0 if it is sound, and 1 + the column for a wrong
-                // page
+  // Of this thread's checks on the segment: 0 if it is sound, and 1 + the column for a wrong page.
+  int finding;
   OnlineSoftmax<kQueries / 8> softmax;
   Fragment<kWidth, kQueries> out;  // Row r of a thread is its r-th channel.
 
@@ -116,14 +116,12 @@ struct DecodeWarp {
   FLASH_EXT_DEVICE void record(const Segment& segment) const {
     if (!segment.exists() || !segment.starts_entry || !keeps_records()) return;
     const Workers& workers = params.workers;
+    const int lines = params.parts.most_queries;
     params.parts.records[workers.records_by_worker ? worker : segment.index] = {
-        1 + segment.later_parts,
-        workers.part_of(worker, true),
-        worker + 1,
-        segment.sequence,
-        segment.origin,
-        segment.queries.begin,
-        segment.queries.end - segment.queries.begin};
+        1 + segment.later_parts, workers.part_of(worker, true) * lines,
+        (worker + 1) * lines,    lines,
+        segment.sequence,        segment.origin,
+        segment.queries.begin,   segment.queries.end - segment.queries.begin};
   }
 
   // A worker may start no entry, and an entry of a list may be unused.
@@ -299,7 +297,8 @@ struct DecodeWarp {
         total.store_results<Config::kType, false>(params, segment.sequence, segment.origin,
                                                   {at.head, segment.queries.begin + at.query, at.channel});
       } else {
-        total.store_part(params, params.workers.part_of(worker, segment.starts_entry), at);
+        const int line = params.workers.part_of(worker, segment.starts_entry) * params.parts.most_queries;
+        total.store_part(params, {at.head, line + at.query, at.channel});
       }
     }
   }

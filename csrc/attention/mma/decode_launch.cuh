@@ -26,11 +26,6 @@ Status launch_decoding(const DecodeParams& params, const DecodePlan& plan, cudaS
   return launch<decode_kernel<Config>>(shape, stream, params);
 }
 
-template <class Run>
-Status with_flag(bool flag, Run run) {
-  return flag ? run(std::true_type{}) : run(std::false_type{});
-}
-
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
 Status launch_decode(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream) {
   return with_flag(params.k_coding.exists(), [&](auto int4_keys) {

@@ -18,7 +18,7 @@
 
 namespace flash_ext::attention::mma {
 
-// Config gives Arch, kFamily, kType, kDims, kTier, kSource and kTiles.
+// Config gives Arch, kFamily, kType, kDims, kTier, kFlexible and kTiles.
 template <class Config>
 struct ForwardShared {
   using Queries = Held<Config, Config::kDims.qk, (Config::kTiles.held_in_registers > 0)>;
@@ -30,13 +30,13 @@ struct ForwardShared {
   WarpRows<Config> rows[Config::kTiles.warps];
 };
 
-// The keys or the values, from the kernel's source.
+// The keys or the values, which the flexible kernel finds row by row.
 template <class Config, int kWidth>
 FLASH_EXT_DEVICE auto tiles_of(typename StreamedTiles<Config, kWidth>::Storage& tiles,
                                const HalfTensor& tensor, int width, const ForwardParams& params,
                                const Block& block) {
-  if constexpr (Config::kSource == KeySource::kCache) {
-    return CachedTiles<Config, kWidth>(tiles, tensor, width, params.cache.pages, block);
+  if constexpr (Config::kFlexible) {
+    return CachedTiles<Config, kWidth>(tiles, tensor, width, params, block);
   } else {
     return StreamedTiles<Config, kWidth>(tiles, tensor, width, {block.col_origin, block.kv_head});
   }
@@ -50,10 +50,11 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   constexpr int kCols = Config::kTiles.cols;
   Shared& shared = shared_memory<Config, Shared>();
   const HeadDims& dims = params.problem.dims;
-  if (!find_block<Config, true>(schedule, shared.block, [] {})) return;
+  if (!find_block<Config, Config::kFlexible>(schedule, shared.block, [] {})) return;
   const Block& block = shared.block;
+  const auto pairing = [&] { return schedule.pairing<Config::kFlexible>(block); };
   WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
-  rows.find(block, false, schedule.pairing(block));
+  rows.find(block, false, pairing());
 
   const auto keys_at = [&](int position) {
     return position >= block.span.origin
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
                           keys_at(block.span.last(kCols)));
   typename Shared::Queries queries(shared.q);
   queries.load(params.q, dims.qk, {block.row_origin, block.head}, {0, block.first_row, block.band.rows},
-               schedule.pairing(block));
+               pairing());
 
   Fragment<kWarpRows, Config::kDims.v> out;
   out.clear();
@@ -85,8 +86,8 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
     if (visible) {
       Fragment<kWarpRows, kCols> scores;
       multiply<Config>(scores, queries, shared.k[stream.stage()], dims.qk);
-      const auto own = rows.template part_of<true>(tile, params.options, schedule.mask, block, block.head,
-                                                   schedule.pairing(block));
+      const auto own =
+          rows.template part_of<true>(tile, params.options, schedule.mask, block, block.head, pairing());
       apply_options<Config::kTier>(scores, own);
       correction = softmax.update(scores, params.scale.base2);
       pack_weights<Config::kTier>(weights, scores, own);
@@ -103,8 +104,8 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
       legs.end_leg(legs_storage, out, softmax, params.scale.base2, columns_left == 0);
   }
   stream.close();
-  store_forward_results<Config::kType>(out, softmax, params, block, schedule.pairing(block),
-                                       rows.first(block, schedule.pairing(block)));
+  store_forward_results<Config::kType, Config::kFlexible>(out, softmax, params, block, pairing(),
+                                                          rows.first(block, pairing()));
 }
 
 }  // namespace flash_ext::attention::mma

@@ -7,35 +7,36 @@
 namespace flash_ext::attention::mma {
 
 template <Family kKernelFamily, DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier,
-          KeySource kKeySource = KeySource::kTensors>
+          bool kIsFlexible = false>
 struct ForwardConfig {
   using Arch = ArchOf<kKernelFamily>;
   static constexpr Family kFamily = kKernelFamily;
   static constexpr DType kType = kElementType;
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   static constexpr Tier kTier = kKernelTier;
-  static constexpr KeySource kSource = kKeySource;
+  static constexpr bool kFlexible = kIsFlexible;
   static constexpr Tiles kTiles = forward_tiles(kFamily, kDims, kTier);
 };
 
 template <class Config>
 Status launch_output(const ForwardParams& params, const Schedule& schedule, int ctas, cudaStream_t stream) {
   const LaunchShape shape{dim3(ctas), Config::kTiles.threads(), sizeof(ForwardShared<Config>)};
-  return launch<forward_kernel<Config>>(shape, stream, params, schedule);
+  return launch<forward_kernel<Config>>(shape, stream, Config::kFlexible ? params.with_pages() : params,
+                                        schedule);
 }
 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
 Status launch_forward(const ForwardParams& params, const Schedule& schedule, int ctas, cudaStream_t stream) {
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
-  return with_tier(tier_of(params.problem), [&](auto tier) {
+  const auto launch_as = [&](auto tier, auto flexible) {
     constexpr Tier kTier = decltype(tier)::value;
     constexpr Family kOwner = kernel_owner(kFamily, forward_tiles(kFamily, kDims, kTier),
                                            forward_tiles(Family::kSm86, kDims, kTier));
-    return with_source<kTier == Tier::kGeneral>(params.problem.source, [&](auto source) {
-      using Config = ForwardConfig<kOwner, kType, kQkWidth, kVWidth, kTier, decltype(source)::value>;
-      return launch_output<Config>(params, schedule, ctas, stream);
-    });
-  });
+    using Config = ForwardConfig<kOwner, kType, kQkWidth, kVWidth, kTier, decltype(flexible)::value>;
+    return launch_output<Config>(params, schedule, ctas, stream);
+  };
+  if (schedule.flexible) return launch_as(std::integral_constant<Tier, kFlexibleTier>{}, std::true_type{});
+  return with_tier(tier_of(params.problem), [&](auto tier) { return launch_as(tier, std::false_type{}); });
 }
 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>

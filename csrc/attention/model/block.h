@@ -10,8 +10,8 @@ namespace flash_ext::attention {
 struct Split {
   int index;
   int count;
-  int first_part;
-  int record;
+  int first_line;  // of the block's parts
+  int record;      // its index among the merge's
 
   static FLASH_EXT_HOST_DEVICE Split whole() { return {0, 1, 0, 0}; }
 };

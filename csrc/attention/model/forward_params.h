@@ -14,6 +14,17 @@ struct ForwardParams : Params {
   const bool* wrong_sequences = nullptr;  // if an earlier kernel has checked the pages
   Coding k_coding = {}, v_coding = {};
   Parts parts = {};
+
+  // For the kernels that read every source by its pages. Tensors have a full page for each sequence, and
+  // packed sequences all lie in the same one.
+  ForwardParams with_pages() const {
+    ForwardParams paged = *this;
+    if (problem.source == KeySource::kCache) return paged;
+    paged.cache = {{nullptr, 1, problem.sequences, Divisor(max_of(problem.seqlen_k(), 1))},
+                   problem.seqlen_k()};
+    if (problem.packed) paged.k.batch_stride = paged.v.batch_stride = 0;
+    return paged;
+  }
 };
 
 }  // namespace flash_ext::attention

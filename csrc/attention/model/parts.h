@@ -10,18 +10,20 @@ namespace flash_ext::attention {
 
 inline constexpr int kMostSplits = 256;
 
-// Some adjacent queries of a sequence, in all heads, and where their parts are.
+// The merge's record of some adjacent queries of a sequence. Each split leaves a part, with a line for each
+// of those queries.
 struct alignas(16) SplitQueries {
   int count;  // of parts; with fewer than two there is nothing to merge
-  int first_part;
-  int second_part;  // the later ones follow it
+  int first_line;
+  int second_line;  // where the second part starts
+  int part_lines;   // from there to each next one
   int sequence;
   int origin;
   int first_query;
   int queries;
 
-  FLASH_EXT_HOST_DEVICE int part(int index) const {
-    return index == 0 ? first_part : second_part + index - 1;
+  FLASH_EXT_HOST_DEVICE int line_of_part(int index) const {
+    return index == 0 ? first_line : second_line + (index - 1) * part_lines;
   }
 };
 
@@ -32,18 +34,12 @@ struct alignas(8) PartStats {
 
 // The pointers are null in a launch that splits nothing.
 struct Parts {
-  int heads;
-  int queries;  // that a part has room for
+  int most_queries;  // of a record
   int record_count;
-  int* records_used;  // where the device decides on the splits, it takes the place of that
+  int* records_used;  // overrides that, where the device decides on the splits
   SplitQueries* records;
-  PartStats* stats;  // (parts, heads, queries)
-  float* values;     // (parts, heads, queries, v width), not yet divided by the sum
-
-  // `query` counts from the part's first.
-  FLASH_EXT_HOST_DEVICE int64_t row(int part, int head, int query) const {
-    return (int64_t{part} * heads + head) * queries + query;
-  }
+  PartStats* stats;  // (lines, heads)
+  float* values;     // (lines, heads, v width), not yet divided by the sum
 };
 
 }  // namespace flash_ext::attention

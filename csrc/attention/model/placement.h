@@ -18,6 +18,7 @@ struct DecodeList {
   FLASH_EXT_HOST_DEVICE bool takes(int queries) const {
     return size > 0 && (takes_all || queries <= run_queries);
   }
+  // The rows before the first sequence count as sequence -1. Each has one entry besides its whole runs.
   FLASH_EXT_HOST_DEVICE int first_entry(int sequence, int first_token) const {
     return sequence + 1 + (takes_all ? first_token / run_queries : 0);
   }

@@ -19,17 +19,20 @@ struct Schedule {
   int block_rows;  // queries or keys
   int tile_cols;
   int group_size;
-  int pair_shift;          // as in Pairing
-  int slots;               // blocks of one head, in all sequences; when they are packed, an upper bound
+  bool flexible;   // forward's kernel of that name, which alone pairs heads, splits keys or reads a cache
+  int pair_shift;  // as in Pairing
+  int slots;       // blocks of one head, in all sequences; when they are packed, an upper bound
   bool overlaps_previous;  // it needs nothing of the launch before, and takes each SM that comes free
+  bool reads_keys_once;    // so they need not stay in L2
   bool takes_turns;        // at the tensor cores, among forward's consumers
 
   const int* has_work;  // for a launch that is mostly not needed, whether it is; else null
   int* ticket_counter;
   BlockPlace* places;           // by slot, when the sequences' lengths are on the device
   const bool* wrong_sequences;  // whose pages failed a check
-  BlockRanges* ranges;          // by slot, with a key range
-  Range* hulls;                 // with a key range, when rows are keys
+  int sequences;
+  BlockRanges* ranges;  // by slot, with a key range
+  Range* hulls;         // with a key range, when rows are keys
   MaskTable mask;
 
   FLASH_EXT_HOST_DEVICE bool holds_one_query_head() const { return rows_are_queries && pair_shift == 0; }
@@ -43,17 +46,19 @@ struct Schedule {
     return {band, batch, (slot - batch * order.blocks) * block_rows, batch, batch};
   }
 
-  FLASH_EXT_HOST_DEVICE Pairing pairing(const Block& block) const { return {pair_shift, block.last_member}; }
+  template <bool kFlexible>
+  FLASH_EXT_HOST_DEVICE Pairing pairing(const Block& block) const {
+    return kFlexible ? Pairing{pair_shift, block.last_member} : Pairing{};
+  }
 
-  // The sizes are the schedule's own. As constants they save the kernel its divisions. Only
-  // forward pairs heads and gives a split its share of the tiles.
-  template <int kRows, int kCols, bool kForward = false>
+  // The sizes are the schedule's own. As constants they save the kernel its divisions.
+  template <int kRows, int kCols, bool kFlexible = false>
   FLASH_EXT_HOST_DEVICE void find(int index, Block& block) const {
     const WorkItem item = order[index];
-    const int shift = kForward ? pair_shift : 0, first_member = item.member << shift;
+    const int shift = kFlexible ? pair_shift : 0, first_member = item.member << shift;
     block.kv_head = item.kv_head;
     block.head = item.kv_head * group_size + first_member;
-    block.last_member = min_of(group_size - first_member, 1 << shift) - 1;
+    if (kFlexible) block.last_member = min_of(group_size - first_member, 1 << shift) - 1;
 
     // With a table the order runs over slots, and its batch entries are runs of them.
     const int index_in_batch = places != nullptr ? item.first_row : item.first_row * (1 << shift) / kRows;
@@ -62,11 +67,12 @@ struct Schedule {
     if (places != nullptr) {
       place = places[slot];
       if (!place.exists()) return;
-      if (kForward && is_wrong(place)) place.band = Band::wrong(place.band.rows);
+      if (kFlexible && is_wrong(place)) place.band = Band::wrong(place.band.rows);
     } else {
       place = {band, item.batch, item.first_row, item.batch, item.batch};
     }
-    if (order.splits > 1) place.split = {item.split, order.splits, slot * order.splits, slot};
+    if (order.splits > 1)
+      place.split = {item.split, order.splits, slot * order.splits * min_of(block_rows, band.rows), slot};
     block.ranges = ranges != nullptr
                        ? ranges[slot]
                        : BlockRanges{block.band.seen_by_any({0, block.band.rows}), {0, kMaxLength}};
@@ -76,16 +82,16 @@ struct Schedule {
     block.gaps = {};
     block.unmasked = {0, kMaxLength};
     if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kCols>(block, index_in_batch, seen);
-    if (kForward && place.split.count > 1) {
+    if (kFlexible && place.split.count > 1) {
       const Range share = share_of(block.span.count, place.split.index, place.split.count);
       block.span = {block.span.origin + share.begin * kCols, share.end - share.begin};
     }
   }
 
  private:
-  // Rows in no sequence have no columns, and neither a verdict.
   FLASH_EXT_HOST_DEVICE bool is_wrong(const BlockPlace& place) const {
-    return wrong_sequences != nullptr && place.band.cols > 0 && wrong_sequences[place.sequence];
+    return wrong_sequences != nullptr && place.sequence >= 0 && place.sequence < sequences &&
+           wrong_sequences[place.sequence];
   }
 
   template <int kCols>

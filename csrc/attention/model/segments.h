@@ -41,8 +41,8 @@ struct Workers {
   int per_entry;    // workers; 0 when they share the whole line
   int query_tiles;  // for each KV head
 
-  // A worker starts at most one entry that it does not end. So with fewer workers than entries, the merge has
-  // a record for each worker.
+  // A worker starts at most one entry that it does not end, and that is its last. So with fewer workers than
+  // entries, the merge has a record for each worker.
   bool records_by_worker;
 
   // On a shared line a worker may leave two parts: the end of one entry, and the start of another.
@@ -52,14 +52,14 @@ struct Workers {
   }
 };
 
-// Keys in tensors count as a cache with a full page for each sequence.
 struct DecodeParams : ForwardParams {
   Workers workers;
   DecodeList list;
 
   FLASH_EXT_HOST_DEVICE DecodeEntry entry(int index) const {
     DecodeEntry found = list.entries != nullptr ? listed(list.entries[index]) : whole_sequence(index);
-    found.seen = found.queries.empty() ? Range{0, 0} : found.band.seen_by_any(found.queries) & key_hull(found);
+    found.seen =
+        found.queries.empty() ? Range{0, 0} : found.band.seen_by_any(found.queries) & key_hull(found);
     return found;
   }
 
@@ -73,7 +73,8 @@ struct DecodeParams : ForwardParams {
 
   FLASH_EXT_HOST_DEVICE DecodeEntry listed(const BlockPlace& place) const {
     const Range queries{place.first_row, min_of(place.first_row + list.run_queries, place.band.rows)};
-    return {place.sequence, place.row_origin, queries, place.col_origin, place.band, {0, 0}, place.band.is_wrong()};
+    return {place.sequence, place.row_origin,     queries, place.col_origin, place.band,
+            {0, 0},         place.band.is_wrong()};
   }
 
   FLASH_EXT_HOST_DEVICE Range key_hull(const DecodeEntry& entry) const {

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
   wait_for_earlier_kernels();
   let_next_kernel_start();
   // Every CTA needs all of `tokens_of`, and writes the same values there.
-  PackedOffsets<kThreads> offsets{params.offsets, params.batch, params.queries};
+  PackedOffsets offsets{params.offsets, params.batch, params.queries};
   bool met_wrong = false;
   for (int first = -1; first <= params.batch; first += kThreads) {
     const int sequence = first + threadIdx.x;

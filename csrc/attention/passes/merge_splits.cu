@@ -17,7 +17,9 @@ FLASH_EXT_DEVICE PartialRow join_parts(const ForwardParams& params, const SplitQ
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int index = first + i * stride;
-      if (index < record.count) loaded[i] = PartialRow::load_part(params, record.part(index), at);
+      if (index < record.count)
+        loaded[i] =
+            PartialRow::load_part(params, {at.head, record.line_of_part(index) + at.query, at.channel});
     }
 #pragma unroll
     for (const PartialRow& part : loaded) total.join(part, params.scale.base2);
@@ -31,35 +33,40 @@ __global__ void __launch_bounds__(1024) merge_splits_kernel(const __grid_constan
   PartialRow* const own =
       reinterpret_cast<PartialRow*>(merge_shared_bytes) + threadIdx.y * blockDim.x + threadIdx.x;
   const Parts& parts = params.parts;
-  const unsigned rows_per_record = parts.heads * parts.queries;
+  const unsigned heads = params.problem.heads_q;
+  const unsigned rows_per_record = heads * parts.most_queries;
   let_next_kernel_start();
-  wait_for_earlier_kernels();
+  if (parts.records_used != nullptr) wait_for_earlier_kernels();
   const unsigned rows =
       (parts.records_used != nullptr ? *parts.records_used : parts.record_count) * rows_per_record;
-  // The order of the sums follows from this, so a fixed number of splits gets one team for a row.
+  // The number of teams decides the order of the sums, so with fixed splits a row always has one.
   const unsigned rows_at_once =
       params.problem.num_splits > 0 ? blockDim.y : clamped(ceil_div(rows, gridDim.x), 1u, blockDim.y);
   const int teams = blockDim.y / rows_at_once, team = threadIdx.y % teams;
 
   for (unsigned first = blockIdx.x * rows_at_once; first < rows; first += gridDim.x * rows_at_once) {
     const unsigned row = first + threadIdx.y / teams;
-    const SplitQueries record = parts.records[min(row, rows - 1) / rows_per_record];
-    RowPlace at{static_cast<int>(row % rows_per_record / parts.queries),
-                static_cast<int>(row % parts.queries), static_cast<int>(threadIdx.x) * PartialRow::kChannels};
+    const SplitQueries* const of_row = opaque(parts.records + min(row, rows - 1) / rows_per_record);
+    RowPlace at{static_cast<int>(row % heads), static_cast<int>(row % rows_per_record / heads),
+                static_cast<int>(threadIdx.x) * PartialRow::kChannels};
+    wait_for_earlier_kernels();  // As late as can be.
+    const SplitQueries record = *of_row;
     const bool is_real =
         row < min(first + rows_at_once, rows) && record.count > 1 && at.query < record.queries;
     PartialRow total;
     if (is_real) total = join_parts(params, record, at, team, teams);
-    if (teams > 1) {
+    if (teams > 1 && (rows_at_once > 1 || is_real)) {
       *own = total;
       __syncthreads();  // A row's first team waits for the others,
       for (int other = 1; team == 0 && is_real && other < teams; ++other)
         total.join(own[other * blockDim.x], params.scale.base2);
-      __syncthreads();  // who then wait for it to have read them.
+      if (first + gridDim.x * rows_at_once < rows)
+        __syncthreads();  // who wait for it before they write again.
     }
     at.query += record.first_query;
     if (is_real && team == 0) total.store_results<kType, true>(params, record.sequence, record.origin, at);
   }
+  wait_for_earlier_kernels();
 }
 
 }  // namespace

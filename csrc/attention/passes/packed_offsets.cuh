@@ -14,14 +14,13 @@ struct SequenceTokens {
 
 // The offsets of the queries or of the keys. One is wrong if it lies outside the tokens or below a sound one
 // before it. The sequences on both sides of it get the tokens between their sound ends.
-template <int kThreads>
 struct PackedOffsets {
   const int* offsets;
   int sequences;
   int tokens;
   int largest_end = 0;  // of the calls so far
 
-  // By a CTA of kThreads, whose threads take adjacent sequences, from -1 on and call after call.
+  // By a whole CTA, whose threads take adjacent sequences, from -1 on and call after call.
   FLASH_EXT_DEVICE SequenceTokens find(int sequence) {
     const auto offset = [&](int entry) {
       return entry < 0 ? 0 : entry > sequences ? tokens : offsets[entry];
@@ -42,7 +41,7 @@ struct PackedOffsets {
  private:
   // Takes each thread's end, and gives it the run from the largest end before it.
   FLASH_EXT_DEVICE Range follow_on(int end) {
-    __shared__ int of_warp[kThreads / 32];
+    __shared__ int of_warp[32];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2)
@@ -51,11 +50,14 @@ struct PackedOffsets {
     __syncthreads();  // The readers of the call before are done.
     if (lane == 31) of_warp[warp] = end;
     __syncthreads();  // Everyone waits for every warp's end.
-    int begin = max(largest_end, lane > 0 ? before : 0);
-    for (int other = 0; other < kThreads / 32; ++other) {
-      if (other < warp) begin = max(begin, of_warp[other]);
-      largest_end = max(largest_end, of_warp[other]);
+    int of_all = lane < blockDim.x / 32 ? of_warp[lane] : 0, of_earlier = lane < warp ? of_all : 0;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      of_all = max(of_all, __shfl_xor_sync(kWholeWarp, of_all, distance));
+      of_earlier = max(of_earlier, __shfl_xor_sync(kWholeWarp, of_earlier, distance));
     }
+    const int begin = max(max(largest_end, of_earlier), lane > 0 ? before : 0);
+    largest_end = max(largest_end, of_all);
     return {begin, max(begin, end)};
   }
 };

@@ -1,6 +1,7 @@
 // Plans a launch whose sequences' lengths are on the device. One CTA gives each sequence to the kernel that
-// suits it, decides on the splits, cuts the rest into blocks, and sorts those, roughly, from the longest to the
-// shortest. The order among equals varies, which changes no result. Any further CTAs check a cache's pages.
+// suits it, decides on the splits, cuts the rest into blocks, and sorts those, roughly, from the longest to
+// the shortest. The order among equals varies, which changes no result. Any further CTAs check a cache's
+// pages.
 #include "attention/passes/packed_offsets.cuh"
 #include "attention/passes/passes.h"
 #include "common/launch.cuh"
@@ -9,7 +10,7 @@
 namespace flash_ext::attention {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kLeastThreads = 128, kMostThreads = 1024;
 constexpr int kClasses = 33;  // of length: its leading zeros
 constexpr int kMostCheckingCtas = 128;
 
@@ -30,14 +31,15 @@ class Sequences {
         keys_{params.options.packing.key_offsets, params.problem.sequences, params.problem.seqlen_k()},
         first_(find(threadIdx.x - 1, queries_, keys_)) {}
 
-  // Most batches are one round, which is kept.
+  // Whole warps visit, and past the last sequence there are no rows. Most batches are one round, which is
+  // kept.
   template <class Visit>
   FLASH_EXT_DEVICE void for_each(Visit visit) const {
-    Offsets queries = queries_, keys = keys_;
+    PackedOffsets queries = queries_, keys = keys_;
     Sequence own = first_;
     for (int first = -1;;) {
-      if (own.place.sequence <= params_.problem.sequences) visit(own);
-      if ((first += kThreads) > params_.problem.sequences) return;
+      visit(own);
+      if ((first += blockDim.x) > params_.problem.sequences) return;
       own = find(first + threadIdx.x, queries, keys);
     }
   }
@@ -49,13 +51,12 @@ class Sequences {
   }
 
  private:
-  using Offsets = PackedOffsets<kThreads>;
-
-  FLASH_EXT_DEVICE Sequence find(int sequence, Offsets& query_offsets, Offsets& key_offsets) const {
+  FLASH_EXT_DEVICE Sequence find(int sequence, PackedOffsets& query_offsets,
+                                 PackedOffsets& key_offsets) const {
     const Problem& problem = params_.problem;
     const bool real = problem.has_sequence(sequence);
-    const SequenceTokens queries =
-        problem.packed ? query_offsets.find(sequence) : SequenceTokens{{0, real ? problem.seqlen_q() : 0}, false};
+    const SequenceTokens queries = problem.packed ? query_offsets.find(sequence)
+                                                  : SequenceTokens{{0, real ? problem.seqlen_q() : 0}, false};
     const int rows = queries.range.end - queries.range.begin;
 
     SequenceTokens keys{{0, 0}, false};
@@ -69,8 +70,9 @@ class Sequences {
 
     const Band band = params_.options.window.band(rows, keys.range.end - keys.range.begin);
     const int query_origin = problem.packed ? queries.range.begin : sequence;
-    BlockPlace place = rows_are_queries_ ? BlockPlace{band, sequence, 0, query_origin, keys.range.begin}
-                                         : BlockPlace{band.transposed(), sequence, 0, keys.range.begin, query_origin};
+    BlockPlace place = rows_are_queries_
+                           ? BlockPlace{band, sequence, 0, query_origin, keys.range.begin}
+                           : BlockPlace{band.transposed(), sequence, 0, keys.range.begin, query_origin};
     if (!real) place.band.cols = 0;
     if (queries.wrong || keys.wrong || wrong_slots.exists()) place.band = Band::wrong(place.band.rows);
     return {place, queries.wrong || keys.wrong, wrong_slots};
@@ -79,9 +81,19 @@ class Sequences {
   const Params& params_;
   const CacheIndices& cache_;
   bool rows_are_queries_;
-  Offsets queries_, keys_;  // after the first round
+  PackedOffsets queries_, keys_;  // after the first round
   Sequence first_;
 };
+
+template <class T>
+FLASH_EXT_DEVICE T of_lane(T value, int lane) {
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / sizeof(int); ++i) {
+    int& word = reinterpret_cast<int*>(&value)[i];
+    word = __shfl_sync(kWholeWarp, word, lane);
+  }
+  return value;
+}
 
 struct Planner {
   const Schedule& schedule;
@@ -101,7 +113,7 @@ struct Planner {
     sequences.for_each([&](const Sequence& each) {
       met_wrong_offset |= each.wrong_offset;
       if (each.wrong_slots.exists()) placement.cache.reporter.report(each.wrong_slots);
-      if (placement.decoded.entries != nullptr) list(each.place);
+      if (placement.decoded.entries != nullptr && each.place.sequence <= schedule.sequences) list(each.place);
     });
     if (__syncthreads_or(met_wrong_offset) && threadIdx.x == 0) sequences.report_wrong_offset();
   }
@@ -117,61 +129,84 @@ struct Planner {
     }
   }
 
-  // Calls visit(place) with the first block of each sequence that is left to the tile kernel.
-  template <class Visit>
-  FLASH_EXT_DEVICE void for_each_tiled(Visit visit) const {
-    sequences.for_each([&](const Sequence& each) {
-      const int rows = each.place.band.rows;
-      if (rows > 0 && !placement.decoded.takes(rows)) visit(each.place);
-    });
+  FLASH_EXT_DEVICE bool is_tiled(const Band& band) const {
+    return band.rows > 0 && !placement.decoded.takes(band.rows);
   }
 
   // The sums are made in a fixed order, so the same lengths always give the same splits.
   FLASH_EXT_DEVICE void choose_share() {
-    TeamReducer reducer;
-    share = placement.rule.best_share([&](float candidate) {
-      LaunchWork own{};
-      for_each_tiled([&](const BlockPlace& place) { own.add(placement.rule.work_of(place.band, candidate)); });
-      const auto sums = reducer.reduce<Sum>(
-          Floats<5>{own.items, own.steps, own.steps_if_even, own.tiles_read, own.part_blocks});
-      const float longest = reducer.reduce<Max>(Floats<1>{own.longest})[0];
-      return LaunchWork{sums[0], sums[1], sums[2], sums[3], sums[4], longest};
+    BlockWork own{};
+    sequences.for_each([&](const Sequence& each) {
+      if (is_tiled(each.place.band)) own.add(placement.rule.work_of(each.place.band));
     });
+    TeamReducer reducer;
+    const auto sums =
+        reducer.reduce<Sum>(Floats<5>{own.blocks, own.queries, own.steps, own.steps_if_even, own.tiles_read});
+    const float longest = reducer.reduce<Max>(Floats<1>{own.longest})[0];
+    if (longest > 0)
+      share = placement.rule.best_share({sums[0], sums[1], sums[2], sums[3], sums[4], longest});
   }
 
-  FLASH_EXT_DEVICE int splits_of(const Band& band) const {
-    return placement.records_used != nullptr ? placement.rule.splits_of(band, share) : 1;
+  // A sequence's slots, each a split of a block.
+  struct Slots {
+    int blocks, splits, length_class;
+  };
+
+  FLASH_EXT_DEVICE Slots slots_of(const Band& band) const {
+    if (!is_tiled(band)) return {0, 1, 0};
+    const int splits = placement.records_used != nullptr ? placement.rule.splits_of(band, share) : 1;
+    return {ceil_div(band.rows, schedule.block_rows), splits, __clz(band.cols >> (31 - __clz(splits)))};
+  }
+
+  // Writes every `stride`-th of a sequence's slots, from `first` on. `place` has its first line and record.
+  FLASH_EXT_DEVICE void write(const BlockPlace& place, int blocks, int first_slot, int first,
+                              int stride) const {
+    const bool last_first = place.band.last_row_is_longest();
+    const unsigned splits = place.split.count;
+#pragma unroll 1
+    for (int index = first; index < blocks * splits; index += stride) {
+      const int block = index / splits, split = index % splits;
+      BlockPlace own = place;
+      own.first_row = (last_first ? blocks - 1 - block : block) * schedule.block_rows;
+      own.split = {split, place.split.count, place.split.first_line + own.first_row * place.split.count,
+                   place.split.record + block};
+      schedule.places[first_slot + index] = own;
+    }
   }
 
   // A counting sort by class.
   FLASH_EXT_DEVICE void place_blocks() const {
-    __shared__ int next_slot[kClasses + 1], next_part, next_record;
+    __shared__ int next_slot[kClasses + 1], next_line, next_record;
     if (threadIdx.x <= kClasses) next_slot[threadIdx.x] = 0;
-    if (threadIdx.x == 0) next_part = next_record = 0;
+    if (threadIdx.x == 0) next_line = next_record = 0;
     __syncthreads();  // Counting waits for the zeros,
-    for_each_tiled([&](const BlockPlace& place) {
-      const int splits = splits_of(place.band);
-      atomicAdd(&next_slot[__clz(place.band.cols / splits) + 1],
-                ceil_div(place.band.rows, schedule.block_rows) * splits);
+    sequences.for_each([&](const Sequence& each) {
+      const Slots slots = slots_of(each.place.band);
+      if (slots.blocks > 0) atomicAdd(&next_slot[slots.length_class + 1], slots.blocks * slots.splits);
     });
     __syncthreads();  // the first warp for every count,
     if (threadIdx.x < 32) sum_counts(next_slot + 1);
     __syncthreads();  // and placing for the first slot of each class.
 
-    for_each_tiled([&](BlockPlace place) {
-      const int splits = splits_of(place.band), blocks = ceil_div(place.band.rows, schedule.block_rows);
-      BlockPlace* slot = schedule.places + atomicAdd(&next_slot[__clz(place.band.cols / splits)], blocks * splits);
+    sequences.for_each([&](const Sequence& each) {
+      constexpr int kMostSlotsOfALane = 4;
+      BlockPlace place = each.place;
+      const auto [blocks, splits, length_class] = slots_of(place.band);
+      const int count = blocks * splits,
+                first_slot = count > 0 ? atomicAdd(&next_slot[length_class], count) : 0;
       if (splits > 1)
-        place.split = {0, splits, atomicAdd(&next_part, blocks * splits), atomicAdd(&next_record, blocks)};
-      const bool last_first = place.band.last_row_is_longest();
-      for (int block = 0; block < blocks; ++block, place.split.first_part += splits, ++place.split.record) {
-        place.first_row = (last_first ? blocks - 1 - block : block) * schedule.block_rows;
-        for (place.split.index = 0; place.split.index < splits; ++place.split.index) *slot++ = place;
+        place.split = {0, splits, atomicAdd(&next_line, place.band.rows * splits),
+                       atomicAdd(&next_record, blocks)};
+      if (count <= kMostSlotsOfALane) write(place, blocks, first_slot, 0, 1);
+      for (unsigned lanes = __ballot_sync(kWholeWarp, count > kMostSlotsOfALane); lanes != 0;
+           lanes &= lanes - 1) {
+        const int lane = __ffs(lanes) - 1;
+        write(of_lane(place, lane), of_lane(blocks, lane), of_lane(first_slot, lane), threadIdx.x % 32, 32);
       }
     });
 
     const int used = next_slot[kClasses];
-    for (int slot = used + threadIdx.x; slot < schedule.slots; slot += kThreads) {
+    for (int slot = used + threadIdx.x; slot < schedule.slots; slot += blockDim.x) {
       const bool in_used_run = slot < round_up(used, schedule.order.blocks);
       schedule.places[slot] = {{}, in_used_run ? BlockPlace::kUnused : BlockPlace::kPastTheEnd};
     }
@@ -212,13 +247,14 @@ FLASH_EXT_DEVICE void check_pages(const Params& params, const Placement& placeme
   if (threadIdx.x == 0) placement.verdicts[sequence] = wrong;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMostThreads)
     place_blocks_kernel(const __grid_constant__ Params params, const __grid_constant__ Schedule schedule,
                         const __grid_constant__ Placement placement) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   if (schedule.is_idle()) return;
-  if (blockIdx.x == 0) return Planner{schedule, placement, {params, placement.cache, schedule.rows_are_queries}}.run();
+  if (blockIdx.x == 0)
+    return Planner{schedule, placement, {params, placement.cache, schedule.rows_are_queries}}.run();
   for (int sequence = blockIdx.x - 1; sequence < params.problem.sequences; sequence += gridDim.x - 1)
     check_pages(params, placement, sequence);
 }
@@ -227,8 +263,14 @@ __global__ void __launch_bounds__(kThreads)
 
 Status place_blocks(const Params& params, const Schedule& schedule, const Placement& placement,
                     cudaStream_t stream) {
-  const int checking = placement.verdicts != nullptr ? min_of(params.problem.sequences, kMostCheckingCtas) : 0;
-  return launch<place_blocks_kernel>({dim3(1 + checking), kThreads}, stream, params, schedule, placement);
+  const int checking =
+      placement.verdicts != nullptr ? min_of(params.problem.sequences, kMostCheckingCtas) : 0;
+  // A thread for each sequence, or for each four pages of one.
+  const int wanted =
+      max_of(params.problem.sequences + 2, checking > 0 ? placement.cache.pages.columns / 4 : 0);
+  const int threads = clamped(round_up(wanted, 32), kLeastThreads, kMostThreads);
+  return launch<place_blocks_kernel>({dim3(1 + checking), dim3(threads)}, stream, params, schedule,
+                                     placement);
 }
 
 }  // namespace flash_ext::attention

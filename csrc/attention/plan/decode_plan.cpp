@@ -86,8 +86,8 @@ DecodePlan plan_decode(const Problem& problem, const DeviceInfo& device, const K
   // No worker would write the record of an unused entry.
   workers.records_by_worker = workers.per_entry == 0 && (workers.count < workers.entries || problem.packed);
   const int records = workers.records_by_worker ? workers.count : workers.entries;
-  plan.merge =
-      MergePlan::of(problem, device, {records, workers.parts(), most_parts, queries}, false, workspace);
+  plan.merge = MergePlan::of(problem, device, {records, workers.parts() * queries, most_parts, queries},
+                             false, workspace);
   return plan;
 }
 

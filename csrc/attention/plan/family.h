@@ -11,9 +11,10 @@ struct FamilyTraits {
   bool persistent;         // a CTA takes one block after another
   bool overlaps_launches;  // backward's launches take each SM as it comes free
   bool adds_dq_in_fours;   // a lane's four sums of dQ are adjacent, and not 32 apart
+  float flexible_speed;    // of forward's flexible kernel, where the other one would do too
 };
 
-inline constexpr FamilyTraits kWgmmaTraits{true, true, true}, kMmaTraits{false, false, false};
+inline constexpr FamilyTraits kWgmmaTraits{true, true, true, 0.95f}, kMmaTraits{false, false, false, 0.75f};
 
 // The entry of FLASH_EXT_ARCHS that builds it.
 constexpr int arch_of(Family family) { return family == Family::kSm86 ? 80 : static_cast<int>(family); }

@@ -3,7 +3,7 @@
 namespace flash_ext::attention {
 namespace {
 
-// For one KV head. A packed sequence's last block is mostly empty, since many are short.
+// For one KV head. Many packed sequences are short, so their last blocks count as three quarters empty.
 double blocks_with(const Problem& problem, int block_rows, int pair_shift) {
   const int queries = block_rows >> pair_shift;
   const double blocks = problem.packed ? 1.0 * problem.seqlen_q() / queries + 0.75 * problem.sequences
@@ -11,15 +11,15 @@ double blocks_with(const Problem& problem, int block_rows, int pair_shift) {
   return blocks * ceil_div(problem.group_size(), 1 << pair_shift);
 }
 
-// Heads share a block where that saves a tenth of the blocks. Dropout draws for adjacent queries together.
-int choose_pair_shift(const Problem& problem, int block_rows) {
+// Heads share a block where that saves enough blocks. Dropout draws for adjacent queries together.
+int choose_pair_shift(const Problem& problem, int block_rows, float worth) {
   if (problem.has_dropout) return 0;
   // With a fixed number of splits, the choice must not depend on the batch.
   const bool by_group_alone = problem.packed && problem.num_splits > 0;
   int best = 0;
   for (int shift = 1; shift <= Pairing::kMostShift && 1 << (shift - 1) < problem.group_size(); ++shift) {
     if (block_rows % (1 << shift) != 0 || problem.seqlen_q() > kMaxLength >> (shift + 1)) break;
-    const double to_beat = blocks_with(problem, block_rows, best) * (best == 0 ? 0.9 : 1);
+    const double to_beat = blocks_with(problem, block_rows, best) * (best == 0 ? 0.95 * worth : 1);
     if (by_group_alone ? problem.group_size() % (1 << shift) == 0
                        : blocks_with(problem, block_rows, shift) < to_beat)
       best = shift;
@@ -35,14 +35,12 @@ bool should_take_turns(const Band& band, BlockShape shape) {
 
 // With the lengths on the host, every block is split alike.
 SplitSizes split_dense(const Problem& problem, const SplitRule& rule, Cut& cut) {
-  const float share = rule.best_share([&](float each) {
-    LaunchWork total{};
-    total.add(rule.work_of(problem.band, each), problem.batch);
-    return total;
-  });
-  cut.splits = rule.splits_of(problem.band, share);
+  BlockWork work{};
+  work.add(rule.work_of(problem.band), problem.batch);
+  cut.splits = rule.splits_of(problem.band, rule.best_share(work));
   const int blocks = problem.batch * ceil_div(problem.seqlen_q(), rule.block_queries);
-  return {blocks, cut.splits > 1 ? int64_t{blocks} * cut.splits : 0, cut.splits, 0};
+  const int queries = min_of(rule.block_queries, problem.seqlen_q());
+  return {blocks, cut.splits > 1 ? int64_t{blocks} * cut.splits * queries : 0, cut.splits, queries};
 }
 
 // Splitting costs a launch and a workspace even where the device then decides against it. Sequences that have
@@ -51,9 +49,8 @@ bool may_split(const Problem& problem, const SplitRule& rule) {
   constexpr int kLeastTiles = 8;
   const Range keys = problem.band.seen_by_any({0, problem.seqlen_q()});
   if (keys.end - keys.begin < kLeastTiles * rule.tile_cols) return false;
-  const int64_t least_items = int64_t{problem.seqlen_q() / rule.block_queries} * rule.heads_kv * rule.members;
   return problem.source == KeySource::kCache || problem.seqlen_k() / 2 > problem.seqlen_q() ||
-         least_items < 2 * rule.resident_ctas;
+         problem.seqlen_q() / rule.block_queries < 2 * rule.worth * rule.blocks_per_wave;
 }
 
 // Otherwise the device splits each sequence as it sees fit, within these bounds.
@@ -61,44 +58,82 @@ SplitSizes split_on_device(const Problem& problem, const SplitRule& rule, int le
   const int blocks = problem.packed
                          ? most_packed_blocks(problem, problem.seqlen_q(), rule.block_queries, least_queries)
                          : problem.batch * ceil_div(problem.seqlen_q(), rule.block_queries);
+  const int queries = min_of(rule.block_queries, problem.seqlen_q());
   if (rule.fixed > 0) {
     cut.slots = blocks * rule.fixed;
-    return {blocks, rule.fixed > 1 ? cut.slots : 0, rule.fixed, 0};
+    return {blocks, rule.fixed > 1 ? int64_t{problem.batch} * problem.seqlen_q() * rule.fixed : 0, rule.fixed,
+            queries};
   }
   const int parts = may_split(problem, rule) && rule.most_parts() > 1 ? rule.most_parts() : 0;
   cut.slots = blocks + parts;
-  return {min_of(blocks, parts / 2), parts, parts, 0};
+  // A record has at least two parts.
+  return {min_of(blocks, parts / 2), parts * queries, parts, queries};
 }
 
-// For the sequences that have at least `least_queries`.
+struct TileCut {
+  Cut cut;
+  SplitRule rule;
+  SplitSizes sizes;
+
+  bool is_flexible(const Problem& problem) const {
+    return problem.source == KeySource::kCache || cut.pair_shift > 0 || sizes.lines > 0;
+  }
+};
+
+// For the sequences that have at least `least_queries`. Pairs and splits must cut the time to `worth` of it.
+TileCut cut_tiles(const Problem& problem, const DeviceInfo& device, BlockShape shape, int least_queries,
+                  float worth) {
+  Cut cut{true, choose_pair_shift(problem, shape.rows, worth)};
+  const int members = ceil_div(problem.group_size(), 1 << cut.pair_shift);
+  const SplitRule rule{1.f * device.sm_count * shape.ctas_per_sm / (problem.heads_kv * members),
+                       members,
+                       shape.rows >> cut.pair_shift,
+                       shape.cols,
+                       worth,
+                       min_of(problem.num_splits, kMostSplits)};
+  const SplitSizes sizes = problem.has_lengths_on_device()
+                               ? split_on_device(problem, rule, least_queries, cut)
+                               : split_dense(problem, rule, cut);
+  return {cut, rule, sizes};
+}
+
 void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& device, BlockShape shape,
-                int least_queries) {
-  Cut cut{true, choose_pair_shift(problem, shape.rows)};
-  plan.rule = {device.sm_count * shape.ctas_per_sm,
-               problem.heads_kv,
-               ceil_div(problem.group_size(), 1 << cut.pair_shift),
-               shape.rows >> cut.pair_shift,
-               shape.cols,
-               min_of(problem.num_splits, kMostSplits)};
-  const bool on_device = problem.has_lengths_on_device();
-  SplitSizes sizes = on_device ? split_on_device(problem, plan.rule, least_queries, cut)
-                               : split_dense(problem, plan.rule, cut);
-  sizes.queries = min_of(plan.rule.block_queries, problem.seqlen_q());
-  plan.launch = plan_launch(problem, device, shape, cut, plan.workspace);
-  plan.launch.schedule.takes_turns = should_take_turns(problem.band, shape);
-  if (sizes.parts > 0) plan.merge = MergePlan::of(problem, device, sizes, on_device, plan.workspace);
+                const TileCut& tiles) {
+  plan.rule = tiles.rule;
+  plan.launch = plan_launch(problem, device, shape, tiles.cut, plan.workspace);
+  Schedule& schedule = plan.launch.schedule;
+  schedule.takes_turns = should_take_turns(problem.band, shape);
+  schedule.reads_keys_once = tiles.rule.members == 1 && problem.seqlen_q() <= tiles.rule.block_queries;
+  if (tiles.sizes.lines > 0)
+    plan.merge = MergePlan::of(problem, device, tiles.sizes, problem.has_lengths_on_device(), plan.workspace);
 }
 
-BlockShape forward_shape(const Problem& problem, const KernelId& kernel) {
+BlockShape forward_shape(const Problem& problem, const KernelId& kernel, bool flexible) {
   if (kernel.family == Family::kSm90) return forward_tiles(kernel.dims, problem.tier);
-  return mma::forward_tiles(kernel.family, kernel.dims, mma::tier_of(problem));
+  return mma::forward_tiles(kernel.family, kernel.dims,
+                            flexible ? mma::kFlexibleTier : mma::tier_of(problem));
+}
+
+// The flexible kernel has to earn its slower steps. Once it is taken, smaller gains count too.
+void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
+                int least_queries) {
+  constexpr float kNoticeable = 0.95f;
+  BlockShape shape = forward_shape(problem, kernel, false);
+  TileCut tiles = cut_tiles(problem, device, shape, least_queries, shape.traits.flexible_speed);
+  const bool flexible = tiles.is_flexible(problem);
+  if (flexible) {
+    shape = forward_shape(problem, kernel, true);
+    tiles = cut_tiles(problem, device, shape, least_queries, kNoticeable);
+  }
+  plan_tiles(plan, problem, device, shape, tiles);
+  plan.launch.schedule.flexible = flexible;
 }
 
 }  // namespace
 
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape) {
   ForwardPlan plan{};
-  plan_tiles(plan, problem, device, shape, 1);
+  plan_tiles(plan, problem, device, shape, cut_tiles(problem, device, shape, 1, 0));
   return plan;
 }
 
@@ -108,9 +143,11 @@ ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const
   const DecodeList& list = plan.decode.list;
   if (plan.decode.ctas > 0 && !problem.packed) return plan;
 
-  plan.launch.schedule.rows_are_queries = true;  // for the pass that fills the list
-  if (!list.takes(problem.seqlen_q()))
-    plan_tiles(plan, problem, device, forward_shape(problem, kernel), list.run_queries + 1);
+  // The pass that fills the list needs these even where there is no tile.
+  plan.launch.schedule.rows_are_queries = true;
+  plan.launch.schedule.sequences = problem.sequences;
+  const bool decodes_any_sequence = list.takes(problem.seqlen_q());
+  if (!decodes_any_sequence) plan_tiles(plan, problem, device, kernel, list.run_queries + 1);
   if (problem.source == KeySource::kCache) plan.verdicts = plan.workspace.reserve<bool>(problem.sequences);
   return plan;
 }

@@ -18,7 +18,7 @@ struct ForwardPlan {
 // The problem must have queries.
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
 
-// The same for any tiles, but with no decoding.
+// The same for any tiles, but with no decoding, pairs or splits.
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape);
 
 }  // namespace flash_ext::attention

@@ -10,7 +10,7 @@ namespace flash_ext::attention {
 // Upper bounds for a launch.
 struct SplitSizes {
   int records;
-  int64_t parts;
+  int64_t lines;
   int parts_per_record;
   int queries;  // of a record
 };
@@ -28,7 +28,7 @@ struct MergePlan {
                       bool counted_on_device, Workspace& workspace) {
     constexpr int kMostTeams = 16, kTeamsPerSm = 8;
     MergePlan plan{};
-    plan.parts = {problem.heads_q, sizes.queries, sizes.records, nullptr, nullptr, nullptr, nullptr};
+    plan.parts = {sizes.queries, sizes.records, nullptr, nullptr, nullptr, nullptr};
     const int64_t rows_per_record = int64_t{problem.heads_q} * sizes.queries;
     const int64_t rows = rows_per_record * sizes.records, resident = kTeamsPerSm * device.sm_count / rows;
     if (resident > 0) {  // A CTA for each row. More teams help only while all are resident.
@@ -41,14 +41,13 @@ struct MergePlan {
     }
     plan.records_used = workspace.reserve<int>(counted_on_device);
     plan.records = workspace.reserve<SplitQueries>(sizes.records);
-    plan.stats = workspace.reserve<PartStats>(sizes.parts * rows_per_record);
-    plan.values = workspace.reserve<float>(sizes.parts * rows_per_record * problem.dims.v);
+    plan.stats = workspace.reserve<PartStats>(sizes.lines * problem.heads_q);
+    plan.values = workspace.reserve<float>(sizes.lines * problem.heads_q * problem.dims.v);
     return plan;
   }
 
   Parts parts_in(char* workspace) const {
-    return {parts.heads,
-            parts.queries,
+    return {parts.most_queries,
             parts.record_count,
             records_used.in<int>(workspace),
             records.in<SplitQueries>(workspace),

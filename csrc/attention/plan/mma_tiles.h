@@ -25,10 +25,9 @@ struct Tiles {
   }
 };
 
-// The plain kernels have no registers left for a dense mask, or for pages.
-constexpr Tier tier_of(const Problem& problem) {
-  return problem.has_mask || problem.source == KeySource::kCache ? Tier::kGeneral : problem.tier;
-}
+// The plain kernels have no registers left for a dense mask, or for what forward's flexible kernel does.
+constexpr Tier tier_of(const Problem& problem) { return problem.has_mask ? Tier::kGeneral : problem.tier; }
+inline constexpr Tier kFlexibleTier = Tier::kGeneral;
 
 // Where sm_80 has the tiles of sm_86, the two share one compiled kernel.
 constexpr Family kernel_owner(Family family, const Tiles& own, const Tiles& of_sm86) {

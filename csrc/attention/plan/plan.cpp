@@ -83,6 +83,7 @@ Schedule LaunchPlan::schedule_in(char* workspace) const {
 }
 
 int most_packed_blocks(const Problem& problem, int rows, int block_rows, int least_rows) {
+  // The rows before the first sequence and after the last count as two more.
   return rows / block_rows + std::min(problem.sequences + 2, rows / least_rows);
 }
 
@@ -97,6 +98,7 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
   schedule.tile_cols = shape.cols;
   schedule.group_size = problem.group_size();
   schedule.pair_shift = cut.pair_shift;
+  schedule.sequences = problem.sequences;
 
   WorkOrder& order = schedule.order;
   order.heads_kv = problem.heads_kv;

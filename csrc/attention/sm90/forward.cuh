@@ -6,12 +6,14 @@
 //     start S = Q K^T for this tile and O += P V for the one before;  then softmax(S)
 //
 // The steps run on across blocks: a block's first product goes out with the last one of the block before,
-// so the tensor cores do not drain in between.
+// so the tensor cores do not drain in between. Such a run of blocks is a chain. A very long row ends a
+// chain after each of its legs (tile/long_rows.cuh).
 //
 // The general tier has a far longer softmax. It does one thing after another, and its consumers cover for
 // each other.
 #pragma once
 
+#include "attention/sm90/cache_loader.cuh"
 #include "attention/sm90/forward_producer.cuh"
 #include "attention/sm90/turns.cuh"
 #include "attention/tile/dropout.cuh"
@@ -34,7 +36,7 @@ struct ForwardConsumer {
   static constexpr DType kType = Config::kType;
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
-  static constexpr bool kCached = Config::kSource == KeySource::kCache;
+  static constexpr bool kFlexible = Config::kFlexible;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
   using Legs = EarlierLegs<16, Config::kDims.v>;
 
@@ -225,9 +227,9 @@ struct ForwardConsumer {
 
   FLASH_EXT_DEVICE ScoreTile<true> own() const {
     const Block& block = shared.blocks[task.block];
-    const Pairing pairing = args.schedule.pairing(block);
+    const Pairing pairing = args.schedule.pairing<kFlexible>(block);
     const Range rows = rows_of(block, pairing, consumer);
-    const bool has_mask = !kCached && args.schedule.mask.data != nullptr;
+    const bool has_mask = args.schedule.mask.data != nullptr;
     const Range clear = has_mask ? block.seen_by_all(pairing.queries_of(rows)) : task.clear;
     const Tile tile = has_mask ? shared.tiles[k_reader.stage] : Tile{task.position, false};
     return {
@@ -237,25 +239,29 @@ struct ForwardConsumer {
 
   FLASH_EXT_DEVICE void store(OnlineSoftmax<2>& rows, int slot) {
     const Block& block = shared.blocks[slot];
-    const Pairing pairing = args.schedule.pairing(block);
+    const Pairing pairing = args.schedule.pairing<kFlexible>(block);
     const auto write = [&](const auto& values, const HalfTensor& tensor, const Destination& to) {
       // TMA would write rows of padding over the next heads' results.
-      if (__builtin_expect(shared.kStages && args.pads_heads, false))
+      if (__builtin_expect(kFlexible && shared.kStages && args.pads_heads, false))
         return DirectStore<kType>{}(values, tensor, to);
-      shared.template store_to<kType>(args.out, args.queries)(values, tensor, to);
+      shared.template store_to<kType>(args.out, args.queries.template as<kFlexible>())(values, tensor, to);
     };
-    store_forward_results<kType>(out, rows, args.params, block, pairing,
-                                 rows_of(block, pairing, consumer).begin + row_of_warp(), write);
+    store_forward_results<kType, kFlexible>(out, rows, args.params, block, pairing,
+                                            rows_of(block, pairing, consumer).begin + row_of_warp(), write);
   }
 };
 
-template <class Config, bool kCached = Config::kSource == KeySource::kCache>
+template <class Config>
 using ForwardRoles =
-    Roles<Config::kTiles.consumers, ForwardProducer<Config>, ForwardConsumer<Config>, kCached, kCached>;
+    Roles<Config::kTiles.consumers, ForwardProducer<Config>, ForwardConsumer<Config>, Config::kFlexible,
+          std::conditional_t<Config::kFlexible, CacheLoaders<Config>, void>>;
 
 template <class Config>
 __global__ void __launch_bounds__(ForwardRoles<Config>::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
+  if (threadIdx.x == 32) {
+    for (const CUtensorMap* map : {&args.q, &args.k, &args.v}) cute::prefetch_tma_descriptor(map);
+  }
   ForwardRoles<Config>::template run<ForwardShared<Config>>(args);
 }
 

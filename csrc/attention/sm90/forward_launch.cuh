@@ -6,13 +6,12 @@
 
 namespace flash_ext::attention::sm90 {
 
-template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier,
-          KeySource kKeySource = KeySource::kTensors>
+template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier, bool kIsFlexible = false>
 struct ForwardConfig {
   static constexpr DType kType = kElementType;
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   static constexpr Tier kTier = kKernelTier;
-  static constexpr KeySource kSource = kKeySource;
+  static constexpr bool kFlexible = kIsFlexible;
   static constexpr Tiles kTiles = forward_tiles(kDims, kTier);
 };
 
@@ -34,8 +33,11 @@ Status launch_output(const ForwardParams& params, const Schedule& schedule, int 
   const int shift = schedule.pair_shift;
   const PairedAxis queries{row_axis(problem, problem.seqlen_q()), shift > 0};
   const bool pads_heads = problem.group_size() % (1 << shift) != 0;
-  ForwardArgs args{{},     {},       {},        {}, queries, row_axis(problem, problem.seqlen_k()),
-                   params, schedule, pads_heads};
+  ForwardArgs args{{},         {},
+                   {},         {},
+                   queries,    row_axis(problem, problem.seqlen_k()),
+                   params,     schedule,
+                   pads_heads, schedule.reads_keys_once ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL};
   FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, problem.seqlen_q(), problem.heads_q,
                                      problem.dims.qk, box_of<typename Shared::QTile>(shift)));
   FLASH_EXT_RETURN_IF_ERROR(
@@ -53,8 +55,9 @@ Status launch_output(const ForwardParams& params, const Schedule& schedule, int 
 template <DType kType, int kQkWidth, int kVWidth>
 Status launch_forward(const ForwardParams& params, const Schedule& schedule, int ctas, cudaStream_t stream) {
   return with_tier(params.problem.tier, [&](auto tier) {
-    return with_source(params.problem.source, [&](auto source) {
-      using Config = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, decltype(source)::value>;
+    return with_flag(schedule.flexible, [&](auto flexible) {
+      using Config =
+          ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, decltype(flexible)::value>;
       return launch_output<Config>(params, schedule, ctas, stream);
     });
   });

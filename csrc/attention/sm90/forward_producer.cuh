@@ -1,54 +1,69 @@
 // The producer of the Hopper forward kernel. For each block it streams K and V tiles, last keys first, and
-// gives every consumer its queries and its task.
+// gives every consumer its queries and its task. It loads tiles from tensors itself, and requests those of a
+// cache from the loaders.
 #pragma once
 
-#include "attention/sm90/key_sources.cuh"
+#include "attention/sm90/forward_shared.cuh"
 
 namespace flash_ext::attention::sm90 {
 
 template <class Config>
 struct ForwardProducer {
   using Shared = ForwardShared<Config>;
-  using Location = typename SourceOf<Config>::Location;
   static constexpr int kConsumers = Config::kTiles.consumers;
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
+  static constexpr bool kFlexible = Config::kFlexible;
 
   const ForwardArgs& args;
   Shared& shared;
-  const SourceOf<Config> source{args};
   RingWriter<Config::kTiles.row_stages> q_writer;
   RingWriter<Config::kTiles.qk_stages> k_writer;
   RingWriter<Config::kTiles.v_stages> v_writer;
+  RingWriter<TileRequests::kCount> request_writer;
 
-  Location behind;  // V runs one tile behind K, across blocks too, as the consumers free them
+  TileAddress behind;  // V runs one tile behind K, across blocks too, as the consumers free them
   bool owes_values = false;
 
   FLASH_EXT_DEVICE void run() {
-    const auto prepare = [&](Block& block) {
+    for_each_block<Config, kFlexible>(args.schedule, shared.blocks, [&](Block& block, int slot) {
       // In the plain tier, queries that see nothing get their zeros from a tile past the last key.
       if (kPlain && block.span.count == 0) block.span = {block.band.cols, 1}, block.gaps = {};
       if constexpr (Config::kTiles.row_stages == 1) prefetch_queries(block);
-    };
-    source.for_each_block(shared.blocks, prepare, [&](const Block& block, int slot) {
       int position = block.span.last(kCols);
       stream(block, position);
-      if (source.leads()) hand_over(block, slot);
-      if constexpr (Shared::kCached) __syncwarp();
-      q_writer.advance();
+      hand_over(block, slot);
       for (position -= kCols; position >= block.span.origin; position -= kCols) stream(block, position);
+      return true;
     });
     if (owes_values) load_values(behind);
-    if (source.leads()) dismiss_consumers();
-    source.close();
+    dismiss_consumers();
+    if (reads_cache()) request({{0, 0}, 0, 0, -1});
+  }
+
+  FLASH_EXT_DEVICE bool reads_cache() const {
+    return kFlexible && args.params.problem.source == KeySource::kCache;
   }
 
   FLASH_EXT_DEVICE void stream(const Block& block, int position) {
     const bool has_tile = kPlain || position >= block.span.origin;
-    Location keys{};
+    if (!reads_cache()) return load_from_tensors(block, position, has_tile);
+    const Range seen{block.ranges.seen.begin - position, max(block.ranges.seen.end, 0) - position};
+    if (has_tile) request({seen, block.col_origin + position, block.sequence, block.kv_head});
+  }
+
+  FLASH_EXT_DEVICE void request(const TileRequest& tile) {
+    request_writer.acquire(shared.requests.ring);
+    shared.requests.stages[request_writer.stage] = tile;
+    request_writer.expect(shared.requests.ring, 0);
+    request_writer.advance();
+  }
+
+  FLASH_EXT_DEVICE void load_from_tensors(const Block& block, int position, bool has_tile) {
+    TileAddress keys{};
     if (has_tile) {
-      const Tile tile = Shared::kCached ? Tile{position, false} : block.gaps.tile_at<kCols>(position);
-      keys = source.locate(block, tile.col);
+      const Tile tile = block.gaps.tile_at<kCols>(position);
+      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, tile.col);
       load_keys(keys, tile);
     }
     if (owes_values) load_values(behind);
@@ -56,27 +71,32 @@ struct ForwardProducer {
     owes_values = has_tile;
   }
 
-  FLASH_EXT_DEVICE void load_keys(const Location& from, Tile tile) {
-    const StreamedOperand keys{args.k, args.params.k, args.params.problem.dims.qk};
-    source.fill(shared.k[k_writer.stage], shared.k_ring, k_writer, keys, from,
-                [&] { shared.tiles[k_writer.stage] = tile; });
+  FLASH_EXT_DEVICE Eviction eviction() const { return kFlexible ? args.eviction : Eviction::EVICT_NORMAL; }
+
+  FLASH_EXT_DEVICE void load_keys(TileAddress from, Tile tile) {
+    k_writer.acquire(shared.k_ring);
+    shared.tiles[k_writer.stage] = tile;
+    Barrier& landed = k_writer.expect(shared.k_ring, Shared::KTile::kBytes);
+    load_rows(shared.k[k_writer.stage], 0, args.k, from, landed, eviction());
     k_writer.advance();
   }
 
-  FLASH_EXT_DEVICE void load_values(const Location& from) {
-    const StreamedOperand values{args.v, args.params.v, args.params.problem.dims.v};
-    source.fill(shared.v[v_writer.stage], shared.v_ring, v_writer, values, from, [] {});
+  FLASH_EXT_DEVICE void load_values(TileAddress from) {
+    v_writer.acquire(shared.v_ring);
+    Barrier& landed = v_writer.expect(shared.v_ring, Shared::VTile::kBytes);
+    load_rows(shared.v[v_writer.stage], 0, args.v, from, landed, eviction());
     v_writer.advance();
   }
 
   FLASH_EXT_DEVICE Range queries_of(const Block& block, int consumer) const {
-    const Pairing pairing = args.schedule.pairing(block);
+    const Pairing pairing = args.schedule.pairing<kFlexible>(block);
     return pairing.queries_of(rows_of(block, pairing, consumer));
   }
 
   // Rows of padding get the next heads' queries, whose results are dropped.
   FLASH_EXT_DEVICE TileAddress address_of(const Block& block, Range queries) const {
-    return args.queries.address(block.row_origin, block.band.rows, block.head, queries.begin);
+    return args.queries.template as<kFlexible>().address(block.row_origin, block.band.rows, block.head,
+                                                         queries.begin);
   }
 
   FLASH_EXT_DEVICE void prefetch_queries(const Block& block) const {
@@ -107,6 +127,7 @@ struct ForwardProducer {
       shared.tasks[consumer][q_writer.stage] = task;
       load(shared.q[consumer][q_writer.stage], args.q, from, q_writer.expect(ring, Shared::QTile::kBytes));
     }
+    q_writer.advance();
   }
 
   FLASH_EXT_DEVICE void dismiss_consumers() {

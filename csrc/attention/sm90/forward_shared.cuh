@@ -13,7 +13,8 @@ struct ForwardArgs {
   RowAxis keys;
   ForwardParams params;
   Schedule schedule;
-  bool pads_heads;  // Some block has fewer heads than rows for a query.
+  bool pads_heads;    // Some block has fewer heads than rows for a query.
+  Eviction eviction;  // of keys and values from L2
 };
 
 // A consumer's share of a block. The producer hands it over together with the queries.
@@ -26,17 +27,32 @@ struct alignas(16) ForwardTask {
   int position;  // of the first tile to compute
 };
 
+// What the producer asks the loaders of a cache for.
+struct alignas(16) TileRequest {
+  Range seen;  // rows of the tile
+  int first_slot;
+  int sequence;
+  int head;  // negative says that the work is over
+};
+
+// The producer runs this far ahead of the loaders, which gives it time to find the next block.
+struct TileRequests {
+  static constexpr int kCount = 3;
+
+  TileRequest stages[kCount];
+  RingBarriers<kCount> ring;
+};
+
 // A consumer's rows, which are (query, head) pairs.
 FLASH_EXT_DEVICE Range rows_of(const Block& block, Pairing pairing, int consumer) {
   const int first = pairing.first_row_of(block.first_row) + consumer * kWarpgroupRows;
   return {first, first + kWarpgroupRows};
 }
 
-// Config gives kType, kDims, kTier, kSource and kTiles.
+// Config gives kType, kDims, kTier, kFlexible and kTiles.
 template <class Config>
 struct ForwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;
-  static constexpr bool kCached = Config::kSource == KeySource::kCache;
   using QTile = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.qk>;
   using KTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.qk>;
   using VTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.v>;
@@ -50,12 +66,13 @@ struct ForwardLoads {
   RingBarriers<kTiles.row_stages> q_ring[kTiles.consumers];
   RingBarriers<kTiles.qk_stages> k_ring;
   RingBarriers<kTiles.v_stages> v_ring;
+  TileRequests requests;
 
   FLASH_EXT_DEVICE void init_barriers() {
-    constexpr int kWritingWarps = kCached ? 4 : 0;
     for (auto& ring : q_ring) ring.init(4);
-    k_ring.init(4 * kTiles.consumers, kWritingWarps);
-    v_ring.init(4 * kTiles.consumers, kWritingWarps);
+    k_ring.init(4 * kTiles.consumers);
+    v_ring.init(4 * kTiles.consumers);
+    if constexpr (Config::kFlexible) requests.ring.init(2);
   }
 };
 

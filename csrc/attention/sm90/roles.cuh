@@ -17,9 +17,6 @@ inline constexpr int kSharedMemoryLimit = 227 * 1024;
 // The first of this warp's 16 rows within its warpgroup's 64.
 FLASH_EXT_DEVICE int row_of_warp() { return threadIdx.x % kWarpgroupThreads / 32 * 16; }
 
-// Whole warps call it.
-FLASH_EXT_DEVICE bool is_first_producer() { return uniform(threadIdx.x / 32) == 0 && cute::elect_one_sync(); }
-
 FLASH_EXT_DEVICE Range rows_of(const Block& block, int consumer) {
   const int first = block.first_row + consumer * kWarpgroupRows;
   return {first, first + kWarpgroupRows};
@@ -32,9 +29,9 @@ FLASH_EXT_DEVICE Range seen_positions(const Block& block, Range rows) {
   return block.gaps.data == nullptr || seen.empty() ? seen : Range{0, seen.end};
 }
 
-// One thread runs the Producer, or with kWholeWarpgroup all of its warpgroup. A busy one gets more registers.
-template <int kConsumers, class Producer, class Consumer, bool kBusyProducer = false,
-          bool kWholeWarpgroup = false>
+// One thread runs the Producer, which gets more registers if it is busy. The other warps of its warpgroup run
+// the Helpers, if there are any.
+template <int kConsumers, class Producer, class Consumer, bool kBusyProducer = false, class Helpers = void>
 struct Roles {
   static_assert(kConsumers == 2 || kConsumers == 3);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
@@ -62,7 +59,11 @@ struct Roles {
 
     if (uniform(threadIdx.x / kWarpgroupThreads) == 0) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (kWholeWarpgroup || is_first_producer()) {
+      const int warp = uniform(threadIdx.x / 32);
+      if constexpr (!std::is_void_v<Helpers>) {
+        if (warp > 0) return Helpers{args, shared}.run(warp);
+      }
+      if (warp == 0 && cute::elect_one_sync()) {
         Producer{args, shared}.run();
         wait_for_earlier_kernels();  // Whoever waits for this launch counts on the one before being over too.
       }
@@ -86,51 +87,19 @@ struct BlockRing {
   FLASH_EXT_DEVICE Block& operator[](int slot) { return blocks[slot]; }
 };
 
-// A CTA's first item is its own index. Later ones come by a fixed stride, or from a counter that starts at 0.
-FLASH_EXT_DEVICE int item_after(const Schedule& schedule, int index) {
-  return gridDim.x + (schedule.order.draws_tickets ? atomicAdd(schedule.ticket_counter, 1) : index);
-}
-
-// Calls visit(block, its slot in the ring), which returns whether it gave the block to the consumers.
-template <class Config, bool kForward = false, class Ring, class Visit>
+// Calls visit(block, its slot in the ring), which returns whether it gave the block to the consumers. A CTA's
+// first item is its own index. Later ones come by a fixed stride, or from a counter that starts at 0.
+template <class Config, bool kFlexible = false, class Ring, class Visit>
 FLASH_EXT_DEVICE void for_each_block(const Schedule& schedule, Ring& ring, Visit visit) {
   constexpr Tiles kTiles = Config::kTiles;
   auto& [blocks, index, slot] = ring;
-  for (slot = 0, index = blockIdx.x; index < schedule.order.size(); index = item_after(schedule, index)) {
+  for (slot = 0, index = blockIdx.x; index < schedule.order.size();
+       index = gridDim.x + (schedule.order.draws_tickets ? atomicAdd(schedule.ticket_counter, 1) : index)) {
     Block& block = blocks[slot];
-    schedule.find<kTiles.rows(), kTiles.cols, kForward>(index, block);
+    schedule.find<kTiles.rows(), kTiles.cols, kFlexible>(index, block);
     if (block.sequence == Block::kPastTheEnd) return;
     if (!block.exists() || !visit(block, slot)) continue;
     slot = slot + 1 == Ring::kSlots ? 0 : slot + 1;
-  }
-}
-
-// The same for a whole warpgroup, in forward. One thread finds each block and calls prepare(block), and all
-// visit it.
-template <class Config, class Ring, class Prepare, class Visit>
-FLASH_EXT_DEVICE void for_each_block_as_warpgroup(const Schedule& schedule, Ring& ring, Prepare prepare,
-                                                  Visit visit) {
-  constexpr Tiles kTiles = Config::kTiles;
-  constexpr int kBarrier = 4;  // Turns takes the ones before.
-  if (is_first_producer()) ring.index = -1;
-  for (int slot = 0;; slot = slot + 1 == Ring::kSlots ? 0 : slot + 1) {
-    Block& block = ring[slot];
-    if (is_first_producer()) {
-      do {
-        ring.index = ring.index < 0 ? blockIdx.x : item_after(schedule, ring.index);
-        block.sequence = Block::kPastTheEnd;
-        if (ring.index < schedule.order.size())
-          schedule.find<kTiles.rows(), kTiles.cols, true>(ring.index, block);
-      } while (block.sequence == Block::kUnused);
-      if (block.exists()) prepare(block);
-    }
-    __syncwarp();
-    // The warpgroup waits for that thread. So none of it lags by more than a block, whose slot is safe.
-    keep_accesses_in_place();
-    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, cutlass::arch::ReservedNamedBarriers{kBarrier});
-    keep_accesses_in_place();
-    if (!block.exists()) return;
-    visit(block, slot);
   }
 }
 

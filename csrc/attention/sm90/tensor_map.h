@@ -41,6 +41,11 @@ struct RowAxis {
 struct PairedAxis : RowAxis {
   bool heads_inside;
 
+  template <bool kMayPair>
+  FLASH_EXT_HOST_DEVICE PairedAxis as() const {
+    return {*this, kMayPair && heads_inside};
+  }
+
   FLASH_EXT_HOST_DEVICE TileAddress address(int origin, int length, int head, int row) const {
     const TileAddress plain = RowAxis::address(origin, length, head, row);
     return heads_inside ? TileAddress{plain.batch, plain.row, plain.head} : plain;

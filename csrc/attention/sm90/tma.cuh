@@ -10,6 +10,8 @@
 
 namespace flash_ext::attention::sm90 {
 
+using Eviction = cute::TMA::CacheHintSm90;
+
 template <class Tile>
 constexpr Box box_of(int pair_shift = 0) {
   const int heads = min_of(1 << pair_shift, int{Tile::kHeight});
@@ -17,20 +19,19 @@ constexpr Box box_of(int pair_shift = 0) {
 }
 
 FLASH_EXT_DEVICE void load_box(void* destination, const CUtensorMap& map, Barrier& barrier, int batch,
-                               int head, int row, int col) {
-  constexpr auto kCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), kCacheHint, destination, col, row,
-                               head, batch, int{kWrapIndex});
+                               int head, int row, int col, Eviction eviction = Eviction::EVICT_NORMAL) {
+  cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), static_cast<uint64_t>(eviction),
+                               destination, col, row, head, batch, int{kWrapIndex});
 }
 
 // The rows of one box, which go to the tile's rows from `first_row` on. That is a multiple of 8.
 template <class Tile>
 FLASH_EXT_DEVICE void load_rows(Tile& tile, int first_row, const CUtensorMap& map, TileAddress from,
-                                Barrier& barrier) {
+                                Barrier& barrier, Eviction eviction = Eviction::EVICT_NORMAL) {
 #pragma unroll
   for (int col = 0; col < Tile::kWidth; col += Tile::kPanelWidth) {
     load_box(&tile.elements[col * Tile::kHeight + first_row * Tile::kPanelWidth], map, barrier, from.batch,
-             from.head, from.row, col);
+             from.head, from.row, col, eviction);
   }
 }
 

@@ -32,21 +32,20 @@ FLASH_EXT_DEVICE void store_part(const Fragment<kHeight, kWidth>& out,
                                  const Block& block, Destination to) {
   const Parts& parts = params.parts;
   const Split split = block.split;
-  // From here on, queries count from the block's first, and the part takes the place of the origin.
-  to.origin = split.first_part + split.index;
+  const int heads = params.problem.heads_q;
+  // From here on, queries count from the block's first, and the part's first line is the origin.
   to.warp_row -= to.pairing.first_row_of(block.first_row);
-  to.rows = min(to.rows - block.first_row, parts.queries);
+  to.rows = min(to.rows - block.first_row, parts.most_queries);
+  to.origin = split.first_line + split.index * to.rows;
   if (split.index == 0 && block.head == 0 && to.warp_row == 0 && to.lane() == 0) {
-    parts.records[split.record] = {split.count,    split.first_part, split.first_part + 1,
-                                   block.sequence, block.row_origin, block.first_row,
-                                   to.rows};
+    parts.records[split.record] = {split.count,    to.origin,        to.origin + to.rows, to.rows,
+                                   block.sequence, block.row_origin, block.first_row,     to.rows};
   }
-  for_own_row<kHeight / 8>(to, [&](int r, int row) {
-    parts.stats[parts.row(to.origin, to.head_of(row), to.query_of(row))] = {of_row(softmax.max, r),
-                                                                            of_row(softmax.sum, r)};
-  });
-  const int64_t head_stride = int64_t{parts.queries} * to.cols;
-  store_exact(out, {parts.values, parts.heads * head_stride, head_stride, to.cols}, to);
+  const HeadTensor<PartStats> stats{parts.stats, heads, 1, heads};
+  for_own_row<kHeight / 8>(
+      to, [&](int r, int row) { *to.row_in(stats, row) = {of_row(softmax.max, r), of_row(softmax.sum, r)}; });
+  const int64_t line_stride = int64_t{heads} * to.cols;
+  store_exact(out, {parts.values, line_stride, to.cols, line_stride}, to);
 }
 
 template <DType kType, int kHeight, int kWidth, class Store>
@@ -78,7 +77,7 @@ FLASH_EXT_DEVICE void store_whole(Fragment<kHeight, kWidth>& out, OnlineSoftmax<
   if (params.out_residual != nullptr) store_residual<kType>(out, params, to);
 }
 
-template <DType kType, int kHeight, int kWidth, class Store = DirectStore<kType>>
+template <DType kType, bool kMaySplit, int kHeight, int kWidth, class Store = DirectStore<kType>>
 FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
                                             OnlineSoftmax<kHeight / 8>& softmax, const ForwardParams& params,
                                             const Block& block, Pairing pairing, int warp_row,
@@ -86,7 +85,7 @@ FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
   const Destination to{block.row_origin,      block.head, warp_row, block.band.rows,
                        params.problem.dims.v, pairing};
   for (float& sum : softmax.sum) sum = sum_across_row(block.band.is_wrong() ? NAN : sum);
-  if (__builtin_expect(params.parts.values != nullptr && uniform(block.split.count) > 1, false)) {
+  if (kMaySplit && uniform(block.split.count) > 1) {
     store_part(out, softmax, params, block, to);
   } else {
     store_whole<kType>(out, softmax, params, block, to, store);

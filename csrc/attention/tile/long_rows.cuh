@@ -15,8 +15,8 @@ class EarlierLegs {
   using Out = Fragment<kHeight, kWidth>;
   using Softmax = OnlineSoftmax<Out::kRows>;
 
-  // The caller keeps it, uninitialized. Being volatile, it stays in local memory, which short rows never
-  // touch.
+  // The caller keeps it, uninitialized. Being passed as volatile, it stays in local memory, which short rows
+  // never touch.
   struct Storage {
     float out[Out::kRows][Out::kCols];
     float max[Out::kRows], sum[Out::kRows];

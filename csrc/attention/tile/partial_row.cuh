@@ -9,7 +9,7 @@ namespace flash_ext::attention {
 
 struct RowPlace {
   int head;
-  int query;  // in a part, counted from its first
+  int query;  // or a line, among the parts
   int channel;
 };
 
@@ -28,16 +28,16 @@ struct PartialRow {
               mix(values.w, other.values.w)};
   }
 
-  static FLASH_EXT_DEVICE PartialRow load_part(const ForwardParams& params, int part, RowPlace at) {
+  static FLASH_EXT_DEVICE PartialRow load_part(const ForwardParams& params, RowPlace at) {
     const Parts& parts = params.parts;
-    const int64_t row = parts.row(part, at.head, at.query);
+    const int64_t row = int64_t{at.query} * params.problem.heads_q + at.head;
     return {parts.stats[row],
             *reinterpret_cast<const float4*>(parts.values + (row * params.problem.dims.v + at.channel))};
   }
 
-  FLASH_EXT_DEVICE void store_part(const ForwardParams& params, int part, RowPlace at) const {
+  FLASH_EXT_DEVICE void store_part(const ForwardParams& params, RowPlace at) const {
     const Parts& parts = params.parts;
-    const int64_t row = parts.row(part, at.head, at.query);
+    const int64_t row = int64_t{at.query} * params.problem.heads_q + at.head;
     *reinterpret_cast<float4*>(parts.values + (row * params.problem.dims.v + at.channel)) = values;
     if (at.channel == 0) parts.stats[row] = stats;
   }

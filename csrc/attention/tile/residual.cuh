@@ -54,6 +54,11 @@ FLASH_EXT_DEVICE void store_residual_of_four(const float (&values)[4], const Par
                        group * residual_group_stride(params.problem);
   reinterpret_cast<uint16_t*>(first)[piece] = word;
   reinterpret_cast<uint16_t*>(first + 1)[piece] = word >> 16;
+  // Backward reads whole groups, so the last piece clears those after it.
+  if (channel / 8 + 1 != params.problem.dims.v / 8) return;
+#pragma unroll 1
+  for (int later = piece + 1; later < kResidualGroup / 8; ++later)
+    reinterpret_cast<uint16_t*>(first)[later] = reinterpret_cast<uint16_t*>(first + 1)[later] = 0;
 }
 
 // From two rounded values and two bytes of `bytes`, the first of which is byte kFirst.

@@ -189,9 +189,10 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
   problem.may_decode = true;
   problem.int4_caches = k.is_int4() + v.is_int4();
   problem.num_splits = min_of(as_size(num_splits), kMostSplits);
-  require(
-      1.0 * problem.batch * problem.heads_q * problem.seqlen_q() * max_of(problem.num_splits, 1) < kMaxLength,
-      "batch * heads * queries * num_splits must be below 2^30");
+  require((1.0 * problem.batch * problem.seqlen_q() + (cache.packed ? cache.batch + 2 : 0)) *
+                  problem.heads_q * max_of(problem.num_splits, 1) <
+              kMaxLength,
+          "batch * heads * queries * num_splits must be below 2^30");
 
   const auto read = [&](const Stored& stored, int width, HalfTensor& rows) {
     cache.require_cache(stored, width);
@@ -204,9 +205,9 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
   };
   ForwardParams params{};
   params.cache = cache.indices(cache_seqlens, cache_starts, appended, caller);
-  if (wrong_sequences) params.cache.reporter = {};
+  if (wrong_sequences && cache.batch > 0) params.cache.reporter = {};
   call.params.options.packing.reporter = params.cache.reporter;
-  // Without pages a kernel sees for itself all that the append did, and spares a load.
+  // Without pages a kernel repeats the append's checks, which spares it a load.
   if (wrong_sequences && block_table)
     params.wrong_sequences = cache.data_of<bool>(*wrong_sequences, {cache.batch});
   params.k_coding = read(k, problem.dims.qk, call.params.k);
