@@ -366,25 +366,3 @@ assert model.audio_tower.config._attn_implementation == "eager"
 
 def test_patch_changes_no_class_and_a_tower_stays_left_when_switching_back():
     run_python(PATCH_ALONE)
-
-
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
-def test_continuous_batching(backend):
-    stock, (inputs, _) = build("llama", backend), batch("llama", "cpu")
-    model, _ = patched(stock)
-
-    def tokens(model):
-        results = model.generate_batch(
-            [[5, 6, 7], [8, 9, 10, 11, 12]],
-            transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1),
-            transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
-            progress_bar=False,
-        )
-        return [result.generated_tokens for result in results.values()]
-
-    with pytest.warns(UserWarning, match="continuous batching"):
-        actual = tokens(model)
-    assert actual == tokens(stock) and [len(each) for each in actual] == [4, 4]
-    with watch() as calls:
-        model(**inputs)
-    calls.assert_served()

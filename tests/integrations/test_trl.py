@@ -1,12 +1,14 @@
 """TRL's trainers, which train without complaint when documents mix or the reference model differs."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import flash_ext
+from flash_ext.integrations.transformers.batching import step
 
 from .harness import assert_close, watch
 from .models import VOCAB, build, tokenizer
@@ -136,3 +138,46 @@ def test_a_trainer_without_a_reference_model(tmp_path):
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
     report = flash_ext.patch(transformers.Trainer(build("llama"), arguments))
     assert {entry.part for entry in report.replaced} == {"attention", "norms", "rope", "mlp"}
+
+
+def grpo_completions(model, device, folder, prepare=id):
+    """Of two steps, so that the second come from updated weights."""
+    completions = []
+
+    def reward(completion_ids, **_):
+        completions.extend(completion_ids)
+        return [float(sum(ids) % 7) for ids in completion_ids]
+
+    config = trl.GRPOConfig(
+        folder,
+        use_transformers_continuous_batching=True,
+        transformers_continuous_batching_config={"num_blocks": 16, "max_batch_tokens": 32},
+        max_steps=2,
+        per_device_train_batch_size=4,
+        num_generations=2,
+        max_completion_length=6,
+        optim="sgd",
+        learning_rate=0.1,
+        use_cpu=device == "cpu",
+        bf16=device == "cuda",
+        disable_tqdm=True,
+        save_strategy="no",
+        report_to="none",
+    )
+    dataset = datasets.Dataset.from_dict({"prompt": ["3 4 5", "6 7 8 9 10 11 12", "13", "14 15"]})
+    trainer = trl.GRPOTrainer(model, reward, config, train_dataset=dataset, processing_class=tokenizer())
+    prepare(trainer)
+    trainer.train()
+    return completions
+
+
+def test_grpo_generates_by_continuous_batching(device, tmp_path):
+    build("qwen3").save_pretrained(tmp_path)
+    model, stock = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+    with watch() as calls, mock.patch.object(step, "attn_kvcache", wraps=step.attn_kvcache) as paged:
+        completions = grpo_completions(model, device, tmp_path, flash_ext.patch)
+    calls.assert_served()
+    assert paged.called and calls.counts["attn_bwd"] and len(completions) == 8
+    if device == "cpu":  # In bf16, and from CUDA graphs, other tokens are drawn.
+        assert completions == grpo_completions(stock, device, tmp_path)
+        torch.testing.assert_close(model.state_dict(), stock.state_dict())

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from ..._unserved.handing_back import Unserved, serve
 from ...attention import attn_fwd, attn_varlen
 from ..attention import compute_type, only_math_is_allowed, why_unserved
+from .batching.step import STEP
 from .documents import document_ranges, packing_of
 from .facts import Facts, facts_of
 from .handing_back import facts_of_stranger, hand_back
 from .key_mask import KeyMask
 from .ranges import intersect, window_ranges
+from .scores import score_options
 from .weights import why_weights_are_needed
 from .windows import WINDOWS
 
@@ -21,6 +23,8 @@ def attention_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, seq, dim). Returns (batch, Sq, heads, v_dim), and weights if eager is asked to."""
+    if (step := kwargs.get(STEP)) is not None:
+        return step.attend(module, query, key, value, attention_mask, kwargs), None
     facts, mask = facts_of(module) or facts_of_stranger(module, kwargs), attention_mask
     packing = packing_of(kwargs, mask, query, key) if facts.reads_text else None
     return serve("attention", _attend, hand_back, facts, module, query, key, value, mask, packing, kwargs)
@@ -53,8 +57,7 @@ def _attend(
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if kwargs.get("dropout") and (facts.previous != "eager" or module.training):  # Eager checks that itself.
         options["dropout_p"] = kwargs["dropout"]
-    options["scale"] = kwargs.get("scaling")
-    options["softcap"], options["sink_logits"] = kwargs.get("softcap") or None, kwargs.get("s_aux")
+    options.update(score_options(kwargs))
 
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if not q.dtype == k.dtype == v.dtype:

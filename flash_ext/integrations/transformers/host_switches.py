@@ -9,8 +9,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._unserved.handing_back import warn_once
 from ..report import PatchReport
-from .adoption import NO_LAYER, Names, adopt, configs_of, is_ours, names_in_use, remover, set_name
-from .facts import Facts, facts_of
+from .adoption import NO_LAYER, Names, adopt, is_ours, names_in_use, remover, set_name
+from .batching.manager import drop_kept_manager, init_continuous_batching
+from .facts import facts_of
 
 
 def keep_working(model: PreTrainedModel, report: PatchReport) -> None:
@@ -19,6 +20,7 @@ def keep_working(model: PreTrainedModel, report: PatchReport) -> None:
         if hasattr(model, method.__name__) and method.__name__ not in vars(model):
             vars(model)[method.__name__] = _WeakMethod(model, method)
             report.undo_steps.append(remover(model, method.__name__))
+    report.undo_steps.append(_WeakMethod(model, drop_kept_manager))
     if (facts := facts_of(model)) and facts.previous == "eager":
         allow_output_attentions()
 
@@ -45,29 +47,6 @@ def set_attn_implementation(model: PreTrainedModel, *args: Any, **kwargs: Any) -
     before = names_before_switch(model)
     type(model).set_attn_implementation(model, *args, **kwargs)
     adopt(model, before, PatchReport([], [], []))
-
-
-def init_continuous_batching(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    """It accepts only transformers' own backends. The previous one serves until the manager stops."""
-    switched: list[tuple[PreTrainedConfig, Facts]] = [
-        (config, facts)
-        for module in model.modules()
-        if (facts := facts_of(module))
-        for config in configs_of(module).values()
-        if is_ours(config._attn_implementation)
-    ]
-    for config, facts in switched:
-        warn_once("attention", "it does not serve continuous batching")
-        set_name(config, facts.previous)
-    try:
-        manager = type(model).init_continuous_batching(model, *args, **kwargs)  # type: ignore[attr-defined]
-    except BaseException:
-        for config, facts in switched:
-            set_name(config, facts.name)
-        raise
-    if switched:
-        manager._original_attn_impl = switched[0][1].name
-    return manager
 
 
 @functools.cache

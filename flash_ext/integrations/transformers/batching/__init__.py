@@ -1,0 +1,1 @@
+"""Serves transformers' continuous batching."""
