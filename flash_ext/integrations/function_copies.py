@@ -27,16 +27,22 @@ def globals_of(function: Any) -> dict[str, Any]:
 def with_globals(function: Any, replacements: dict[str, Any]) -> FunctionType:
     """A copy of a function, and of the decorators around it, that sees other values for some globals."""
     inner = getattr(function, "__wrapped__", None)
-    names, cells = function.__globals__, function.__closure__
+    code, names, cells = function.__code__, function.__globals__, function.__closure__
     if inner is None:
-        names = {**names, **replacements}
+        code, names = _own_copy(code), {**names, **replacements}
         names.pop("__name__", None)  # With it, torch.compile would read the original file's globals.
     else:
         index = [cell.cell_contents is inner for cell in cells].index(True)
         inner = with_globals(inner, replacements)
         cells = (*cells[:index], CellType(inner), *cells[index + 1 :])
-    duplicate = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    duplicate = FunctionType(code, names, function.__name__, function.__defaults__, cells)
     duplicate.__kwdefaults__ = function.__kwdefaults__
     if inner is not None:
         duplicate.__wrapped__ = inner  # type: ignore[attr-defined]
     return duplicate
+
+
+def _own_copy(code: CodeType) -> CodeType:
+    """torch.compile keeps what it has compiled with the code, but stores parts of it among the globals."""
+    constants = tuple(_own_copy(value) if isinstance(value, CodeType) else value for value in code.co_consts)
+    return code.replace(co_consts=constants)

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import weakref
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -78,6 +79,10 @@ class StandIn:
         return results[0] if len(results) == 1 else tuple(results)
 
 
+# Layers share one copy of their forward, so that torch.compile, where it meets one alone, compiles it once.
+_copies: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+
 class ForwardWithRope:
     """The class's own forward, seeing our stand-ins for some globals. It has what a Replacement has."""
 
@@ -88,7 +93,8 @@ class ForwardWithRope:
         self.globals = inspect.unwrap(cls.forward).__globals__
         self.copied = tuple(globals_of(cls.forward).items())
         stand_ins = {name: StandIn(self.globals[name], *form) for name, form in forms.items()}
-        self.forward = with_globals(cls.forward, stand_ins)
+        key = cls.forward, tuple(forms.items()), tuple(id(value) for _, value in self.copied)
+        self.forward = _copies.get(key) or _copies.setdefault(key, with_globals(cls.forward, stand_ins))
 
     def why_outdated(self, module: nn.Module) -> str | None:
         for name, value in self.copied:
