@@ -6,7 +6,7 @@ from typing import Any
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.generation.continuous_batching import initialization
 
-from ...._handing_back import warn_once
+from ...._unserved.handing_back import warn_once
 from ..adoption import configs_of, is_ours, set_name
 from ..facts import facts_of
 from .rehearsal import Findings, rehearse
