@@ -17,9 +17,8 @@ from . import residual
 from .attention import MOST_DECODING_QUERIES, Options
 from .library import ops
 
-_attn_fwd = ops.attn_fwd.default
-_DENSE = ops.attn_fwd_train.default, ops.attn_bwd.default
-_PACKED = ops.attn_varlen_fwd_train.default, ops.attn_varlen_bwd.default
+_DENSE = ops.attn_fwd.default, ops.attn_fwd_train.default, ops.attn_bwd.default
+_PACKED = ops.attn_varlen_fwd.default, ops.attn_varlen_fwd_train.default, ops.attn_varlen_bwd.default
 
 # Two kernels' values of one lse differ by less than this, and a few steps of fp32.
 _LSE_NOISE, _LSE_STEPS = 2.0**-15, 8 * torch.finfo(torch.float32).eps
@@ -27,7 +26,7 @@ _LSE_NOISE, _LSE_STEPS = 2.0**-15, 8 * torch.finfo(torch.float32).eps
 
 def unrounded_forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """(out, lse) of a dense batch, with out in fp32 and seven bits finer than q's type."""
-    out, lse, _, out_residual = _DENSE[0](q, k, v, *options, False, False)
+    out, lse, _, out_residual = _DENSE[1](q, k, v, *options, False, False)
     return _restored(out, out_residual, options), lse
 
 
@@ -50,20 +49,25 @@ def backward_from_lse(
     merge of what forward returned for each share: `unrounded` says that this was `unrounded_forward`.
     An lse of either infinity marks a query that sees no key.
     """
-    forward, backward = _PACKED if offsets else _DENSE
+    inference, forward, backward = _PACKED if offsets else _DENSE
     own_out, own_lse, *saved = forward(q, k, v, *offsets, *options, False, False)
 
     # The shares' dlse sum to zero, and the keys' mean drops out of dq, only if `part` has the very
     # rounding errors that went into `out`.
     if unrounded:
         part = _restored(own_out, saved[1], options)
-    elif q.is_cuda and not offsets and lse.shape[2] <= MOST_DECODING_QUERIES:
-        part, own_lse = _attn_fwd(q, k, v, *options)
+    elif q.is_cuda and _may_decode(lse.shape[2], k, bool(offsets)):
+        part, own_lse = inference(q, k, v, *offsets, *options)
     else:
         part = own_out
     own_dout, dlse = _through_merge(dout, part, own_lse, out, lse, options.heads_first)
     tensors = (own_dout, dlse, q, k, v, own_out, *saved, *offsets)
     return backward(*tensors, *options, deterministic, False, False)[:3]
+
+
+def _may_decode(queries: int, k: Tensor, packed: bool) -> bool:
+    """True wherever `suits_decoding` in csrc/attention/plan gives inference another kernel than training."""
+    return k.shape[1] >= 8 * queries if packed else queries <= MOST_DECODING_QUERIES
 
 
 def _through_merge(

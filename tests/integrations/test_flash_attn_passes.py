@@ -134,10 +134,11 @@ def test_a_ring_that_keeps_out_in_fp32_is_accurate_with_offsets(device, packed, 
     assert_accurate(ring(packed, *tensors, count), tensors)
 
 
+@dense_and_packed
 @pytest.mark.parametrize("count", [1, 2])
-def test_so_are_queries_few_enough_for_the_decoding_kernel(device, count):
-    tensors = with_offsets(device, batch=4, lengths=(8, 4096), heads=(16, 2))
-    assert_accurate(ring(False, *tensors, count), tensors)
+def test_so_are_queries_few_enough_for_the_decoding_kernel(device, packed, count):
+    tensors = with_offsets(device, batch=8, lengths=(8, 4096), heads=(8, 4))
+    assert_accurate(ring(packed, *tensors, count), tensors)
 
 
 @pytest.mark.parametrize("drift", [0, 1])
