@@ -207,12 +207,14 @@ SPY = """
 import pathlib, sys
 if any(word.endswith("sft.py") for word in sys.orig_argv):
     import torch
-    call = torch._ops.OpOverload.__call__
-    def note(op, /, *args, **kwargs):
-        if op.namespace.startswith("_flash_ext"):
+    impl = torch.library.Library.impl
+    def watched_impl(library, op, kernel, key="", **options):
+        def note(*args, **kwargs):
             pathlib.Path("called", op._opname).touch()
-        return call(op, *args, **kwargs)
-    torch._ops.OpOverload.__call__ = note
+            return kernel(*args, **kwargs)
+        ours = library.ns.startswith("_flash_ext") and key == "CPU"
+        return impl(library, op, note if ours else kernel, key, **options)
+    torch.library.Library.impl = watched_impl
 """
 
 
