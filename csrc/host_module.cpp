@@ -56,7 +56,7 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
 
 void bind_model(py::module_& module) {
   py::class_<Band>(module, "Band", "Ranges are half-open (begin, end) pairs.")
-      .def(py::init(&Band::of_window), "seqlen_q"_a, "seqlen_k"_a, "window_left"_a = -1,
+      .def(py::init(&Band::of_window<int64_t>), "seqlen_q"_a, "seqlen_k"_a, "window_left"_a = -1,
            "window_right"_a = -1)
       .def("transposed", &Band::transposed)
       .def("is_full", &Band::is_full)

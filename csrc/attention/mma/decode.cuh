@@ -87,8 +87,7 @@ struct DecodeWarp {
   }
 
   // The first warp waits for the kernel before this one, and then finds the segment. The others do not wait,
-  // and bring their guess into L2, for memory would else rest. If that kernel changes the indices after all,
-  // the wrong rows were fetched and nothing else. A list is no ground for a guess: it may not be written yet.
+  // and bring their guess into L2. A list is no ground for a guess: it may not be written yet.
   FLASH_EXT_DEVICE void find_first() {
     if (warp == 0) wait_for_earlier_kernels();
     Segment segment;
@@ -98,7 +97,7 @@ struct DecodeWarp {
       if (threadIdx.x == 0) {
         shared.segments = segments;
         shared.ahead[0] = segment;
-        clear_record();
+        if (params.workers.records_by_worker && keeps_records()) params.parts.records[worker].count = 0;
         record(segment);
       } else if (warp > 0 && segment.exists()) {
         shared.queries.prefetch(params, segment);
@@ -109,6 +108,7 @@ struct DecodeWarp {
     }
     wait_for_earlier_kernels();
     let_next_kernel_start();
+    if (threadIdx.x == 32) clear_unused_record();
     __syncthreads();  // Everyone waits for the segment.
   }
 
@@ -124,13 +124,11 @@ struct DecodeWarp {
         segment.queries.begin,   segment.queries.end - segment.queries.begin};
   }
 
-  // A worker may start no entry, and an entry of a list may be unused.
-  FLASH_EXT_DEVICE void clear_record() const {
-    const Workers& workers = params.workers;
-    if (!keeps_records()) return;
-    if (workers.records_by_worker) params.parts.records[worker].count = 0;
-    if (workers.per_entry > 0 && worker % workers.per_entry == 0)
-      params.parts.records[worker / workers.per_entry].count = 0;
+  // No worker starts an unused entry of a list, so nothing else would write its record.
+  FLASH_EXT_DEVICE void clear_unused_record() const {
+    if (params.workers.records_by_worker || !keeps_records() || worker >= params.list.size) return;
+    const BlockPlace& entry = params.list.entries[worker];
+    if (entry.first_row >= entry.band.rows) params.parts.records[worker].count = 0;
   }
 
   FLASH_EXT_DEVICE bool keeps_records() const { return params.parts.records != nullptr && member == 0; }
@@ -288,10 +286,13 @@ struct DecodeWarp {
       const auto& query = shared.queries.rows[first_row + row];
       const RowPlace at{query.head, query.query, 4 * four};
       if (at.channel >= params.problem.dims.v) continue;
-      PartialRow total{shared.warps[0].stats[row], shared.warps[0].out[row][four]};
-#pragma unroll 3
-      for (int other = 1; other < warps_of_cta(); ++other) {
-        total.join({shared.warps[other].stats[row], shared.warps[other].out[row][four]}, params.scale.base2);
+      PartialRow total;
+#pragma unroll 1
+      for (int first = 0; first < warps_of_cta(); first += DecodeTiles::kWarps) {
+        const auto* const warps = shared.warps + first;
+        total.join<DecodeTiles::kWarps>(
+            DecodeTiles::kWarps, [&](int i) { return warps[i].stats[row]; },
+            [&](int i) { return warps[i].out[row][four]; }, params.scale.base2);
       }
       if (segment.is_whole()) {
         total.store_results<Config::kType, false>(params, segment.sequence, segment.origin,

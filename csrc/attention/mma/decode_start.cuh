@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/mma/decode_queries.cuh"
+#include "attention/tile/cache_prefetch.cuh"
 
 namespace flash_ext::attention::mma {
 
@@ -32,23 +33,11 @@ FLASH_EXT_DEVICE Segments find_segments(const DecodeParams& params, int worker) 
 // would find theirs there at the same time, and leave memory idle.
 FLASH_EXT_DEVICE void prefetch_first_keys(const DecodeParams& params, const Segment& segment, int head,
                                           int worker) {
-#if __CUDA_ARCH__ >= 900
   constexpr int kKeysPerWarp = 32;
-  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
   const int begin = segment.keys.begin + worker % 5 * 16 * warps_of_cta();
   const int end = min(segment.keys.end, begin + kKeysPerWarp * warps_of_cta());
-  for (int key = begin + threadIdx.x - 32; key < end; key += blockDim.x - 32) {
-    const Place place = params.cache.pages.place_of(segment.sequence, segment.first_slot + key);
-    if (!params.cache.pages.has(place.page)) continue;
-    const auto prefetch = [&](const HalfTensor& tensor, int width) {
-      asm volatile(
-          "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(row_at(tensor, place, head)),
-          "r"(width * 2), "l"(kEvictFirst));
-    };
-    prefetch(params.k, params.problem.dims.qk);
-    prefetch(params.v, params.problem.dims.v);
-  }
-#endif
+  for (int key = begin + threadIdx.x - 32; key < end; key += blockDim.x - 32)
+    prefetch_slot(params, segment.sequence, segment.first_slot + key, head);
 }
 
 }  // namespace flash_ext::attention::mma

@@ -73,10 +73,10 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   out.clear();
   OnlineSoftmax<kWarpRows / 8> softmax;
   softmax.clear();
-  EarlierLegs<kWarpRows, Config::kDims.v> legs;
-  typename decltype(legs)::Storage legs_storage;
+  using Legs = EarlierLegs<kWarpRows, Config::kDims.v>;
+  typename Legs::Storage legs_storage;
 
-  for (int position = block.span.last(kCols); position >= block.span.origin; position -= kCols) {
+  const auto step = [&](int position) {
     const Tile tile = tile_at<Config>(block, position);
     const bool visible = rows.sees(tile);
     PackedFragment<Config::kType, kWarpRows, kCols> weights;
@@ -99,9 +99,19 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
       if (correction.needed) correction.apply(out);
       accumulate<Config>(out, weights, shared.v[stream.stage()], dims.v);
     }
-    const unsigned columns_left = position - block.span.origin;
-    if (columns_left % (kLegTiles * kCols) == 0)
-      legs.end_leg(legs_storage, out, softmax, params.scale.base2, columns_left == 0);
+  };
+
+  // There is no register for anything but the position.
+  for (int position = block.span.last(kCols); position >= block.span.origin;) {
+    const auto tiles_left = [&] {
+      return static_cast<unsigned>(position + kCols - block.span.origin) / kCols;
+    };
+    do {
+      step(position);
+      position -= kCols;
+    } while (tiles_left() % kLegTiles != 0);
+    Legs legs(tiles_left() + kLegTiles < block.span.count);
+    legs.end_leg(legs_storage, out, softmax, params.scale.base2, tiles_left() == 0);
   }
   stream.close();
   store_forward_results<Config::kType, Config::kFlexible>(out, softmax, params, block, pairing(),

@@ -51,7 +51,8 @@ struct Band {
   int hi;
 
   // Aligned bottom-right, both sides inclusive; a negative side is unbounded.
-  static FLASH_EXT_HOST_DEVICE Band of_window(int seqlen_q, int seqlen_k, int64_t left, int64_t right) {
+  template <class Side>
+  static FLASH_EXT_HOST_DEVICE Band of_window(int seqlen_q, int seqlen_k, Side left, Side right) {
     const int shift = seqlen_k - seqlen_q;
     const bool sees_first = left < 0 || left >= seqlen_k;
     const bool sees_last = right < 0 || right >= seqlen_q;

@@ -35,7 +35,7 @@ struct alignas(16) BlockPlace {
   FLASH_EXT_HOST_DEVICE bool exists() const { return sequence > kUnused; }
 };
 
-// What `key_range` lets a block see. Without one, `seen` is all that its sequence sees.
+// What `key_range` lets a block see. Without one, the flexible kernel's `seen` is what its sequence sees.
 struct alignas(16) BlockRanges {
   Range seen;   // by any of its rows
   Range clear;  // by all of them

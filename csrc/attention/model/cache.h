@@ -104,7 +104,7 @@ struct CacheIndices {
   }
 
   // The slots that need a page: those that are appended to, and the older ones that some query sees.
-  FLASH_EXT_HOST_DEVICE Range slots_in_use(int sequence, int queries, int64_t window_left) const {
+  FLASH_EXT_HOST_DEVICE Range slots_in_use(int sequence, int queries, int window_left) const {
     const Range held = slots_of(sequence, queries).held;
     const Band band = Band::of_window(queries, held.end - held.begin, window_left, -1);
     const int first_seen = queries > 0 ? held.begin + band.seen_by(0).begin : held.end;

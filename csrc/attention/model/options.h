@@ -35,7 +35,12 @@ struct Packing {
 
 // For the bands of sequences whose lengths are on the device.
 struct Window {
-  int64_t left, right;
+  int left, right;  // a negative side is unbounded
+
+  static Window of(int64_t left, int64_t right) {
+    const auto side = [](int64_t keys) { return static_cast<int>(clamped<int64_t>(keys, -1, kMaxLength)); };
+    return {side(left), side(right)};
+  }
 
   FLASH_EXT_HOST_DEVICE Band band(int queries, int keys) const {
     return Band::of_window(queries, keys, left, right);

@@ -16,9 +16,8 @@ struct ScoreAxes {
   bool batch, head, query, key;
 };
 
-// For which queries backward corrects delta by a sum of dS (tile/delta_sums.cuh). It cannot where the keys
-// are only some of those that the output covers.
-enum class SummedDeltas { kNever, kWhereSensitive, kAlways };
+// For which queries backward corrects delta by a sum of dS (tile/delta_sums.cuh).
+enum class SummedDeltas { kWhereSensitive, kAlways };
 
 // Where forward finds its keys and values: in tensors, or in a cache whose lengths and pages are on the
 // device.

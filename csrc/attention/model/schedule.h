@@ -73,9 +73,10 @@ struct Schedule {
     }
     if (order.splits > 1)
       place.split = {item.split, order.splits, slot * order.splits * min_of(block_rows, band.rows), slot};
-    block.ranges = ranges != nullptr
-                       ? ranges[slot]
-                       : BlockRanges{block.band.seen_by_any({0, block.band.rows}), {0, kMaxLength}};
+    block.ranges = ranges != nullptr ? ranges[slot]
+                                     : BlockRanges{kFlexible ? block.band.seen_by_any({0, block.band.rows})
+                                                             : Range{0, kMaxLength},
+                                                   {0, kMaxLength}};
 
     const Range seen = block.seen_by_any({block.first_row, block.first_row + (kRows >> shift)});
     block.span = TileSpan::covering(seen, kCols);

@@ -47,9 +47,9 @@ struct WorkOrder {
     const unsigned in_section = block - first_group * blocks;
     const unsigned group = first_group + in_section % width;
     const int rank = in_section / width;
+    const int split = splits > 1 ? in_block / members : 0;
     return {static_cast<int>(group / heads_kv), static_cast<int>(group % heads_kv),
-            static_cast<int>(in_block % members), static_cast<int>(in_block / members),
-            longest_block_row + rank * row_step};
+            static_cast<int>(in_block) - split * members, split, longest_block_row + rank * row_step};
   }
 };
 

@@ -33,7 +33,7 @@ struct AppendParams {
   DType dtype;
   int batch, heads;
   int queries;  // With the window, they say which of the earlier slots need a page.
-  int64_t window_left;
+  int window_left;
   CacheIndices indices;
   Appended k_and_v[2];
   bool* wrong_sequences;  // a result

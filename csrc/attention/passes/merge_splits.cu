@@ -21,8 +21,7 @@ FLASH_EXT_DEVICE PartialRow join_parts(const ForwardParams& params, const SplitQ
         loaded[i] =
             PartialRow::load_part(params, {at.head, record.line_of_part(index) + at.query, at.channel});
     }
-#pragma unroll
-    for (const PartialRow& part : loaded) total.join(part, params.scale.base2);
+    total.join<kAtOnce>(kAtOnce, loaded, 1, params.scale.base2);
   }
   return total;
 }
@@ -58,8 +57,8 @@ __global__ void __launch_bounds__(1024) merge_splits_kernel(const __grid_constan
     if (teams > 1 && (rows_at_once > 1 || is_real)) {
       *own = total;
       __syncthreads();  // A row's first team waits for the others,
-      for (int other = 1; team == 0 && is_real && other < teams; ++other)
-        total.join(own[other * blockDim.x], params.scale.base2);
+      if (team == 0 && is_real)
+        total.join<4>(min(teams, record.count) - 1, own + blockDim.x, blockDim.x, params.scale.base2);
       if (first + gridDim.x * rows_at_once < rows)
         __syncthreads();  // who wait for it before they write again.
     }

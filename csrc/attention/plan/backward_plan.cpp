@@ -60,7 +60,7 @@ Cut cut_of(const Problem& problem, BlockShape shape, bool rows_are_queries, int 
 
 void add_launch_for_deltas(BackwardPlan& plan, const Problem& problem, const DeviceInfo& device,
                            BlockShape shape) {
-  if (problem.summed_deltas == SummedDeltas::kNever || problem.seqlen_k() == 0) return;
+  if (problem.seqlen_k() == 0) return;
   Workspace& workspace = plan.workspace;
   plan.deltas = {plan_launch(problem, device, shape, cut_of(problem, shape, true), workspace),
                  Gradients::kDeltas};

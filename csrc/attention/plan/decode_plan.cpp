@@ -36,20 +36,28 @@ DecodeTiles tiles_for(const Problem& problem, const KernelId& kernel) {
   return decode_tiles(kernel.family, kernel.dims, problem.int4_caches == 2, many_rows);
 }
 
+// Only this kernel reads INT4. And a batch with no more tokens than sequences is a step of decoding: if some
+// of its sequences do have several queries, it still costs no more than such a step does.
+bool decodes_everything(const Problem& problem) {
+  return problem.int4_caches > 0 || (problem.num_splits == 0 && problem.seqlen_q() <= problem.sequences);
+}
+
 DecodeList list_for(const Problem& problem, const DecodeTiles& tiles) {
-  DecodeList list{nullptr, 0, max_of(tiles.queries / problem.group_size(), 1), problem.int4_caches > 0};
+  DecodeList list{nullptr, 0, max_of(tiles.queries / problem.group_size(), 1), decodes_everything(problem)};
   list.size = list.first_entry(problem.sequences + 1, problem.seqlen_q());
   return list;
 }
 
 }  // namespace
 
-// Only this kernel reads INT4. Otherwise it must hold all of a sequence's rows at once, to read the keys
+// But for INT4, it must hold all of a sequence's rows at once, to read the keys
 // once.
 bool suits_decoding(const Problem& problem, const KernelId& kernel) {
   if (problem.int4_caches > 0) return true;
   const bool fits = typical_queries(problem) * problem.group_size() <= tiles_for(problem, kernel).queries;
   if (!problem.may_decode || !fits) return false;
+  if (problem.packed && !decodes_everything(problem) && traits_of(kernel.family).tiles_keep_up_with_memory)
+    return false;
   if (problem.source == KeySource::kCache) return true;
   if (1.0 * problem.batch * problem.heads_q * problem.seqlen_q() >= kMaxLength) return false;
   const Range keys = most_keys_seen(problem);
@@ -83,8 +91,7 @@ DecodePlan plan_decode(const Problem& problem, const DeviceInfo& device, const K
   plan.ctas = workers.count * ctas_per_worker;
   if (most_parts == 1) return plan;
 
-  // No worker would write the record of an unused entry.
-  workers.records_by_worker = workers.per_entry == 0 && (workers.count < workers.entries || problem.packed);
+  workers.records_by_worker = workers.count < workers.entries;
   const int records = workers.records_by_worker ? workers.count : workers.entries;
   plan.merge = MergePlan::of(problem, device, {records, workers.parts() * queries, most_parts, queries},
                              false, workspace);

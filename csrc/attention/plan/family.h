@@ -12,9 +12,17 @@ struct FamilyTraits {
   bool overlaps_launches;  // backward's launches take each SM as it comes free
   bool adds_dq_in_fours;   // a lane's four sums of dQ are adjacent, and not 32 apart
   float flexible_speed;    // of forward's flexible kernel, where the other one would do too
+  // With few rows too. Then a mixed batch is better left to the tile kernel alone, in which the sequences
+  // that wait for memory run beside those that compute.
+  bool tiles_keep_up_with_memory;
 };
 
-inline constexpr FamilyTraits kWgmmaTraits{true, true, true, 0.95f}, kMmaTraits{false, false, false, 0.75f};
+inline constexpr FamilyTraits kWgmmaTraits{true, true, true, 0.95f, true},
+    kMmaTraits{false, false, false, 0.75f, false};
+
+constexpr FamilyTraits traits_of(Family family) {
+  return family == Family::kSm90 ? kWgmmaTraits : kMmaTraits;
+}
 
 // The entry of FLASH_EXT_ARCHS that builds it.
 constexpr int arch_of(Family family) { return family == Family::kSm86 ? 80 : static_cast<int>(family); }

@@ -43,14 +43,20 @@ SplitSizes split_dense(const Problem& problem, const SplitRule& rule, Cut& cut) 
   return {blocks, cut.splits > 1 ? int64_t{blocks} * cut.splits * queries : 0, cut.splits, queries};
 }
 
-// Splitting costs a launch and a workspace even where the device then decides against it. Sequences that have
-// about as many queries as keys never need it once they fill the GPU.
+// Splitting costs a launch and a workspace even where the device then decides against it. So it is not
+// offered for short keys, nor for a full GPU unless one sequence could outlast the others by much.
 bool may_split(const Problem& problem, const SplitRule& rule) {
-  constexpr int kLeastTiles = 8;
+  constexpr int kLeastTiles = 8, kTilesThatCouldOutlast = 32;
   const Range keys = problem.band.seen_by_any({0, problem.seqlen_q()});
-  if (keys.end - keys.begin < kLeastTiles * rule.tile_cols) return false;
-  return problem.source == KeySource::kCache || problem.seqlen_k() / 2 > problem.seqlen_q() ||
-         problem.seqlen_q() / rule.block_queries < 2 * rule.worth * rule.blocks_per_wave;
+  const int tiles = ceil_div(max_of(keys.end - keys.begin, 0), rule.tile_cols);
+  const float least_waves =
+      problem.batch * ceil_div(problem.seqlen_q(), rule.block_queries) / rule.blocks_per_wave;
+  if (tiles < kLeastTiles) return false;
+  if (tiles <= kTilesThatCouldOutlast && least_waves > 0.9f) return false;
+  // With about as many queries as keys, a long sequence has many blocks.
+  const bool keys_like_queries =
+      problem.source == KeySource::kTensors && problem.seqlen_k() / 2 <= problem.seqlen_q();
+  return !keys_like_queries || least_waves < 2 * rule.worth;
 }
 
 // Otherwise the device splits each sequence as it sees fit, within these bounds.

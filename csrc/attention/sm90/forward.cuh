@@ -16,6 +16,7 @@
 #include "attention/sm90/cache_loader.cuh"
 #include "attention/sm90/forward_producer.cuh"
 #include "attention/sm90/turns.cuh"
+#include "attention/tile/cache_prefetch.cuh"
 #include "attention/tile/dropout.cuh"
 #include "attention/tile/forward_results.cuh"
 #include "attention/tile/logits.cuh"
@@ -53,7 +54,7 @@ struct ForwardConsumer {
   RegisterOperand<kType, kCols> weights;  // P of the tile before
   Accumulator<Config::kDims.v> out;
   OnlineSoftmax<2> softmax;
-  Legs legs;
+  Legs legs{};
 
   FLASH_EXT_DEVICE void run() {
     typename Legs::Storage storage;
@@ -209,6 +210,7 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores, bool first) {
     wait_for<kNewerProducts>(scores);
     if (!task.clear.holds({task.position, task.position + kCols})) apply_masks(scores, own());
+    pin(scores);  // Or ptxas moves some aside in every step, to make room for the masks.
     task.position -= kCols;
     k_reader.release(shared.k_ring);
     --task.tiles;
@@ -261,6 +263,10 @@ __global__ void __launch_bounds__(ForwardRoles<Config>::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
   if (threadIdx.x == 32) {
     for (const CUtensorMap* map : {&args.q, &args.k, &args.v}) cute::prefetch_tma_descriptor(map);
+  }
+  if (Config::kFlexible && args.prefetches_keys && threadIdx.x >= kWarpgroupThreads) {
+    constexpr int kThreads = Config::kTiles.consumers * kWarpgroupThreads;
+    prefetch_last_keys(args.params, threadIdx.x - kWarpgroupThreads, kThreads);
   }
   ForwardRoles<Config>::template run<ForwardShared<Config>>(args);
 }

@@ -32,12 +32,12 @@ Status launch_output(const ForwardParams& params, const Schedule& schedule, int 
   const Problem& problem = params.problem;
   const int shift = schedule.pair_shift;
   const PairedAxis queries{row_axis(problem, problem.seqlen_q()), shift > 0};
-  const bool pads_heads = problem.group_size() % (1 << shift) != 0;
-  ForwardArgs args{{},         {},
-                   {},         {},
-                   queries,    row_axis(problem, problem.seqlen_k()),
-                   params,     schedule,
-                   pads_heads, schedule.reads_keys_once ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL};
+  const RowAxis keys = row_axis(problem, problem.seqlen_k());
+  ForwardArgs args{{}, {}, {}, {}, queries, keys, params.with_pages(), schedule};
+  args.pads_heads = problem.group_size() % (1 << shift) != 0;
+  args.eviction = schedule.reads_keys_once ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
+  const bool waits_for_tables = schedule.places != nullptr || schedule.ranges != nullptr || problem.has_mask;
+  args.prefetches_keys = waits_for_tables && schedule.reads_keys_once && !problem.packed;
   FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, problem.seqlen_q(), problem.heads_q,
                                      problem.dims.qk, box_of<typename Shared::QTile>(shift)));
   FLASH_EXT_RETURN_IF_ERROR(

@@ -13,8 +13,9 @@ struct ForwardArgs {
   RowAxis keys;
   ForwardParams params;
   Schedule schedule;
-  bool pads_heads;    // Some block has fewer heads than rows for a query.
-  Eviction eviction;  // of keys and values from L2
+  bool pads_heads = false;       // Some block has fewer heads than rows for a query.
+  Eviction eviction = {};        // of keys and values from L2
+  bool prefetches_keys = false;  // while the schedule's tables are being filled
 };
 
 // A consumer's share of a block. The producer hands it over together with the queries.

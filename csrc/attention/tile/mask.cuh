@@ -57,12 +57,15 @@ FLASH_EXT_DEVICE void mask_by_bits(Fragment<kHeight, kWidth>& scores, const Scor
   const MaskTable& table = tile.mask;
   uint32_t visible[kHeight / 8];
   if (table.varies_along_cols) {
+    const auto words_of = [&](int head) {
+      return opaque(reinterpret_cast<const Word*>(table.bits) +
+                    table.first_word(tile.block.sequence, head, tile.col / kWidth));
+    };
+    const Word* const words = words_of(tile.head_of(0));
 #pragma unroll
     for (int r = 0; r < scores.kRows; ++r) {
-      const Word* const words =
-          opaque(reinterpret_cast<const Word*>(table.bits) +
-                 table.first_word(tile.block.sequence, tile.head_of(r), tile.col / kWidth));
-      visible[r] = words[table.word_of(tile.row(r), threadIdx.x)];
+      const Word* const own = r == 0 || tile.pairing.shift == 0 ? words : words_of(tile.head_of(r));
+      visible[r] = own[table.word_of(tile.row(r), threadIdx.x)];
     }
   } else {
 #pragma unroll

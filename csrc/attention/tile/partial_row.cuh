@@ -19,13 +19,32 @@ struct PartialRow {
   PartStats stats = {-INFINITY, 0.f};
   float4 values = {};  // not yet divided by the sum
 
-  FLASH_EXT_DEVICE void join(const PartialRow& other, float scale) {
-    const float max = fmaxf(stats.max, other.stats.max);
-    const float mine = shrink(stats.max, max, scale), theirs = shrink(other.stats.max, max, scale);
-    const auto mix = [&](float a, float b) { return fmaf(a, mine, b * theirs); };
-    stats = {max, mix(stats.sum, other.stats.sum)};
-    values = {mix(values.x, other.values.x), mix(values.y, other.values.y), mix(values.z, other.values.z),
-              mix(values.w, other.values.w)};
+  // Joins `count` others, whose stats and values those two functions give. The maximum comes first, so that
+  // no exponential waits for another.
+  template <int kUnroll, class StatsOf, class ValuesOf>
+  FLASH_EXT_DEVICE void join(int count, StatsOf stats_of, ValuesOf values_of, float scale) {
+    float max = stats.max;
+#pragma unroll kUnroll
+    for (int i = 0; i < count; ++i) max = fmaxf(max, stats_of(i).max);
+    const float own = shrink(stats.max, max, scale);
+    *this = {{max, stats.sum * own}, {values.x * own, values.y * own, values.z * own, values.w * own}};
+#pragma unroll kUnroll
+    for (int i = 0; i < count; ++i) {
+      const PartStats theirs = stats_of(i);
+      const float4 added = values_of(i);
+      const float factor = shrink(theirs.max, max, scale);
+      stats.sum = fmaf(theirs.sum, factor, stats.sum);
+      values = {fmaf(added.x, factor, values.x), fmaf(added.y, factor, values.y),
+                fmaf(added.z, factor, values.z), fmaf(added.w, factor, values.w)};
+    }
+  }
+
+  // Of every `stride`-th row from `rows` on.
+  template <int kUnroll>
+  FLASH_EXT_DEVICE void join(int count, const PartialRow* rows, int stride, float scale) {
+    join<kUnroll>(
+        count, [&](int i) { return rows[i * stride].stats; }, [&](int i) { return rows[i * stride].values; },
+        scale);
   }
 
   static FLASH_EXT_DEVICE PartialRow load_part(const ForwardParams& params, RowPlace at) {
@@ -47,7 +66,8 @@ struct PartialRow {
   FLASH_EXT_DEVICE void store_results(const ForwardParams& params, int sequence, int origin, RowPlace at) {
     const float sink = sink_of(params, sequence, at.head), score = sink_score(sink, params.scale);
     // In an empty row even a sink of -inf brings the sum to 1.
-    join({{score, 1.f}}, params.scale.base2);
+    const PartialRow of_sink{{score, 1.f}};
+    join<1>(1, &of_sink, 0, params.scale.base2);
 
     const float factor = fast_reciprocal(stats.sum) * params.options.dropout.scale;
     const float out[] = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};

@@ -15,7 +15,7 @@ struct Incoming {
   const Tensor& dout;
   const OptionalTensor& dlse;
   const Tensor &out, &row_stats;
-  const OptionalTensor& out_residual;
+  const Tensor& out_residual;
 };
 
 using FiveTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
@@ -29,7 +29,7 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
   call.require_tensor(in.out, type, call.out_shape());
   call.require_tensor(in.dout, type, call.out_shape());
   call.require_tensor(in.row_stats, ScalarType::Float, {batch, heads, queries, 2});
-  if (in.out_residual) call.require_tensor(*in.out_residual, ScalarType::Byte, call.residual_shape());
+  call.require_tensor(in.out_residual, ScalarType::Byte, call.residual_shape());
   if (in.dlse) call.require_tensor(*in.dlse, ScalarType::Float, call.lse_shape());
   BackwardLauncher launcher = nullptr;
   throw_if_error(find_launcher(call.kernel, launcher));
@@ -47,13 +47,11 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
   BackwardParams params{call.params, call.rows_of(in.dout), call.rows_of(dq), call.rows_of(dk),
                         call.rows_of(dv)};
   params.problem.deterministic = deterministic;
-  params.problem.summed_deltas = !in.out_residual ? SummedDeltas::kNever
-                                 : precise_grad   ? SummedDeltas::kAlways
-                                                  : SummedDeltas::kWhereSensitive;
+  params.problem.summed_deltas = precise_grad ? SummedDeltas::kAlways : SummedDeltas::kWhereSensitive;
   params.options.packing.reporter = {};  // Forward has reported on the offsets.
   params.out = call.rows_of(in.out);
   params.row_stats = static_cast<RowStats*>(call.dense_data_of(in.row_stats));
-  if (in.out_residual) params.out_residual = static_cast<uint8_t*>(call.dense_data_of(*in.out_residual));
+  params.out_residual = static_cast<uint8_t*>(call.dense_data_of(in.out_residual));
   if (in.dlse) params.dlse = static_cast<const float*>(call.dense_data_of(*in.dlse));
   if (options.sink_logits) params.dsinks = dsinks.data_ptr();
   if (bias_grad && params.problem.seqlen_k() == 0) {
@@ -87,7 +85,7 @@ struct Ops {
 
   static FiveTensors gradients(const Tensor& dout, const OptionalTensor& dlse, const Tensor& q,
                                const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& row_stats,
-                               const OptionalTensor& out_residual, Packed... offsets AND_OPTION_PARAMETERS,
+                               const Tensor& out_residual, Packed... offsets AND_OPTION_PARAMETERS,
                                bool deterministic, bool precise_grad, bool bias_grad) {
     return backward({dout, dlse, out, row_stats, out_residual}, q, k, v, {&offsets...}, OPTIONS,
                     deterministic, precise_grad, bias_grad);

@@ -29,7 +29,7 @@ void AttentionCall::read_options(const AttentionOptions& options) {
     problem.has_sinks = true;
     params.options.sinks = {dense_data_of(*sinks), dtype_of(*sinks)};
   }
-  params.options.window = {options.window_left, options.window_right};
+  params.options.window = Window::of(options.window_left, options.window_right);
   if (problem.seqlen_k() > 0) read_score_options(options);
   params.set_scale(options.scale, problem.tier == Tier::kGeneral ? options.softcap : 0);
   require(params.gradient_scale > 0 && params.scale.natural > 0, "the attention ops take a positive scale");

@@ -143,7 +143,7 @@ Tensor append(const Tensor& k_cache, const OptionalTensor& k_scale, const Option
                       cache.batch,
                       cache.heads,
                       as_size(queries),
-                      window_left,
+                      Window::of(window_left, -1).left,
                       cache.indices(cache_seqlens, cache_starts, tokens, caller),
                       {cache.appended(k_new, tokens, {k_cache, k_scale, k_offset, k_group_size}),
                        cache.appended(v_new, tokens, {v_cache, v_scale, v_offset, v_group_size})},

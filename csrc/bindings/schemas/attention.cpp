@@ -18,11 +18,10 @@ FLASH_EXT_SCHEMAS(m) {
   m.def("attn_fwd_train(Tensor q, Tensor k, Tensor v" ATTENTION_OPTIONS
         ", bool deterministic, bool precise_grad) -> (Tensor, Tensor, Tensor, Tensor)");
 
-  // -> (dq, dk, dv, dbias, dsink_logits). Without out_residual, out and row_stats may cover more keys than k
-  // and v hold.
+  // -> (dq, dk, dv, dbias, dsink_logits).
   m.def(
       "attn_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor row_stats, "
-      "Tensor? out_residual" ATTENTION_OPTIONS
+      "Tensor out_residual" ATTENTION_OPTIONS
       ", bool deterministic, bool precise_grad, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   // The same three for packed sequences. Tensors are a batch of one, (1, tokens, heads, dim), except that
@@ -32,7 +31,7 @@ FLASH_EXT_SCHEMAS(m) {
         ", bool deterministic, bool precise_grad) -> (Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "attn_varlen_bwd(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, "
-      "Tensor row_stats, Tensor? out_residual" PACKED_OPTIONS
+      "Tensor row_stats, Tensor out_residual" PACKED_OPTIONS
       ", bool deterministic, bool precise_grad, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   // Checks offsets that are on the host, and returns them on `device`.
