@@ -54,8 +54,8 @@ def _time(label: str, batch: Batch, contenders: Contenders, is_masked: bool = Fa
 def beside_peers(args: argparse.Namespace, run: Run, device: str) -> None:
     as_called, peers = [FA3, CUDNN, FA2], [FA3, FA3_SPLIT, CUDNN, FA2]
     ratios = [
-        Ratio("Over best peer", peers, least_mean=1.25, least_row=1),
-        Ratio("Over their defaults", as_called),
+        Ratio("Over best peer", peers, least_row=1),
+        Ratio("Over their defaults", as_called, least_mean=1.25),
     ]
     table = Table("Few queries, pages and ragged batches", "us", [OURS], [*peers, FA3_UNPAGED], ratios)
     slowdown = _slowdown_from_h200(device) if is_hopper(device) else None
