@@ -29,7 +29,8 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
                      int seqlen_k, int head_dim_qk, int head_dim_v, int64_t window_left, int64_t window_right,
                      bool general, bool deterministic, bool has_key_range,
                      std::optional<std::array<bool, 4>> mask_axes, std::optional<int> sequences, bool cached,
-                     int int4_caches, int num_splits, bool has_dropout, bool may_decode) {
+                     int int4_caches, int num_splits, bool has_dropout, bool may_decode,
+                     std::optional<std::array<bool, 4>> bias_axes, bool trains_bias, bool has_softcap) {
   if (std::min({batch, heads_q, heads_kv, seqlen_q, seqlen_k}) < 1 || heads_q % heads_kv != 0) {
     throw std::invalid_argument("sizes must be positive, and heads_q a multiple of heads_kv");
   }
@@ -51,6 +52,9 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
   problem.num_splits = num_splits;
   problem.has_dropout = has_dropout;
   problem.may_decode = may_decode;
+  if (const auto& axes = bias_axes)
+    problem.bias = {{(*axes)[0], (*axes)[1], (*axes)[2], (*axes)[3]}, trains_bias};
+  problem.has_softcap = has_softcap;
   return problem;
 }
 
@@ -78,7 +82,8 @@ void bind_model(py::module_& module) {
            "seqlen_q"_a, "seqlen_k"_a, "head_dim_qk"_a, "head_dim_v"_a, "window_left"_a = -1,
            "window_right"_a = -1, "general"_a = false, "deterministic"_a = false, "has_key_range"_a = false,
            "mask_axes"_a = py::none(), "sequences"_a = py::none(), "cached"_a = false, "int4_caches"_a = 0,
-           "num_splits"_a = 0, "has_dropout"_a = false, "may_decode"_a = false);
+           "num_splits"_a = 0, "has_dropout"_a = false, "may_decode"_a = false, "bias_axes"_a = py::none(),
+           "trains_bias"_a = false, "has_softcap"_a = false);
 
   py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, split, first_row).")
       .def_readonly("members", &WorkOrder::members)
@@ -146,8 +151,15 @@ void bind_planner(py::module_& module) {
                         {"mask_bits", plan.mask_bits}});
       });
 
+  py::class_<ShortPlan>(module, "ShortPlan")
+      .def_readonly("ctas", &ShortPlan::ctas)
+      .def_readonly("length", &ShortPlan::length)
+      .def_readonly("width", &ShortPlan::width)
+      .def_readonly("sums_bias", &ShortPlan::sums_bias);
+
   py::class_<ForwardPlan>(module, "ForwardPlan")
       .def_readonly("launch", &ForwardPlan::launch)
+      .def_readonly("short", &ForwardPlan::short_launch)
       .def_readonly("decode", &ForwardPlan::decode)
       .def_property_readonly("workspace_bytes", [](const ForwardPlan& plan) { return plan.workspace.bytes; });
 
@@ -160,6 +172,12 @@ void bind_planner(py::module_& module) {
                              [](const BackwardPlan& plan) {
                                return std::vector(plan.launches.begin(),
                                                   plan.launches.begin() + plan.launch_count);
+                             })
+      .def_readonly("short", &BackwardPlan::short_launch)
+      .def_property_readonly("bias_gradient",
+                             [](const BackwardPlan& plan) {
+                               constexpr const char* kNames[] = {"none", "stored", "summed", "pass"};
+                               return kNames[static_cast<int>(plan.bias.way)];
                              })
       .def_readonly("deltas", &BackwardPlan::deltas)
       .def_readonly("splits", &BackwardPlan::splits)

@@ -1,7 +1,7 @@
 // Prints the tiles of the headers, in the form of candidates.txt.
 #include <iostream>
 
-#include "attention/model/kernel_dims.h"
+#include "attention/model/kernel_table.h"
 #include "attention/plan/mma_tiles.h"
 
 using namespace flash_ext::attention;

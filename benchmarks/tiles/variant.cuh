@@ -70,7 +70,7 @@ struct Backward {
                                 view(call.dq, call.q_len, call.heads, call.qk_dim),
                                 view(call.dk, call.k_len, call.kv_heads, call.qk_dim),
                                 view(call.dv, call.k_len, call.kv_heads, call.v_dim)};
-    return run_backward(params, plan(call), kLaunch, call.stream);
+    return run_backward(params, plan(call), {nullptr, kLaunch}, call.stream);
   }
 };
 

@@ -41,6 +41,11 @@ Registration::Registration(const KernelId& kernel, DecodeLauncher launcher) {
   entries<DecodeLauncher>().emplace_back(kernel, launcher);
 }
 
+Registration::Registration(const KernelId& kernel, ShortLaunchers launchers) {
+  entries<ShortLaunchers>().emplace_back(kernel, launchers);
+}
+
+Status find_launcher(const KernelId& kernel, ShortLaunchers& launchers) { return find(kernel, launchers); }
 Status find_launcher(const KernelId& kernel, ForwardLauncher& launcher) { return find(kernel, launcher); }
 Status find_launcher(const KernelId& kernel, BackwardLauncher& launcher) { return find(kernel, launcher); }
 Status find_launcher(const KernelId& kernel, DecodeLauncher& launcher) { return find(kernel, launcher); }

@@ -15,6 +15,11 @@ using BackwardLauncher = Status (*)(const BackwardParams&, const BackwardLaunchP
                                     cudaStream_t);
 using DecodeLauncher = Status (*)(const DecodeParams&, const DecodePlan&, cudaStream_t);
 
+struct ShortLaunchers {
+  Status (*forward)(const ForwardParams&, const ShortPlan&, cudaStream_t) = nullptr;
+  Status (*backward)(const BackwardParams&, const ShortPlan&, float* sink_shares, cudaStream_t) = nullptr;
+};
+
 // These call `run` with the value as a compile-time constant.
 template <class Run>
 Status with_tier(Tier tier, Run run) {
@@ -47,11 +52,13 @@ struct Registration {
   Registration(const KernelId& kernel, ForwardLauncher launcher);
   Registration(const KernelId& kernel, BackwardLauncher launcher);
   Registration(const KernelId& kernel, DecodeLauncher launcher);
+  Registration(const KernelId& kernel, ShortLaunchers launchers);
 };
 
 // The error for a kernel that was not built gives the command that builds it.
 Status find_launcher(const KernelId& kernel, ForwardLauncher& launcher);
 Status find_launcher(const KernelId& kernel, BackwardLauncher& launcher);
 Status find_launcher(const KernelId& kernel, DecodeLauncher& launcher);
+Status find_launcher(const KernelId& kernel, ShortLaunchers& launchers);
 
 }  // namespace flash_ext::attention

@@ -1,6 +1,7 @@
 #include "attention/run.h"
 
 #include "attention/passes/passes.h"
+#include "common/cuda_status.h"
 
 namespace flash_ext::attention {
 namespace {
@@ -55,24 +56,8 @@ Status run_decode(const ForwardParams& forward, const DecodePlan& plan, DecodeLa
   return plan.merge.ctas > 0 ? merge_splits(params, plan.merge, stream) : Status{};
 }
 
-}  // namespace
-
-Status run_forward(ForwardParams params, const ForwardPlan& plan, ForwardLaunchers launchers,
-                   cudaStream_t stream) {
-  Schedule schedule = plan.launch.schedule_in(params.workspace);
-  // Alone on an even batch, decoding needs no table and checks for itself.
-  if (plan.launch.ctas > 0 || params.problem.packed)
-    FLASH_EXT_RETURN_IF_ERROR(prepare_forward(params, plan, schedule, stream));
-  if (plan.launch.ctas > 0) {
-    params.parts = plan.merge.parts_in(params.workspace);
-    FLASH_EXT_RETURN_IF_ERROR(launchers.tiles(params, schedule, plan.launch.ctas, stream));
-    if (plan.merge.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(merge_splits(params, plan.merge, stream));
-  }
-  return plan.decode.ctas > 0 ? run_decode(params, plan.decode, launchers.decode, stream) : Status{};
-}
-
-Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
-                    cudaStream_t stream) {
+Status run_tile_launches(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
+                         cudaStream_t stream) {
   const BackwardTensors tensors = plan.parts.in(params);
   FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters_of(plan, params.workspace), stream));
   FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.passes.schedule_in(params.workspace), stream));
@@ -89,8 +74,47 @@ Status run_backward(const BackwardParams& params, const BackwardPlan& plan, Back
       plan, [&](const BackwardLaunchPlan& launch) { return launch_main(params, launch, tensors, stream); }));
   if (plan.parts.dq_sums.bytes > 0) FLASH_EXT_RETURN_IF_ERROR(round_query_gradient(params, plan, stream));
   if (plan.splits > 1) FLASH_EXT_RETURN_IF_ERROR(sum_partial_gradients(params, plan, stream));
+  return {};
+}
+
+// Tells the main kernels where dS goes.
+Status prepare_bias_gradient(BackwardParams& params, const BiasPlan& plan, cudaStream_t stream) {
+  if (plan.way != BiasPlan::Way::kStored && plan.way != BiasPlan::Way::kSummed) return {};
+  BiasGradient& to = params.options.bias_gradient = {params.dbias, plan.way == BiasPlan::Way::kSummed};
+  if (to.is_summed) to.data = plan.sums.in<float>(params.workspace);
+  if (!plan.clears) return {};
+  const int64_t bytes = plan.entries * size_of(to.is_summed ? DType::kFloat32 : params.options.bias.dtype);
+  return cuda_status(cudaMemsetAsync(to.data, 0, bytes, stream), "clearing the gradient of a bias");
+}
+
+}  // namespace
+
+Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launchers& launchers,
+                   cudaStream_t stream) {
+  if (plan.short_launch.ctas > 0) return launchers.of_short.forward(params, plan.short_launch, stream);
+  Schedule schedule = plan.launch.schedule_in(params.workspace);
+  // Alone on an even batch, decoding needs no table and checks for itself.
+  if (plan.launch.ctas > 0 || params.problem.packed)
+    FLASH_EXT_RETURN_IF_ERROR(prepare_forward(params, plan, schedule, stream));
+  if (plan.launch.ctas > 0) {
+    params.parts = plan.merge.parts_in(params.workspace);
+    FLASH_EXT_RETURN_IF_ERROR(launchers.forward(params, schedule, plan.launch.ctas, stream));
+    if (plan.merge.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(merge_splits(params, plan.merge, stream));
+  }
+  return plan.decode.ctas > 0 ? run_decode(params, plan.decode, launchers.decode, stream) : Status{};
+}
+
+Status run_backward(BackwardParams params, const BackwardPlan& plan, const Launchers& launchers,
+                    cudaStream_t stream) {
+  FLASH_EXT_RETURN_IF_ERROR(prepare_bias_gradient(params, plan.bias, stream));
+  float* const sink_shares = plan.parts.sink_shares.in<float>(params.workspace);
+  FLASH_EXT_RETURN_IF_ERROR(plan.short_launch.ctas > 0
+                                ? launchers.of_short.backward(params, plan.short_launch, sink_shares, stream)
+                                : run_tile_launches(params, plan, launchers.backward, stream));
   if (params.dsinks != nullptr) FLASH_EXT_RETURN_IF_ERROR(make_sink_gradient(params, plan, stream));
-  return params.dbias.data != nullptr ? make_bias_gradient(params, plan, stream) : Status{};
+  if (plan.bias.way == BiasPlan::Way::kPass)
+    FLASH_EXT_RETURN_IF_ERROR(make_bias_gradient(params, plan, stream));
+  return plan.bias.copies > 0 ? round_bias_gradient(params, plan.bias, stream) : Status{};
 }
 
 }  // namespace flash_ext::attention

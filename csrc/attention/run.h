@@ -5,16 +5,17 @@
 
 namespace flash_ext::attention {
 
-// Those that the plan does not use may be null.
-struct ForwardLaunchers {
-  ForwardLauncher tiles = nullptr;
+// Those that a plan does not use may be null.
+struct Launchers {
+  ForwardLauncher forward = nullptr;
+  BackwardLauncher backward = nullptr;
   DecodeLauncher decode = nullptr;
+  ShortLaunchers of_short = {};
 };
 
-Status run_forward(ForwardParams params, const ForwardPlan& plan, ForwardLaunchers launchers,
+Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launchers& launchers,
                    cudaStream_t stream);
-
-Status run_backward(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
+Status run_backward(BackwardParams params, const BackwardPlan& plan, const Launchers& launchers,
                     cudaStream_t stream);
 
 }  // namespace flash_ext::attention

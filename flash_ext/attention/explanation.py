@@ -49,7 +49,7 @@ class Explanation:
 
     kernel: str | None = None
     reason: str | None = None
-    tier: str | None = None  # "general" with a bias, ALiBi, softcap, dropout or, except on sm90, a mask
+    tier: str | None = None  # "plain", "general" or "short"
     forward: Launch | None = None
     backward: tuple[Launch, ...] = ()
     backward_workspace_bytes: int = 0
@@ -118,6 +118,9 @@ def explain_on(
         has_key_range=options.key_range is not None,
         mask_axes=None if options.mask is None else _varying_axes(options.mask),
         has_dropout=options.dropout_p > 0,
+        has_softcap=options.softcap > 0,
+        bias_axes=None if options.bias is None else _whole_axes(options.bias, size),
+        trains_bias=options.bias is not None and options.bias.requires_grad,
     )
     problem = describe()
     try:
@@ -134,14 +137,24 @@ def explain_on(
             f"unset, run this in the repository: FLASH_EXT_ARCHS={arch} pip install ."
         )
 
-    backward = host.plan_backward(problem, gpu, kernel)
+    forward, backward = host.plan_forward(problem, gpu, kernel), host.plan_backward(problem, gpu, kernel)
+    if forward.short.ctas:
+        heads = size.batch * size.heads, size.batch * size.kv_heads
+        launches = [
+            Launch(makes, plan.length, plan.length, items, plan.ctas)
+            for makes, plan, items in zip(
+                ("out", "dq, dk, dv"), (forward.short, backward.short), heads, strict=True
+            )
+        ]
+        return Explanation(kernel.name, None, "short", launches[0], (launches[1],), backward.workspace_bytes)
+
     may_decode = options.mask is None and options.bias is None and options.dropout_p == 0
     few = host.plan_forward(describe(may_decode=may_decode), gpu, kernel).decode
     decode = Launch("out", few.tile_rows, few.tile_cols, few.ctas, few.ctas) if few.ctas else None
     return Explanation(
         kernel=kernel.name,
         tier="general" if general or (options.mask is not None and kernel.arch != 90) else "plain",
-        forward=_launch("out", host.plan_forward(problem, gpu, kernel).launch),
+        forward=_launch("out", forward.launch),
         backward=tuple(_launch(plan.gradients, plan) for plan in backward.launches),
         backward_workspace_bytes=backward.workspace_bytes,
         decode=decode,
@@ -150,6 +163,13 @@ def explain_on(
 
 def _varying_axes(x: Tensor) -> list[bool]:
     return [size > 1 and stride != 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def _whole_axes(x: Tensor, size: Sizes) -> list[bool]:
+    return [
+        own == whole
+        for own, whole in zip(x.shape, (size.batch, size.heads, size.q_len, size.k_len), strict=True)
+    ]
 
 
 def _launch(makes: str, plan: Any) -> Launch:

@@ -1,18 +1,18 @@
-"""Writes the instances and their list of head dims from the table: `python -m tools.build.generate`."""
+"""Writes the instances and their list from the table: `python -m tools.build.generate`."""
 
 from pathlib import Path
 
 from . import ROOT
 from .table import DTYPES, HEAD_DIMS, INSTANCE_DIR, INSTANCES, PASSES, Instance
 
-KERNEL_DIMS = Path("csrc/attention/model/kernel_dims.h")
+KERNEL_TABLE = Path("csrc/attention/model/kernel_table.h")
 BANNER = "// Generated from tools/build/table.py by `python -m tools.build.generate`. Do not edit.\n"
 
 
 def instance_text(instance: Instance) -> str:
     directory, direction = instance.family.directory, PASSES[instance.pass_name]
     variants = instance.family.variants
-    if direction == "decode":  # One kernel serves every family.
+    if direction in ("decode", "short"):  # One kernel serves every family.
         directory, variants = "mma", variants or (instance.family.arch,)
     arguments = f"DType::{DTYPES[instance.dtype]}, {instance.head_dims.qk}, {instance.head_dims.v}"
     named = {f"kSm{each}": f"Family::kSm{each}, {arguments}" for each in variants}
@@ -29,6 +29,13 @@ namespace flash_ext::attention {{
 
 def table_header_text() -> str:
     rows = "".join(f"    {{{dims.qk}, {dims.v}}},\n" for dims in HEAD_DIMS)
+    built = {(each.head_dims, each.pass_name, each.family.arch, each.dtype) for each in INSTANCES}
+    kernels = "".join(
+        f"    {{{{{dims.qk}, {dims.v}}}, Pass::k{PASSES[pass_name].title()}, {arch}, "
+        + ", ".join(str((dims, pass_name, arch, dtype) in built).lower() for dtype in DTYPES)
+        + "},\n"
+        for dims, pass_name, arch in sorted({each[:3] for each in built})
+    )
     return f"""{BANNER}#pragma once
 
 #include "attention/model/head_dims.h"
@@ -38,6 +45,9 @@ namespace flash_ext::attention {{
 // clang-format off
 inline constexpr HeadDims kKernelHeadDims[] = {{
 {rows}}};
+
+inline constexpr KernelRow kKernelTable[] = {{
+{kernels}}};
 // clang-format on
 
 }}  // namespace flash_ext::attention
@@ -47,7 +57,7 @@ inline constexpr HeadDims kKernelHeadDims[] = {{
 def generated_files() -> dict[Path, str]:
     """The text of every generated file, by its path in the repository."""
     files = {instance.source: instance_text(instance) for instance in INSTANCES}
-    return files | {KERNEL_DIMS: table_header_text()}
+    return files | {KERNEL_TABLE: table_header_text()}
 
 
 def write_generated_files(root: Path) -> None:

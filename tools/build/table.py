@@ -1,5 +1,6 @@
 """The one table of attention kernels. After changing it, run `python -m tools.build.generate`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -31,16 +32,30 @@ DEFAULT_ARCHS = (75, 80, 90)
 # Blackwell has no family of its own. Its machine code is made from the PTX of the sm_80 family.
 BLACKWELL_ARCHS = (100, 120)
 ARCHS = (*DEFAULT_ARCHS, *BLACKWELL_ARCHS)
-HEAD_DIMS = (
-    HeadDims(64, 64),
-    HeadDims(96, 96),
-    HeadDims(128, 128),
-    HeadDims(192, 128),
-    HeadDims(192, 192),
-    HeadDims(256, 256),
-)
 DTYPES = {"fp16": "kFloat16", "bf16": "kBFloat16"}
-PASSES = {"fwd": "forward", "bwd": "backward", "dec": "decode"}
+PASSES = {"fwd": "forward", "bwd": "backward", "dec": "decode", "short": "short"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """Kernels of one width. A call takes the first row that holds its heads."""
+
+    head_dims: HeadDims
+    archs_of_pass: Mapping[str, tuple[int, ...]]
+    dtypes: tuple[str, ...] = tuple(DTYPES)
+
+
+_EVERY_LENGTH = dict.fromkeys(("fwd", "bwd", "dec"), DEFAULT_ARCHS)
+_SHORT_TOO = _EVERY_LENGTH | {"short": (80, 90)}
+ROWS = (
+    Row(HeadDims(64, 64), _SHORT_TOO),
+    Row(HeadDims(96, 96), _SHORT_TOO),
+    Row(HeadDims(128, 128), _SHORT_TOO),
+    Row(HeadDims(192, 128), _EVERY_LENGTH),
+    Row(HeadDims(192, 192), _EVERY_LENGTH),
+    Row(HeadDims(256, 256), _EVERY_LENGTH),
+)
+HEAD_DIMS = tuple(row.head_dims for row in ROWS)
 FAMILIES = (
     Family(
         arch=75,
@@ -88,5 +103,9 @@ class Instance:
 
 
 INSTANCES = tuple(
-    Instance(family, *choice) for family in FAMILIES for choice in product(PASSES, HEAD_DIMS, family.dtypes)
+    Instance(family, pass_name, row.head_dims, dtype)
+    for family, pass_name, row in product(FAMILIES, PASSES, ROWS)
+    if family.arch in row.archs_of_pass.get(pass_name, ())
+    for dtype in family.dtypes
+    if dtype in row.dtypes
 )

@@ -70,7 +70,6 @@ class TileCopy {
   static constexpr int kRowsPerPass = Config::kTiles.threads() / kThreadsPerRow;
   static constexpr int kPasses = ceil_div(Tile::kHeight, kRowsPerPass);
   static constexpr int kPanels = Tile::kWidth / Tile::kPanelWidth;
-  static_assert(kRowsPerPass % 8 == 0);
 
   static FLASH_EXT_DEVICE int own_row() { return threadIdx.x / kThreadsPerRow; }
   static FLASH_EXT_DEVICE int own_col() { return threadIdx.x % kThreadsPerRow * kPieceWidth; }
@@ -84,7 +83,8 @@ class TileCopy {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const int col_step = panel * Tile::kPanelWidth;
-        visit(copies_[pass][panel], tile.bytes + Tile::offset_of(own_row(), own_col(), row_step, col_step),
+        visit(copies_[pass][panel],
+              tile.bytes + Tile::offset_of(own_row() + row_step % 8, own_col(), row_step / 8 * 8, col_step),
               row_step, col_step);
       }
     }

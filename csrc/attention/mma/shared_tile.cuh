@@ -59,13 +59,13 @@ struct alignas(128) SharedTile {
   }
 
   // Copies a warp's rows from its registers.
-  template <DType kType, int kRows>
-  FLASH_EXT_DEVICE void write(const PackedFragment<kType, kRows, kWidth>& fragment, int warp_row) {
+  template <DType kType, int kRows, int kCols>
+  FLASH_EXT_DEVICE void write(const PackedFragment<kType, kRows, kCols>& fragment, int warp_row) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int row = 0; row < kRows; row += 8) {
 #pragma unroll
-      for (int col = 0; col < kWidth; col += 8) {
+      for (int col = 0; col < kCols; col += 8) {
         *reinterpret_cast<uint32_t*>(bytes + offset_of(warp_row + lane / 4, lane % 4 * 2, row, col)) =
             fragment.blocks[row / 16][col / 16][row / 8 % 2 + col / 8 % 2 * 2];
       }

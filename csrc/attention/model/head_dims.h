@@ -1,3 +1,4 @@
+// The terms of the table of kernels, which kernel_table.h holds.
 #pragma once
 
 namespace flash_ext::attention {
@@ -9,6 +10,16 @@ struct HeadDims {
 
   constexpr bool operator==(HeadDims other) const { return qk == other.qk && v == other.v; }
   constexpr bool fits_in(HeadDims other) const { return qk <= other.qk && v <= other.v; }
+};
+
+enum class Pass { kForward, kBackward, kDecode, kShort };
+
+// A row of the kernel table, for one pass and architecture.
+struct KernelRow {
+  HeadDims dims;
+  Pass pass;
+  int arch;
+  bool fp16, bf16;
 };
 
 }  // namespace flash_ext::attention

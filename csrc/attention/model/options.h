@@ -71,6 +71,11 @@ struct Bias : ScoreTensor {
   float lowest;  // of its type, which swallows a score as it does in eager attention
 };
 
+// Where a main kernel of backward puts dS: in the bias's type, or added to fp32 sums.
+struct BiasGradient : ScoreTensor {
+  bool is_summed;
+};
+
 struct AlibiSlopes {
   const float* data;
   int batch_stride;
@@ -109,6 +114,7 @@ struct Options {
 
   // The general tier alone reads the rest.
   Bias bias;
+  BiasGradient bias_gradient;
   AlibiSlopes slopes;
   Dropout dropout;
   float cap_factor;  // scores become tanh(score * cap_factor); 0 is off

@@ -16,6 +16,14 @@ struct ScoreAxes {
   bool batch, head, query, key;
 };
 
+struct BiasShape {
+  ScoreAxes axes = {true, true, true,
+                    true};  // An axis of one entry counts as varying, and so do all without a bias.
+  bool is_trained = false;
+
+  bool is_shared() const { return !(axes.batch && axes.head && axes.query && axes.key); }
+};
+
 // For which queries backward corrects delta by a sum of dS (tile/delta_sums.cuh).
 enum class SummedDeltas { kWhereSensitive, kAlways };
 
@@ -45,6 +53,8 @@ struct Problem {
   KeySource source = KeySource::kTensors;
   int int4_caches = 0;  // of the two
   int num_splits = 0;   // 0 leaves them to the planner
+  BiasShape bias = {};
+  bool has_softcap = false;
   bool has_dropout = false;
   bool may_decode = false;  // it needs nothing for backward, and has no mask, bias or dropout
 

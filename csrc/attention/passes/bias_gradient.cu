@@ -1,6 +1,6 @@
-// The gradient of the bias is dS, summed over the axes that the bias is broadcast along. A CTA owns one tile
-// of it and makes S and dP again for everything that adds to that tile. So nothing is shared between CTAs,
-// the sum has a fixed order, and the main kernels pay nothing for it.
+// The gradient of a bias where the main kernels cannot give it (plan/bias_plan.h). It is dS, summed over the
+// axes that the bias is broadcast along. A CTA owns one tile of it, or of a copy for a share of the batch,
+// and makes S and dP again for everything that adds to that tile. So the sum has a fixed order.
 #include "attention/mma/arch.cuh"
 #include "attention/passes/passes.h"
 #include "attention/tile/score_gradient.cuh"
@@ -9,7 +9,7 @@
 namespace flash_ext::attention {
 namespace {
 
-constexpr int kTile = 64;  // queries and keys
+constexpr int kTile = BiasPlan::kPassTile;
 constexpr int kThreads = kTile / 16 * 32;
 using Scores = Fragment<16, kTile>;
 
@@ -104,7 +104,7 @@ FLASH_EXT_DEVICE void add_whole_rows(Scores& total, const BackwardParams& params
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 2)
     bias_gradient_kernel(const __grid_constant__ BackwardParams params, HeadTensor<float> terms,
-                         const float* sink_shares) {
+                         const float* sink_shares, float* copies, int64_t entries) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
   const Problem& problem = params.problem;
@@ -113,7 +113,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Range cols = take_axis(cta, ceil_div(problem.seqlen_k(), kTile), dbias.key_stride);
   const Range rows = take_axis(cta, ceil_div(problem.seqlen_q(), kTile), dbias.query_stride);
   const Range heads = take_axis(cta, problem.heads_q, dbias.head_stride);
-  const Range batches = take_axis(cta, problem.batch, dbias.batch_stride);
+  const Range batches = copies != nullptr ? share_of(problem.batch, blockIdx.y, gridDim.y)
+                                          : take_axis(cta, problem.batch, dbias.batch_stride);
   const int warp_row = threadIdx.x / 32 * 16;
 
   Scores total;
@@ -142,7 +143,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int row = entry / width; row < kTile; row += height) sum += sums[row][entry % width];
     const int64_t index = batches.begin * dbias.batch_stride + heads.begin * dbias.head_stride +
                           query * dbias.query_stride + key * dbias.key_stride;
-    store_element(dbias.data, index, params.options.bias.dtype, sum);
+    if (copies != nullptr) {
+      copies[blockIdx.y * entries + index] = sum;
+    } else {
+      store_element(dbias.data, index, params.options.bias.dtype, sum);
+    }
   }
 }
 
@@ -157,8 +162,10 @@ Status make_bias_gradient(const BackwardParams& params, const BackwardPlan& plan
                         ctas_along(problem.heads_q, dbias.head_stride) *
                         ctas_along(problem.batch, dbias.batch_stride);
   return with_half_type(problem.dtype, [&](auto type) {
-    return launch<bias_gradient_kernel<type()>>({ctas, kThreads}, stream, params, plan.parts.in(params).terms,
-                                                plan.parts.sink_shares.in<float>(params.workspace));
+    return launch<bias_gradient_kernel<type()>>(
+        {dim3(ctas, max_of(plan.bias.copies, 1)), kThreads}, stream, params, plan.parts.in(params).terms,
+        plan.parts.sink_shares.in<float>(params.workspace), plan.bias.sums.in<float>(params.workspace),
+        plan.bias.entries);
   });
 }
 

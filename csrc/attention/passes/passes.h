@@ -37,4 +37,7 @@ Status round_query_gradient(const BackwardParams& params, const BackwardPlan& pl
 Status make_sink_gradient(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
 Status make_bias_gradient(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);
 
+// Adds the copies of a bias's sums, in a fixed order, and rounds them.
+Status round_bias_gradient(const BackwardParams& params, const BiasPlan& plan, cudaStream_t stream);
+
 }  // namespace flash_ext::attention

@@ -69,6 +69,35 @@ void add_launch_for_deltas(BackwardPlan& plan, const Problem& problem, const Dev
       workspace.reserve<bool>(int64_t{problem.batch} * problem.heads_q * problem.seqlen_q());
 }
 
+BackwardPlan plan_tiles(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
+  const bool hopper = kernel.family == Family::kSm90;
+  const auto plan = [&](auto... gradients) {
+    const auto shape_for = [&](Gradients made) -> BlockShape {
+      if (hopper) return backward_tiles(kernel.dims, problem.tier, made);
+      return mma::backward_tiles(kernel.family, kernel.dims, mma::tier_of(problem), made);
+    };
+    BackwardPlan result =
+        plan_backward(problem, device, {BackwardLaunch{gradients, shape_for(gradients)}...});
+    add_launch_for_deltas(result, problem, device, shape_for(Gradients::kDeltas));
+    return result;
+  };
+  const bool together = hopper ? makes_dk_and_dv_together(kernel.dims)
+                               : mma::makes_dk_and_dv_together(kernel.family, kernel.dims);
+  if (should_sum_dq(problem, kernel)) {
+    return together ? plan(Gradients::kAll) : plan(Gradients::kValue, Gradients::kQueryAndKey);
+  }
+  if (together) return plan(Gradients::kQuery, Gradients::kKeyAndValue);
+  return plan(Gradients::kQuery, Gradients::kKey, Gradients::kValue);
+}
+
+BackwardPlan plan_one_launch(const Problem& problem, const ShortPlan& launch) {
+  BackwardPlan plan{};
+  plan.short_launch = launch;
+  const int64_t queries = int64_t{problem.batch} * problem.heads_q * problem.seqlen_q();
+  plan.parts.sink_shares = plan.workspace.reserve<float>(problem.has_sinks ? queries : 0);
+  return plan;
+}
+
 }  // namespace
 
 BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
@@ -93,24 +122,11 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
 }
 
 BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
-  const bool hopper = kernel.family == Family::kSm90;
-  const auto plan = [&](auto... gradients) {
-    const auto shape_for = [&](Gradients made) -> BlockShape {
-      if (hopper) return backward_tiles(kernel.dims, problem.tier, made);
-      return mma::backward_tiles(kernel.family, kernel.dims, mma::tier_of(problem), made);
-    };
-    BackwardPlan result =
-        plan_backward(problem, device, {BackwardLaunch{gradients, shape_for(gradients)}...});
-    add_launch_for_deltas(result, problem, device, shape_for(Gradients::kDeltas));
-    return result;
-  };
-  const bool together = hopper ? makes_dk_and_dv_together(kernel.dims)
-                               : mma::makes_dk_and_dv_together(kernel.family, kernel.dims);
-  if (should_sum_dq(problem, kernel)) {
-    return together ? plan(Gradients::kAll) : plan(Gradients::kValue, Gradients::kQueryAndKey);
-  }
-  if (together) return plan(Gradients::kQuery, Gradients::kKeyAndValue);
-  return plan(Gradients::kQuery, Gradients::kKey, Gradients::kValue);
+  const ShortPlan short_launch = plan_short(problem, device, kernel, true);
+  BackwardPlan plan =
+      short_launch.ctas > 0 ? plan_one_launch(problem, short_launch) : plan_tiles(problem, device, kernel);
+  plan.bias = BiasPlan::of(problem, device, short_launch.ctas > 0, plan.workspace);
+  return plan;
 }
 
 }  // namespace flash_ext::attention

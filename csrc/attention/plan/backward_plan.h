@@ -3,7 +3,8 @@
 
 #include <array>
 
-#include "attention/plan/plan.h"
+#include "attention/plan/bias_plan.h"
+#include "attention/plan/short_plan.h"
 
 namespace flash_ext::attention {
 
@@ -18,8 +19,10 @@ struct BackwardPlan {
   int launch_count;
   BackwardLaunchPlan deltas;  // before those; it has no CTA if no delta is ever corrected
   LaunchPlan passes;
-  int splits;          // CTAs that share one key block's queries
-  bool sums_in_fours;  // see FamilyTraits
+  int splits;              // CTAs that share one key block's queries
+  bool sums_in_fours;      // see FamilyTraits
+  ShortPlan short_launch;  // If it has CTAs, it takes the place of all those.
+  BiasPlan bias;
   BackwardParts parts;
   Workspace workspace;
 };

@@ -145,6 +145,8 @@ ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, Block
 
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
   ForwardPlan plan{};
+  plan.short_launch = plan_short(problem, device, kernel, false);
+  if (plan.short_launch.ctas > 0) return plan;
   if (suits_decoding(problem, kernel)) plan.decode = plan_decode(problem, device, kernel, plan.workspace);
   const DecodeList& list = plan.decode.list;
   if (plan.decode.ctas > 0 && !problem.packed) return plan;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/plan/decode_plan.h"
+#include "attention/plan/short_plan.h"
 
 namespace flash_ext::attention {
 
@@ -11,7 +12,8 @@ struct ForwardPlan {
   SplitRule rule;
   MergePlan merge;
   DecodePlan decode;
-  Part verdicts;  // for a cache, on each sequence's pages
+  ShortPlan short_launch;  // If it has CTAs, it takes the place of all those.
+  Part verdicts;           // for a cache, on each sequence's pages
   Workspace workspace;
 };
 

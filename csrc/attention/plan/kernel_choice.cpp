@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <cstdlib>
+#include <iterator>
 
-#include "attention/model/kernel_dims.h"
+#include "attention/model/kernel_table.h"
 #include "attention/plan/plan.h"
 
 namespace flash_ext::attention {
@@ -35,6 +37,13 @@ Status choose_family(const DeviceInfo& device, Family& chosen) {
 
 }  // namespace
 
+bool KernelId::has(Pass pass) const {
+  return std::any_of(std::begin(kKernelTable), std::end(kKernelTable), [&](const KernelRow& row) {
+    return row.dims == dims && row.pass == pass && row.arch == arch_of(family) &&
+           (dtype == DType::kFloat16 ? row.fp16 : row.bf16);
+  });
+}
+
 std::string KernelId::name() const {
   const std::string v_width = dims.v == dims.qk ? "" : "_" + std::to_string(dims.v);
   return "hdim" + std::to_string(dims.qk) + v_width + "_" + name_of(dtype) + "_sm" +
@@ -52,12 +61,12 @@ Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId&
     return Status::error("sm_75 has no bf16 tensor cores; use fp16 (torch.float16) for attention");
   }
   for (const HeadDims dims : kKernelHeadDims) {
-    if (!problem.dims.fits_in(dims)) continue;
     kernel = {family, problem.dtype, dims};
-    return {};
+    if (problem.dims.fits_in(dims) && kernel.has(Pass::kForward)) return {};
   }
   return Status::error("no attention kernel holds head dims " + std::to_string(problem.dims.qk) + " and " +
-                       std::to_string(problem.dims.v) + "; the limit is 256");
+                       std::to_string(problem.dims.v) + "; the limit is " +
+                       std::to_string(std::end(kKernelHeadDims)[-1].qk));
 }
 
 }  // namespace flash_ext::attention

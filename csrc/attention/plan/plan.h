@@ -14,7 +14,7 @@
 
 namespace flash_ext::attention {
 
-// One row of the kernel table.
+// One row of the kernel table, in one family and type.
 struct KernelId {
   Family family;
   DType dtype;
@@ -23,6 +23,9 @@ struct KernelId {
   bool operator==(const KernelId& other) const {
     return family == other.family && dtype == other.dtype && dims == other.dims;
   }
+
+  // Whether the table has it, built or not.
+  bool has(Pass pass) const;
 
   // As in the instance's file name: hdim192_128_bf16_sm90. The sm86 kernels are in the sm80 files.
   std::string name() const;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/model/workspace.h"
+#include "attention/tile/bias_gradient.cuh"
 #include "attention/tile/dropout.cuh"
 #include "attention/tile/logits.cuh"
 
@@ -114,6 +115,9 @@ FLASH_EXT_DEVICE void general_gradient(Fragment<kHeight, kWidth>& gradient, Frag
   add_and_mask(scores, tile);
   scores_to_probabilities(scores, terms, scale);
   gradient.for_each([&](float& x, int r, int c) { x *= scores(r, c); });
+  // Of the launches that make dS, exactly one holds keys.
+  if (!ScoreTile::kRowsAreQueries && __builtin_expect(options.bias_gradient.data != nullptr, false))
+    store_bias_gradient(gradient, tile);
 }
 
 }  // namespace flash_ext::attention

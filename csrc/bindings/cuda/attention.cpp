@@ -31,8 +31,8 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
   call.require_tensor(in.row_stats, ScalarType::Float, {batch, heads, queries, 2});
   call.require_tensor(in.out_residual, ScalarType::Byte, call.residual_shape());
   if (in.dlse) call.require_tensor(*in.dlse, ScalarType::Float, call.lse_shape());
-  BackwardLauncher launcher = nullptr;
-  throw_if_error(find_launcher(call.kernel, launcher));
+  Launchers launchers;
+  throw_if_error(find_launcher(call.kernel, launchers.backward));
 
   const auto like = [&](const Tensor& tensor) { return device.empty(tensor.sizes(), tensor.scalar_type()); };
   bias_grad &= options.bias.has_value();
@@ -58,10 +58,12 @@ FiveTensors backward(const Incoming& in, const Tensor& q, const Tensor& k, const
     torch::stable::zero_(dbias);
   } else if (bias_grad) {
     params.dbias = call.entries_of(dbias);
+    params.problem.bias.is_trained = true;
   }
   const BackwardPlan plan = plan_backward(params.problem, device.info(), call.kernel);
+  if (plan.short_launch.ctas > 0) throw_if_error(find_launcher(call.kernel, launchers.of_short));
   params.workspace = call.allocate(plan.workspace);
-  throw_if_error(run_backward(params, plan, launcher, device.stream()));
+  throw_if_error(run_backward(params, plan, launchers, device.stream()));
   return results;
 }
 
@@ -76,10 +78,11 @@ struct Ops {
 
   // Both flags are for backward.
   static std::tuple<Tensor, Tensor, Tensor, Tensor> train(const Tensor& q, const Tensor& k, const Tensor& v,
-                                                          Packed... offsets AND_OPTION_PARAMETERS, bool,
-                                                          bool) {
-    const ForwardResults results =
-        AttentionCall(q, k, v, {&offsets...}, OPTIONS).forward(q.scalar_type(), true);
+                                                          Packed... offsets AND_OPTION_PARAMETERS,
+                                                          bool deterministic, bool) {
+    AttentionCall call(q, k, v, {&offsets...}, OPTIONS);
+    call.params.problem.deterministic = deterministic;
+    const ForwardResults results = call.forward(q.scalar_type(), true);
     return {results.out, results.lse, *results.row_stats, *results.out_residual};
   }
 

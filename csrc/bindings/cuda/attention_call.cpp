@@ -169,8 +169,8 @@ char* AttentionCall::allocate(const Workspace& workspace) {
 }
 
 ForwardResults AttentionCall::forward(ScalarType type, bool for_backward, ForwardParams full) {
-  ForwardLaunchers launchers;
-  throw_if_error(find_launcher(kernel, launchers.tiles));
+  Launchers launchers;
+  throw_if_error(find_launcher(kernel, launchers.forward));
   const auto [batch, heads, queries] = lse_shape();
   ForwardResults results{device.empty(out_shape(), type), device.empty(lse_shape(), ScalarType::Float)};
   if (for_backward) {
@@ -189,6 +189,7 @@ ForwardResults AttentionCall::forward(ScalarType type, bool for_backward, Forwar
   }
   const ForwardPlan plan = plan_forward(full.problem, device.info(), kernel);
   if (plan.decode.ctas > 0) throw_if_error(find_launcher(kernel, launchers.decode));
+  if (plan.short_launch.ctas > 0) throw_if_error(find_launcher(kernel, launchers.of_short));
   full.workspace = allocate(plan.workspace);
   throw_if_error(run_forward(full, plan, launchers, device.stream()));
   return results;

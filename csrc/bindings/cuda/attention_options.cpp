@@ -48,6 +48,9 @@ void AttentionCall::read_score_options(const AttentionOptions& options) {
   if (options.bias) {
     const DType dtype = dtype_of(*options.bias);
     result.bias = {entries_of(*options.bias), dtype, lowest_of(dtype)};
+    const Sizes sizes = options.bias->sizes();
+    problem.bias.axes = {sizes[0] == problem.batch, sizes[1] == problem.heads_q,
+                         sizes[2] == problem.seqlen_q(), sizes[3] == problem.seqlen_k()};
   }
   if (const OptionalTensor& slopes = options.alibi_slopes) {
     const bool shared = slopes->dim() == 1;
@@ -65,6 +68,7 @@ void AttentionCall::read_score_options(const AttentionOptions& options) {
   }
   const bool general = options.bias || options.alibi_slopes || options.softcap > 0 || options.dropout_p > 0;
   problem.tier = general ? Tier::kGeneral : Tier::kPlain;
+  problem.has_softcap = options.softcap > 0;
   problem.has_dropout = options.dropout_p > 0;
   problem.may_decode = !options.mask && !options.bias && !problem.has_dropout;
 }

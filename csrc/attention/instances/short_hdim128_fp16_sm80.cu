@@ -1,0 +1,7 @@
+// Generated from tools/build/table.py by `python -m tools.build.generate`. Do not edit.
+#include "attention/mma/short_launch.cuh"
+
+namespace flash_ext::attention {
+static const Registration kSm80 = mma::register_short<Family::kSm80, DType::kFloat16, 128, 128>();
+static const Registration kSm86 = mma::register_short<Family::kSm86, DType::kFloat16, 128, 128>();
+}  // namespace flash_ext::attention

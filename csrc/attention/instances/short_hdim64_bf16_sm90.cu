@@ -1,0 +1,6 @@
+// Generated from tools/build/table.py by `python -m tools.build.generate`. Do not edit.
+#include "attention/mma/short_launch.cuh"
+
+namespace flash_ext::attention {
+static const Registration kSm90 = mma::register_short<Family::kSm90, DType::kBFloat16, 64, 64>();
+}  // namespace flash_ext::attention

@@ -1,0 +1,31 @@
+#include "attention/plan/bias_plan.h"
+
+namespace flash_ext::attention {
+
+BiasPlan BiasPlan::of(const Problem& problem, const DeviceInfo& device, bool is_short, Workspace& workspace) {
+  if (!problem.bias.is_trained) return {};
+  const auto [batch, head, query, key] = problem.bias.axes;
+  const auto along = [](bool varies, int size) -> int64_t { return varies ? size : 1; };
+  const int64_t matrices = along(batch, problem.batch) * along(head, problem.heads_q);
+  BiasPlan plan{};
+  plan.entries = matrices * along(query, problem.seqlen_q()) * along(key, problem.seqlen_k());
+
+  // The tile kernels take the cap's derivative before they have dS, and their dS sums to zero only roughly.
+  const bool needs_pass = problem.has_softcap || !key || (problem.deterministic && problem.bias.is_shared());
+  if (needs_pass && !is_short) {
+    plan.way = Way::kPass;
+    const int64_t ctas = matrices * along(query, ceil_div(problem.seqlen_q(), kPassTile)) *
+                         along(key, ceil_div(problem.seqlen_k(), kPassTile));
+    const int64_t shares = batch ? 1 : min_of<int64_t>(4 * device.sm_count / ctas, problem.batch);
+    plan.copies = shares > 1 ? static_cast<int>(shares) : 0;
+  } else if (problem.bias.is_shared()) {
+    plan = {Way::kSummed, true, plan.entries, 1, {}};
+  } else {
+    plan.way = Way::kStored;
+    plan.clears = !is_short && (!problem.band.is_full() || problem.has_mask || problem.has_key_range);
+  }
+  plan.sums = workspace.reserve<float>(plan.copies * plan.entries);
+  return plan;
+}
+
+}  // namespace flash_ext::attention

@@ -1,0 +1,28 @@
+// How backward makes the gradient of a bias.
+#pragma once
+
+#include "attention/model/workspace.h"
+#include "common/device_info.h"
+
+namespace flash_ext::attention {
+
+struct BiasPlan {
+  static constexpr int kPassTile = 64;  // queries and keys
+
+  enum class Way {
+    kNone,
+    kStored,  // by the launch that makes dK, where no two scores share an entry
+    kSummed,  // by that launch too, into fp32 sums and in any order
+    kPass,    // by a pass that makes dS again, in a fixed order (passes/bias_gradient.cu)
+  };
+
+  Way way;
+  bool clears;  // the gradient or its sums, which the launch does not write in full
+  int64_t entries;
+  int copies;  // of the sums, each over a share of the batch; 0 if the gradient is written as it is
+  Part sums;
+
+  static BiasPlan of(const Problem& problem, const DeviceInfo& device, bool is_short, Workspace& workspace);
+};
+
+}  // namespace flash_ext::attention
