@@ -25,7 +25,17 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "summed dq", partial(dense, (70, 1600))
     yield "summed dq, general", partial(dense, (70, 300), softcap=5.0)
     yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
-    yield "more blocks than SMs", partial(dense, (20, 20), heads=(70, 70), batch=2, causal=True)
+    yield "more blocks than SMs", partial(dense, (70, 20), heads=(70, 70), batch=2, causal=True)
+    for length in (13, 27, 49):
+        yield f"short sequences of {length}", partial(dense, (length, length - 2), (140, 70), 2, causal=True)
+    yield (
+        "short sequences, narrow heads",
+        partial(_dense, make, (24, 16), (49, 49), (70, 70), 2, dropout_p=0.25),
+    )
+    yield "short sequences, a shared bias", partial(_shared_bias, make, dims, (21, 49), 70)
+    yield "a shared bias", partial(_shared_bias, make, dims, (70, 139), 3)
+    yield "a shared bias, deterministic", partial(_shared_bias, make, dims, (70, 139), 3, deterministic=True)
+    yield "a bias for each score", partial(_shared_bias, make, dims, (70, 139), 1, causal=True)
     yield "huge logits", partial(dense, (70, 70), scale=1e3)
     yield "key range", partial(_key_range, make, dims)
     yield "mask", partial(_mask, make, dims)
@@ -45,7 +55,7 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "a padded group of heads, every score option", partial(_score_options, make, dims, 5, dropout_p=0.0)
     yield "split keys", partial(dense, (20, 2100), heads=(3, 1), causal=True, return_lse=True)
     yield "split keys, masked", partial(_masked_decoding, make, dims)
-    yield "short packed sequences", partial(_short_sequences, make, dims)
+    yield "few queries, packed", partial(_short_sequences, make, dims)
     for page_size in (None, 3, 16):
         yield f"ragged cache, page size {page_size}", partial(_ragged_cache, make, dims, page_size)
     yield "ragged cache, split keys", partial(_ragged_cache, make, dims, 24, num_splits=3, softcap=5.0)
@@ -99,6 +109,15 @@ def _score_options(make: Maker, dims: Dims, heads: int = 2, **options: Any) -> l
 
     return both_passes(
         attend, *_qkv(make, dims, (70, 139), (heads, 1)), make.leaf(heads, 70, 139), make.leaf(heads)
+    )
+
+
+def _shared_bias(make: Maker, dims: Dims, lengths: Dims, batch: int, **options: Any) -> list[Tensor]:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, sinks: Tensor) -> Any:
+        return attn_fwd(q, k, v, bias=bias, sink_logits=sinks, **options)
+
+    return both_passes(
+        attend, *_qkv(make, dims, lengths, (2, 2), batch), make.leaf(2, *lengths), make.leaf(2)
     )
 
 
