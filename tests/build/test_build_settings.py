@@ -83,6 +83,7 @@ def test_subset():
         "bwd_hdim192_128_bf16_sm90.cu",
         "dec_hdim64_bf16_sm90.cu",
         "dec_hdim192_128_bf16_sm90.cu",
+        "short_hdim64_bf16_sm90.cu",
     }
 
 

@@ -1,10 +1,11 @@
 from tools.build import ROOT
-from tools.build.generate import BANNER, generated_files, write_generated_files
+from tools.build.generate import BANNER, KERNEL_TABLE, generated_files, write_generated_files
 from tools.build.table import INSTANCE_DIR
 
 
 def test_checked_in_files_are_current():
-    checked_in = {path.relative_to(ROOT): path.read_text() for path in (ROOT / INSTANCE_DIR).iterdir()}
+    paths = [*(ROOT / INSTANCE_DIR).iterdir(), ROOT / KERNEL_TABLE]
+    checked_in = {path.relative_to(ROOT): path.read_text() for path in paths}
     assert checked_in == generated_files(), "run `python -m tools.build.generate`"
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from .described import H100, MIB, each_gpu, forward_plan, host, problem
+from .described import A100, H100, MIB, each_gpu, forward_plan, host, problem
 
 
 def divide(lengths, gpu=H100, q_len=1, **features):
@@ -119,7 +119,8 @@ def test_int4_decodes_any_number_of_queries(int4_caches, sequences):
     ("shape", "kernels"),
     [
         ({"lengths": (4, 8192), "sequences": 2}, {"decode"}),
-        ({"lengths": (64, 65536), "sequences": 64}, {"tiles", "decode"}),
+        ({"lengths": (64, 65536), "sequences": 64}, {"decode"}),
+        ({"lengths": (65, 65536), "sequences": 64}, {"tiles", "decode"}),
         ({"lengths": (64, 4096), "sequences": 64}, {"tiles"}),
         ({"lengths": (8192, 8192), "sequences": 4}, {"tiles"}),
         ({"lengths": (8192, 8192), "sequences": 4, "cached": True}, {"tiles", "decode"}),
@@ -128,4 +129,9 @@ def test_int4_decodes_any_number_of_queries(int4_caches, sequences):
     ids=str,
 )
 def test_a_packed_batch_gets_each_kernel_that_some_sequence_may_suit(shape, kernels):
-    assert kernels_of(**shape) == kernels
+    assert kernels_of(gpu=A100, **shape) == kernels
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(64, "decode"), (65, "tiles"), (8192, "tiles")])
+def test_on_hopper_one_kernel_takes_all_of_a_packed_batch(tokens, kernel):
+    assert kernels_of(lengths=(tokens, 8192), sequences=64, cached=True) == {kernel}

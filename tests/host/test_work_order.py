@@ -81,7 +81,7 @@ def test_groups_go_one_by_one_but_for_the_last_which_share_their_short_blocks():
 
 
 def test_the_largest_order_ends_on_its_last_head():
-    shape = {"batch": 2**15 - 1, "lengths": (64, 64), "heads": (2**15, 2**13), "window": (-1, 0)}
+    shape = {"batch": 2**15 - 1, "lengths": (64, 65), "heads": (2**15, 2**13), "window": (-1, 0)}
     forward, _ = plans(**shape, has_dropout=True)  # Paired heads would halve the order.
     order = forward.order
     assert len(order) == (2**15 - 1) * 2**15
