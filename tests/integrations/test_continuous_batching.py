@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers.generation.continuous_batching import cache
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import flash_ext
@@ -19,7 +20,7 @@ from .models import batch, build
 pytestmark = pytest.mark.filterwarnings("error:flash_ext hands")
 
 MODELS = ["llama", "mistral", "gemma2", "gpt_oss"]  # plain, sliding, softcap, sinks
-LAYERS_UPDATE_THE_CACHE = hasattr(transformers.generation.continuous_batching.cache, "HookedDummyCache")
+LAYERS_UPDATE_THE_CACHE = hasattr(cache, "HookedDummyCache")
 
 
 def patched(name, device="cpu", backend="eager", **changes):
@@ -165,7 +166,7 @@ def test_compiled_steps(device, name):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    whole = not LAYERS_UPDATE_THE_CACHE  # as on the stock model
+    whole = not hasattr(cache, "CachePool")  # With one, the stock model breaks the graph too.
     compiling = transformers.CompileConfig(backend=backend, mode="default", fullgraph=whole, dynamic=True)
     changes = {"varlen_compile_config": compiling, "decode_compile_config": compiling}
     results = generate(patched(name, device), PROMPTS[1:4], **changes)

@@ -75,7 +75,7 @@ def write_and_gather(inputs: Inputs, layer: int, k: Tensor, v: Tensor) -> tuple[
     ) is not None:  # A padded step lists as many slots as for full layers.
         sequences = inputs["cu_seq_lens_q"].shape[0] - 1
         read = [slots[: k.shape[2] + sequences * (window - 1)] for slots in read]
-    if is_one_buffer(cache):
+    if "max_length_k" in inputs:  # That name and this form of `update` both came with transformers 5.19.
         return cache.update(k, v, layer, {**inputs, "read_index": read})
     k, v = cache.update(k, v, layer, read, inputs["write_index"])
     return k.transpose(0, 1)[None], v.transpose(0, 1)[None]
