@@ -18,6 +18,8 @@ PROGRAM = "python -m benchmarks"
 MEASUREMENTS = {
     "attention": ("attention.dense", "dense attention, forward and backward"),
     "features": ("attention.features", "packed sequences, windows, masks, dropout, bias and softcap"),
+    "shapes": ("attention.shapes", "trained biases, short sequences, narrow heads and odd lengths"),
+    "random": ("attention.random_shapes", "seeded random workloads, in the ranges of real models"),
     "details": ("attention.details", "what options cost, accuracy and host time"),
     "decode": ("attention.decode", "one query on a KV cache"),
     "serving": ("attention.serving", "few queries, pages, ragged batches and merge_attn"),

@@ -10,6 +10,8 @@ from pathlib import Path
 from .reporting import describe_machine, markdown_table
 from .results import Ratio, Run, Table
 
+MOST_NAMED_ROWS = 8  # in a note on missing figures
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("json", type=Path, help="a saved run")
@@ -56,7 +58,7 @@ def markdown(table: Table) -> str:
 def summary(table: Table, ratio: Ratio) -> Iterator[str]:
     """The mean, then a verdict on each goal. A row on which the subject failed misses every goal."""
     values = {row.label: value for row in table.rows if (value := ratio.of(row))}
-    broken = [row.label for row in table.rows if ratio.subject in row.failures]
+    broken = [row.label for row in table.rows if ratio.subject in row.failures and ratio.only in row.label]
     if not values:
         if ratio.least_mean or ratio.least_row:
             yield f"{'FAIL' if broken else 'Not measured:'} {ratio.label}"
@@ -81,5 +83,6 @@ def _failure_notes(table: Table) -> Iterator[str]:
         for name, reason in row.failures.items():
             labels[name, reason].append(row.label)
     for (name, reason), rows in labels.items():
-        where = "any row" if len(rows) == len(table.rows) else "; ".join(rows)
+        some = "; ".join(rows) if len(rows) <= MOST_NAMED_ROWS else f"{len(rows)} rows"
+        where = "any row" if len(rows) == len(table.rows) else some
         yield f"{name} has no figure for {where}: {reason}"

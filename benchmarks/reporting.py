@@ -8,7 +8,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-OPTIONAL_PACKAGES = ("flash_ext", "fa3_fwd", "flash_attn_3", "liger_kernel", "transformers", "diffusers")
+OPTIONAL_PACKAGES = (
+    "flash_ext",
+    "fa3_fwd",
+    "flash_attn_3",
+    "flash_attn_4",
+    "liger_kernel",
+    "transformers",
+    "diffusers",
+)
 
 
 def machine_facts(device: str) -> dict[str, str]:

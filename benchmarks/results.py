@@ -35,9 +35,10 @@ class Ratio:
     subject: str = OURS
     least_mean: float | None = None
     least_row: float | None = None
+    only: str = ""  # leaves out the rows whose label does not hold this
 
     def of(self, row: Row) -> float | None:
-        rivals = [row.costs[name] for name in self.rivals if name in row.costs]
+        rivals = [row.costs[name] for name in self.rivals if name in row.costs and self.only in row.label]
         return min(rivals) / row.costs[self.subject] if rivals and row.costs.get(self.subject) else None
 
 

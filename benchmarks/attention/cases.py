@@ -137,15 +137,15 @@ DENSE_CASES = [
 ]
 
 
-def select_cases(patterns: Sequence[str]) -> list[Case]:
-    """The dense cases whose name or shape holds any of the patterns, ignoring spaces and capitals."""
+def select_cases(patterns: Sequence[str], among: Sequence[Case] = DENSE_CASES) -> list[Case]:
+    """The cases whose name or shape holds any of the patterns, ignoring spaces and capitals."""
 
     def matches(case: Case, pattern: str) -> bool:
         return pattern.replace(" ", "").lower() in f"{case.name}:{case.shape}".replace(" ", "").lower()
 
     for pattern in patterns:
-        if not any(matches(case, pattern) for case in DENSE_CASES):
+        if not any(matches(case, pattern) for case in among):
             raise ValueError(
-                f"no row matches {pattern!r}; give part of a name or shape, like 'flux' or 'x256'"
+                f"no row matches {pattern!r}; give part of a name or shape, like {among[-1].shape!r}"
             )
-    return [case for case in DENSE_CASES if any(matches(case, pattern) for pattern in patterns)]
+    return [case for case in among if any(matches(case, pattern) for pattern in patterns)]

@@ -16,11 +16,17 @@ from .cases import Pass
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], torch.Tensor]
 
-FA3, CUDNN, FA2 = "FA3", "cuDNN", "FA2"
+FA3, FA4, CUDNN, FA2 = "FA3", "FA4", "cuDNN", "FA2"
 EFFICIENT = "efficient"  # SDPA's memory-efficient backend, the only fused one on Turing
-DEFAULT_NAMES = (OURS, FA3, CUDNN, FA2)
+DEFAULT_NAMES = (OURS, FA3, FA4, CUDNN, FA2)
 NAMES = (*DEFAULT_NAMES, EFFICIENT)
 FULL_FA3_MODULE, FORWARD_FA3_MODULE = "flash_attn_interface", "fa3_fwd_interface"
+FA4_MODULE = "flash_attn.cute"
+SDPA_BACKENDS = {
+    CUDNN: SDPBackend.CUDNN_ATTENTION,
+    FA2: SDPBackend.FLASH_ATTENTION,
+    EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 def is_hopper(device: str) -> bool:
@@ -51,10 +57,23 @@ def sdpa_limited_to(*backends: SDPBackend, **options: Any) -> Attend:
     return attend
 
 
-def eager(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+def sdpa_peers(*names: str, **options: Any) -> dict[str, Attend]:
+    return {name: sdpa_limited_to(SDPA_BACKENDS[name], **options) for name in names}
+
+
+def trusted_sdpa(**options: Any) -> Attend:
+    """Whichever backend runs first. cuDNN is left out because it compiles for each shape."""
+    return sdpa_limited_to(SDPA_BACKENDS[FA2], SDPA_BACKENDS[EFFICIENT], SDPBackend.MATH, **options)
+
+
+def eager(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, softcap: float | None = None
+) -> torch.Tensor:
     """The formula written out in the inputs' type. SDPA's math backend will not do: it upcasts."""
     k, v = (x.repeat_interleave(q.size(2) // x.size(2), dim=2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.size(3))
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
     if causal:
         visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(k.size(1) - q.size(1))
         scores = scores.masked_fill(~visible, -math.inf)
@@ -75,11 +94,20 @@ def fa2(
     return torch.ops.aten._flash_attention_forward(q, k, v, *sizes, 0.0, causal, False, **window)[0]
 
 
-def fa3(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, which: Pass, **options: Any
+def flash_attention(
+    name: str, function: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, **options: Any
 ) -> torch.Tensor:
-    out = fa3_module(which).flash_attn_func(q, k, v, causal=causal, **options)
-    return out[0] if isinstance(out, tuple) else out  # older releases also return the LSE
+    """Calls FA3 or FA4, whose functions and keywords have the same names."""
+    module = fa4_module() if name == FA4 else fa3_module("backward" if q.requires_grad else "forward")
+    out = getattr(module, function)(q, k, v, causal=causal, **options)
+    return out[0] if isinstance(out, tuple) else out  # FA4 and older releases of FA3 also return the LSE
+
+
+fa3 = functools.partial(flash_attention, FA3, "flash_attn_func")
+
+
+def flash_peers(function: str = "flash_attn_func", **options: Any) -> dict[str, Attend]:
+    return {name: functools.partial(flash_attention, name, function, **options) for name in (FA3, FA4)}
 
 
 @functools.cache
@@ -92,12 +120,15 @@ def fa3_module(which: Pass) -> Any:
     raise ImportError(f"not installed ({remedy})")
 
 
-def dense_contenders(names: Sequence[str], which: Pass) -> dict[str, Attend]:
-    known: dict[str, Attend] = {
-        OURS: ours,
-        FA3: functools.partial(fa3, which=which),
-        CUDNN: sdpa_limited_to(SDPBackend.CUDNN_ATTENTION),
-        FA2: sdpa_limited_to(SDPBackend.FLASH_ATTENTION),
-        EFFICIENT: sdpa_limited_to(SDPBackend.EFFICIENT_ATTENTION),
-    }
+def fa4_module() -> Any:
+    try:
+        return importlib.import_module(FA4_MODULE)
+    except ModuleNotFoundError as error:
+        if not FA4_MODULE.startswith(str(error.name)):
+            raise  # It is there, and lacks a package of its own.
+        raise ImportError("not installed (pip install --pre flash-attn-4)") from error
+
+
+def dense_contenders(names: Sequence[str] = NAMES) -> dict[str, Attend]:
+    known: dict[str, Attend] = {OURS: ours, **flash_peers(), **sdpa_peers(*SDPA_BACKENDS)}
     return {name: known[name] for name in names}

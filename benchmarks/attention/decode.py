@@ -47,7 +47,7 @@ def measure_row(label: str, lengths: Sequence[int], device: str) -> Row:
     }
     contenders[FA3] = partial(batch.cache_calls, fa3=True)
     if batch.is_uniform:  # SDPA takes no lengths.
-        for name, attend in dense_contenders([CUDNN, FA2], "forward").items():
+        for name, attend in dense_contenders([CUDNN, FA2]).items():
             contenders[name] = partial(batch.dense_calls, attend)
     return time_row(row, contenders, check)
 

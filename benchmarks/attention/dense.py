@@ -1,7 +1,8 @@
-"""Times dense attention beside cuDNN, FlashAttention-2 and FlashAttention-3, and plots the results.
+"""Times dense attention beside cuDNN and FlashAttention-2, 3 and 4, and plots the results.
 
 A shape is batch x seq x heads x dim; after a slash comes the key length, the KV heads or V's width. FA3 is
 optional: `pip install fa3-fwd` gives its forward, and without a full build its backward is an estimate.
+FA4 is optional too: `pip install --pre flash-attn-4` gives both passes, which compile on first use.
 """
 
 import argparse
@@ -31,7 +32,7 @@ def measure(args: argparse.Namespace, run: Run, device: str) -> None:
         raise SystemExit(f"error: {error}") from error
     names = [name for name in NAMES if name in args.contenders]
     for which in [args.only_pass] if args.only_pass else PASSES:
-        table, contenders = pass_table(which, args.dtype, names, ESTIMATES), dense_contenders(names, which)
+        table, contenders = pass_table(which, args.dtype, names, ESTIMATES), dense_contenders(names)
         for case in cases or DENSE_CASES:
             row = measure_row(dataclasses.replace(case, dtype=args.dtype), which, contenders, device)
             known_ratio = case.fa3_backward_over_cudnn if which == "backward" and is_hopper(device) else None

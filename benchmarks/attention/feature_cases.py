@@ -1,21 +1,37 @@
-"""The rows of the feature benchmark: for each, the work, and every contender's way to do it."""
+"""For each option of attention, the work and every contender's way to do it; and the rows of `features`."""
 
 import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, flex_attention
+from torch.nn.attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
-from ..results import OURS
-from .cases import DTYPES, Case
-from .contenders import CUDNN, FA2, FA3, Attend, dense_contenders, fa2, fa3, fa3_module, ours, sdpa_limited_to
+from ..results import OURS, Row
+from .cases import DTYPES, Case, Pass
+from .contenders import (
+    CUDNN,
+    DEFAULT_NAMES,
+    EFFICIENT,
+    FA2,
+    Attend,
+    dense_contenders,
+    eager,
+    fa2,
+    flash_peers,
+    ours,
+    sdpa_peers,
+    trusted_sdpa,
+)
+from .measure import measure_row
 
 FLEX = "Flex"
-NAMES = (OURS, FA3, CUDNN, FA2, FLEX)
+UNCAPPED = "flash_ext, no softcap"
+NAMES = (*DEFAULT_NAMES, FLEX)
 PACKED_LENGTHS = [8192, *[4096] * 2, *[2048] * 2, *[1000] * 6, *[300] * 16, *[93] * 16]
 
 # (batch, head, query, key) -> whether the query sees the key. It takes broadcast tensors too.
@@ -25,8 +41,17 @@ Visible = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 @dataclass
 class Work:
     contenders: dict[str, Attend]
-    trusted: str | None  # the peer that the others must agree with; None where results are random
+    trusted: Attend | None  # what they must agree with; None where results are random
     pairs: float | None = None  # visible ones, in all of the batch and one head; None for those of the shape
+    trained_bias: Tensor | None = None
+
+    def measure(self, case: Case, which: Pass, names: Collection[str], device: str, **schedule: Any) -> Row:
+        chosen = {name: attend for name, attend in self.contenders.items() if name in names}
+        row = measure_row(
+            case, which, chosen, device, self.trusted, self.trained_bias, [UNCAPPED], **schedule
+        )
+        row.work = case.flops(which, self.pairs)
+        return row
 
 
 @dataclass(frozen=True)
@@ -43,7 +68,7 @@ def _ours(**options: Any) -> Attend:
 
 def _flex(case: Case, device: str, visible: Visible | None, score_mod: Any = None) -> Attend:
     """Compiled, with its block mask built once."""
-    compiled = torch.compile(flex_attention.flex_attention, dynamic=False)
+    compiled = functools.cache(lambda: torch.compile(flex_attention.flex_attention, dynamic=False))
 
     @functools.cache
     def block_mask() -> Any:
@@ -52,10 +77,14 @@ def _flex(case: Case, device: str, visible: Visible | None, score_mod: Any = Non
 
     def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out: Any = compiled(q, k, v, score_mod, block_mask(), enable_gqa=True)
+        out: Any = compiled()(q, k, v, score_mod, block_mask(), enable_gqa=True)
         return out.transpose(1, 2)
 
     return attend
+
+
+def plain(case: Case, device: str) -> Work:
+    return Work(dense_contenders(), trusted_sdpa())
 
 
 def packed(lengths: list[int], case: Case, device: str) -> Work:
@@ -63,54 +92,69 @@ def packed(lengths: list[int], case: Case, device: str) -> Work:
     sequence = torch.arange(len(lengths), device=device).repeat_interleave(offsets.diff())
     longest = max(lengths)
 
-    def unbatched(attend: Callable[..., Tensor]) -> Attend:
+    def unbatched(attend: Attend) -> Attend:
         # Views both ways: indexing would cost backward a copy.
-        return lambda q, k, v, causal: attend(q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0)
+        return lambda q, k, v, causal: attend(q.squeeze(0), k.squeeze(0), v.squeeze(0), causal).unsqueeze(0)
 
-    def our_varlen(*qkv: Tensor) -> Tensor:
+    def our_varlen(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
         import flash_ext
 
-        return flash_ext.attn_varlen(qkv[0], qkv[1], qkv[2], offsets, causal=True)
+        return flash_ext.attn_varlen(q, k, v, offsets, causal=causal)
 
-    def fa3_varlen(*qkv: Tensor) -> Tensor:
-        function = fa3_module("backward" if qkv[0].requires_grad else "forward").flash_attn_varlen_func
-        out = function(*qkv, offsets, offsets, longest, longest, causal=True)
-        return out[0] if isinstance(out, tuple) else out
+    def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (sequence[i] == sequence[j]) & (j <= i) if case.causal else sequence[i] == sequence[j]
 
-    contenders = {
-        OURS: unbatched(our_varlen),
-        FA3: unbatched(fa3_varlen),
-        FA2: unbatched(functools.partial(fa2, causal=True, offsets=[offsets] * 2, longest=[longest] * 2)),
-        FLEX: _flex(case, device, lambda b, h, i, j: (sequence[i] == sequence[j]) & (j <= i)),
+    sizes = {
+        "cu_seqlens_q": offsets,
+        "cu_seqlens_k": offsets,
+        "max_seqlen_q": longest,
+        "max_seqlen_k": longest,
     }
-    return Work(contenders, FA2, sum(length**2 / 2 for length in lengths))
+    varlen: dict[str, Attend] = {
+        OURS: our_varlen,
+        **flash_peers("flash_attn_varlen_func", **sizes),
+        FA2: functools.partial(fa2, offsets=[offsets] * 2, longest=[longest] * 2),
+    }
+    contenders = {name: unbatched(attend) for name, attend in varlen.items()}
+    contenders[FLEX] = _flex(case, device, visible)
+    return Work(contenders, contenders[FA2], sum(length**2 for length in lengths) / (2 if case.causal else 1))
 
 
 def window(keys: int, case: Case, device: str) -> Work:
     sides: dict[str, Any] = {"window_size_left": keys - 1, "window_size_right": 0}
     contenders: dict[str, Attend] = {
         OURS: _ours(window=(keys - 1, 0)),
+        **flash_peers(window_size=(keys - 1, 0)),
         FA2: functools.partial(fa2, **sides),
         FLEX: _flex(case, device, lambda b, h, i, j: (j <= i) & (j > i - keys)),
     }
-    return Work(contenders, FA2, case.batch * sum(min(row + 1, keys) for row in range(case.q_len)))
+    return Work(
+        contenders, contenders[FA2], case.batch * sum(min(row + 1, keys) for row in range(case.q_len))
+    )
 
 
 def dropout(case: Case, device: str) -> Work:
-    backends = {CUDNN: SDPBackend.CUDNN_ATTENTION, FA2: SDPBackend.FLASH_ATTENTION}
-    peers = {name: sdpa_limited_to(backend, dropout_p=0.1) for name, backend in backends.items()}
-    return Work({OURS: _ours(dropout_p=0.1), **peers}, None)
+    return Work({OURS: _ours(dropout_p=0.1), **sdpa_peers(CUDNN, FA2, EFFICIENT, dropout_p=0.1)}, None)
+
+
+def _through_attn_mask(our_call: Attend, attn_mask: Tensor) -> Work:
+    peers = sdpa_peers(CUDNN, EFFICIENT, attn_mask=attn_mask)
+    return Work({OURS: our_call, **peers}, trusted_sdpa(attn_mask=attn_mask))
+
+
+def head_masks(case: Case, device: str) -> Work:
+    """Each hides a random half of the pairs, so no tile can be skipped."""
+    mask = torch.rand(case.batch, case.heads, case.q_len, case.k_len, device=device) < 0.5
+    return _through_attn_mask(_ours(mask=mask), mask)
 
 
 def _masked(case: Case, device: str, visible: Visible) -> Work:
     batch, query, key = (torch.arange(size, device=device) for size in (case.batch, case.q_len, case.k_len))
     mask = visible(batch.view(-1, 1, 1, 1), batch, query.view(-1, 1), key)
-    contenders = {
-        OURS: _ours(mask=mask),
-        CUDNN: sdpa_limited_to(SDPBackend.CUDNN_ATTENTION, attn_mask=mask),
-        FLEX: _flex(case, device, visible),
-    }
-    return Work(contenders, CUDNN, int(mask.sum()) * case.q_len / mask.shape[2])
+    work = _through_attn_mask(_ours(mask=mask), mask)
+    work.contenders[FLEX] = _flex(case, device, visible)
+    work.pairs = int(mask.sum()) * case.q_len / mask.shape[2]
+    return work
 
 
 def padding(case: Case, device: str) -> Work:
@@ -124,22 +168,34 @@ def prefix_lm(case: Case, device: str) -> Work:
 
 
 def deterministic(case: Case, device: str) -> Work:
-    def peer(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        return fa3(q, k, v, causal, "backward" if q.requires_grad else "forward", deterministic=True)
+    peers = flash_peers(deterministic=True) | sdpa_peers(
+        FA2
+    )  # FA2 runs its faster, non-deterministic backward.
+    return Work({OURS: _ours(deterministic=True), **peers}, trusted_sdpa())
 
-    # FA2 runs its faster, non-deterministic backward.
-    return Work({OURS: _ours(deterministic=True), FA3: peer, **dense_contenders([FA2], "forward")}, FA2)
+
+def _bias_table(case: Case, device: str, batch: int = 1) -> Tensor:
+    return torch.randn(batch, case.heads, case.q_len, case.k_len, dtype=DTYPES[case.dtype], device=device)
 
 
 def bias(case: Case, device: str) -> Work:
     """One for each head, shared by the batch, without a gradient."""
-    table = torch.randn(1, case.heads, case.q_len, case.k_len, dtype=DTYPES[case.dtype], device=device)
-    contenders = {
-        OURS: _ours(bias=table),
-        CUDNN: sdpa_limited_to(SDPBackend.CUDNN_ATTENTION, attn_mask=table),
-        FLEX: _flex(case, device, None, lambda score, b, h, i, j: score + table[0, h, i, j]),
-    }
-    return Work(contenders, CUDNN)
+    table = _bias_table(case, device)
+    work = _through_attn_mask(_ours(bias=table), table)
+    work.contenders[FLEX] = _flex(case, device, None, lambda score, b, h, i, j: score + table[0, h, i, j])
+    return work
+
+
+def fp32_bias(case: Case, device: str) -> Work:
+    """SDPA's kernels want the inputs' type, so they get the same values in that, cast beforehand."""
+    table = _bias_table(case, device)
+    return _through_attn_mask(_ours(bias=table.float()), table)
+
+
+def trained_bias(case: Case, device: str, shared: bool = True) -> Work:
+    """It needs a gradient in forward too, so a peer that cannot train it runs in neither pass."""
+    table = _bias_table(case, device, 1 if shared else case.batch).requires_grad_()
+    return replace(_through_attn_mask(_ours(bias=table), table), trained_bias=table)
 
 
 def softcap(case: Case, device: str) -> Work:
@@ -147,7 +203,16 @@ def softcap(case: Case, device: str) -> Work:
     flex = _flex(
         case, device, lambda b, h, i, j: j <= i, lambda score, b, h, i, j: cap * torch.tanh(score / cap)
     )
-    return Work({OURS: _ours(softcap=cap), FLEX: flex}, FLEX)
+
+    def written_out(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+        """In fp32, with the scores of one KV head in memory at a time."""
+        groups = zip(*(x.float().chunk(case.kv_heads, dim=2) for x in (q, k, v)), strict=True)
+        outs = [checkpoint(eager, *group, causal, cap, use_reentrant=False) for group in groups]
+        return torch.cat(outs, dim=2).to(q.dtype)
+
+    return Work(
+        {OURS: _ours(softcap=cap), UNCAPPED: ours, **flash_peers(softcap=cap), FLEX: flex}, written_out
+    )
 
 
 def _feature(name: str, shape: str, make: Callable[[Case, str], Work], *recorded_fa3: float) -> Feature:

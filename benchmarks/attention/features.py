@@ -11,7 +11,7 @@ from ..results import Run
 from .cases import PASSES
 from .contenders import FA3, is_hopper
 from .feature_cases import FEATURES, NAMES
-from .measure import measure_row, pass_table
+from .measure import pass_table
 
 ESTIMATES = "the figure that was recorded for a full build of FA3 on an H200."
 
@@ -28,11 +28,8 @@ def measure(args: argparse.Namespace, run: Run, device: str) -> None:
     for feature in (each for each in FEATURES if each.case.name in args.rows):
         torch.compiler.reset()
         work = feature.make(feature.case, device)
-        contenders = {name: attend for name, attend in work.contenders.items() if name in names}
-        trusted = work.contenders[work.trusted] if work.trusted else None
         for which, table in tables.items():
-            row = measure_row(feature.case, which, contenders, device, trusted)
-            row.work = feature.case.flops(which, work.pairs)
+            row = work.measure(feature.case, which, names, device)
             if is_hopper(device) and FA3 in names and FA3 not in row.costs and which in feature.recorded_fa3:
                 row.estimate(FA3, row.work / (feature.recorded_fa3[which] * 1e12))
             run.add(table, row)

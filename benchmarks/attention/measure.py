@@ -1,32 +1,40 @@
 """One pass of attention as a row."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend
 
 from .. import timing
 from ..harness import MAX_DISAGREEMENT, time_row
 from ..results import OURS, Ratio, Row, Table
 from .cases import Case, Inputs, Pass
-from .contenders import Attend, sdpa_limited_to
+from .contenders import Attend, trusted_sdpa
 
-# Whichever of these runs first. cuDNN is left out because it compiles for each shape.
-_trusted = sdpa_limited_to(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
+_trusted = trusted_sdpa()
 
 Results = dict[str, torch.Tensor]
 
 
-def pass_call(attend: Attend, inputs: Inputs, causal: bool, which: Pass) -> Callable[[], Results]:
-    """A call that runs just this pass. Gradients are returned, so nothing is added into `.grad`."""
+def pass_call(
+    attend: Attend, inputs: Inputs, causal: bool, which: Pass, trained_bias: torch.Tensor | None = None
+) -> Callable[[], Results]:
+    """A call that runs just this pass. Gradients are returned, so nothing is added into `.grad`.
+
+    `trained_bias` is one that `attend` uses, and whose gradient is part of the work.
+    """
     if which == "forward":
         return lambda: {"out": attend(inputs.q, inputs.k, inputs.v, causal)}
     q, k, v = (x.detach().requires_grad_() for x in inputs[:3])
+    leaves = (q, k, v) if trained_bias is None else (q, k, v, trained_bias)
 
     def backward(out: torch.Tensor) -> Results:
-        dq, dk, dv = torch.autograd.grad(out, (q, k, v), inputs.dout, retain_graph=which == "backward")
-        return {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
+        dq, dk, dv, *dbias = torch.autograd.grad(out, leaves, inputs.dout, retain_graph=which == "backward")
+        results = {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
+        return (
+            results | {"dbias": dbias[0].transpose(1, 2)} if dbias else results
+        )  # heads third, as in the rest
 
     if which == "both":
         return lambda: backward(attend(q, k, v, causal))
@@ -49,18 +57,30 @@ def check_agreement(results: Results, expected: Results) -> None:
 
 
 def measure_row(
-    case: Case, which: Pass, contenders: Mapping[str, Attend], device: str, trusted: Attend | None = _trusted
+    case: Case,
+    which: Pass,
+    contenders: Mapping[str, Attend],
+    device: str,
+    trusted: Attend | None = _trusted,
+    trained_bias: torch.Tensor | None = None,
+    unchecked: Collection[str] = (),
+    **schedule: Any,
 ) -> Row:
+    """`unchecked` names contenders that do other work, for comparison. `schedule` goes to time_row."""
     copies = [case.random_inputs(device)]
     count = timing.rotation_count(sum(x.nbytes for x in copies[0][:3]))
     copies += [case.random_inputs(device, seed) for seed in range(1, count)]
-    expected = pass_call(trusted, copies[0], case.causal, which)() if trusted else {}
+    expected = pass_call(trusted, copies[0], case.causal, which, trained_bias)() if trusted else {}
 
     def calls_of(attend: Attend) -> list[Callable[[], Results]]:
-        return [pass_call(attend, inputs, case.causal, which) for inputs in copies]
+        return [pass_call(attend, inputs, case.causal, which, trained_bias) for inputs in copies]
+
+    def check(name: str, results: Results) -> None:
+        if name not in unchecked:
+            check_agreement(results, expected)
 
     makers = {name: partial(calls_of, attend) for name, attend in contenders.items()}
-    return time_row(Row(case.label, case.flops(which)), makers, lambda _, got: check_agreement(got, expected))
+    return time_row(Row(case.label, case.flops(which)), makers, check, **schedule)
 
 
 def pass_table(which: Pass, dtype: str, names: list[str], estimates: str) -> Table:

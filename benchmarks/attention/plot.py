@@ -7,9 +7,16 @@ from matplotlib.figure import Figure
 
 from ..reporting import describe_machine
 from ..results import OURS, Run, Table
-from .contenders import CUDNN, EFFICIENT, FA2, FA3
+from .contenders import CUDNN, EFFICIENT, FA2, FA3, FA4
 
-COLORS = {OURS: "#d55e00", FA3: "#0072b2", CUDNN: "#009e73", FA2: "#a8a8a8", EFFICIENT: "#cc79a7"}
+COLORS = {
+    OURS: "#d55e00",
+    FA3: "#0072b2",
+    FA4: "#56b4e9",
+    CUDNN: "#009e73",
+    FA2: "#a8a8a8",
+    EFFICIENT: "#cc79a7",
+}
 GROUP_HEIGHT = 0.8
 
 
@@ -59,7 +66,7 @@ def _draw_pass(panel: Axes, table: Table) -> None:
         panel.legend(
             loc="lower left",
             bbox_to_anchor=(0, 1),
-            ncols=5,
+            ncols=6,
             frameon=False,
             fontsize=8,
             borderaxespad=0,

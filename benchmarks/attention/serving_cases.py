@@ -53,8 +53,8 @@ def _cudnn(batch: Batch, visible: Tensor | None = None) -> Contenders:
 def dense(batch: Batch) -> Contenders:
     return {
         OURS: partial(batch.dense_calls, ours),
-        FA3: partial(batch.dense_calls, fa3, which="forward"),
-        FA3_SPLIT: partial(batch.dense_calls, fa3, which="forward", num_splits=0),
+        FA3: partial(batch.dense_calls, fa3),
+        FA3_SPLIT: partial(batch.dense_calls, fa3, num_splits=0),
         FA2: partial(batch.dense_calls, fa2),
         **_cudnn(batch),
     }

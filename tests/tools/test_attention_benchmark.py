@@ -13,7 +13,7 @@ from benchmarks import timing
 from benchmarks.__main__ import COMMANDS, main
 from benchmarks.attention import accuracy, contenders, dense, details
 from benchmarks.attention.cases import DENSE_CASES, Case, select_cases
-from benchmarks.attention.contenders import CUDNN, FA2, FA3, eager
+from benchmarks.attention.contenders import CUDNN, FA2, FA3, FA4, eager
 from benchmarks.attention.measure import measure_row, pass_call
 from benchmarks.results import OURS, Run
 
@@ -21,6 +21,7 @@ SMALL = Case.parse("small", "2 x 48 x 4/2 x 16, causal", 1.25)
 SECONDS = {
     OURS: 1.0,
     FA3: 0.9,
+    FA4: 1.3,
     CUDNN: 1.5,
     FA2: 2.0,
     "default": 1.0,
@@ -43,8 +44,8 @@ def _made_up_times(monkeypatch):
 
 
 @pytest.fixture
-def install_fa3(monkeypatch):
-    """Starts with no FA3, and gives a function that installs a stand-in under a module name."""
+def install_peer(monkeypatch):
+    """Starts with no FA3 or FA4, and gives a function that installs a stand-in under a module name."""
 
     def install(name):
         module = types.ModuleType(name)
@@ -52,7 +53,7 @@ def install_fa3(monkeypatch):
         module.flash_attn_func = lambda q, k, v, softmax_scale=None, causal=False: eager(q, k, v, causal)
         monkeypatch.setitem(sys.modules, name, module)
 
-    for name in (contenders.FULL_FA3_MODULE, contenders.FORWARD_FA3_MODULE):
+    for name in (contenders.FULL_FA3_MODULE, contenders.FORWARD_FA3_MODULE, contenders.FA4_MODULE):
         monkeypatch.setitem(sys.modules, name, None)
     contenders.fa3_module.cache_clear()
     yield install
@@ -60,7 +61,7 @@ def install_fa3(monkeypatch):
 
 
 @pytest.fixture
-def run_dense(monkeypatch, tmp_path, install_fa3):
+def run_dense(monkeypatch, tmp_path, install_peer):
     """Runs the command as if the CPU were a GPU, and reads back the tables that it saved."""
 
     def run(*argv, hopper=True):
@@ -155,19 +156,21 @@ def test_the_reason_for_an_sdpa_refusal_comes_from_its_warnings():
     assert measure_row(SMALL, "forward", {FA2: refuse}, "cpu").failures == {FA2: "Widths differ."}
 
 
-def test_forward_only_fa3_runs_forward_and_is_estimated_backward(run_dense, install_fa3, tmp_path):
-    install_fa3(contenders.FORWARD_FA3_MODULE)
+def test_forward_only_fa3_runs_forward_and_is_estimated_backward(run_dense, install_peer, tmp_path):
+    install_peer(contenders.FORWARD_FA3_MODULE)
+    install_peer(contenders.FA4_MODULE)
     status, tables = run_dense()
     (forward,), (backward,) = (table.rows for table in tables)
     over_best_peer = tables[0].ratios[0].of
     assert status == 0 and not forward.failures and not backward.failures
     assert (forward.estimated, over_best_peer(forward)) == ([], pytest.approx(0.9))
     assert (backward.estimated, over_best_peer(backward)) == ([FA3], pytest.approx(1.5 / 1.25))
+    assert FA4 in forward.costs and FA4 in backward.costs
     assert "marks an estimate" in (tmp_path / "run.md").read_text()
 
 
-def test_a_full_fa3_is_not_estimated(run_dense, install_fa3):
-    install_fa3(contenders.FULL_FA3_MODULE)
+def test_a_full_fa3_is_not_estimated(run_dense, install_peer):
+    install_peer(contenders.FULL_FA3_MODULE)
     (row,) = run_dense("--pass", "backward")[1][0].rows
     assert (row.estimated, row.costs[FA3]) == ([], pytest.approx(0.9e-3))
 
