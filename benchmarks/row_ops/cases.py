@@ -101,6 +101,15 @@ def swiglu(*shape: int) -> Case:
     return Case("swiglu", shape, _random(shape, shape), *_with_options("swiglu"), 2, liger)
 
 
+def swiglu_of_halves(rows: int, width: int) -> Case:
+    """Gate and up are the halves of one projection, so there are gaps between the rows of each."""
+
+    def make_inputs(device: str) -> list[Tensor]:
+        return list(_random((rows, 2 * width))(device)[0].chunk(2, -1))
+
+    return Case("swiglu, halves", (rows, width), make_inputs, *_with_options("swiglu"), 0)
+
+
 def geglu(shape: Shape, approximate: str) -> Case:
     liger = _liger("geglu", "LigerGELUMulFunction") if approximate == "tanh" else {}
     name = "geglu, tanh" if approximate == "tanh" else "geglu"
@@ -137,7 +146,7 @@ def int4(shape: Shape, group_size: int, symmetric: bool) -> list[Case]:
         )
 
     def eager_dequantize(packed: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
-        return eager_int4.dequantize_int4(packed, scale, offset, 0, group_size, scale.dtype)
+        return eager_int4.dequantize_int4(packed, scale, offset, -shape[-1] % 8, group_size, scale.dtype)
 
     def quantized(device: str) -> list[Tensor]:
         return list(quantize(*_random(shape)(device)))
@@ -169,11 +178,27 @@ def other_operations(tokens: int) -> list[Case]:
     ]
 
 
+def odd_widths(tokens: int) -> list[Case]:
+    """Rows that do not start on 16 bytes, and rotary dims that are no multiple of 16."""
+    batch, length = 8, tokens // 8
+    return [
+        rms_norm(tokens, 4095),
+        add_rms_norm(tokens, 4092),
+        ada_norm((2, tokens, 2046), "layer"),
+        rope("36 pairs", (2 * batch, length, 16, 72), (length, 1, 36), torch.float32),
+        rope("21 pairs", (2 * batch, length, 32, 42), (length, 1, 21), torch.float32),
+        swiglu(tokens, 2730),
+        swiglu_of_halves(tokens, 2730),
+        *int4((tokens // 2, 8190), 128, symmetric=True),
+    ]
+
+
 _RMS_NORM_SHAPES = [(rows, 4096) for rows in (128, 1024, 2048, 8192, 32768)]
 _RMS_NORM_SHAPES += [(524288, 128), (16384, 2048), (16384, 8192)]
 
 TABLES = {
     "rms_norm": [rms_norm(*shape) for shape in _RMS_NORM_SHAPES],
     "others": other_operations(tokens=16384),  # 128 MiB
+    "odd_widths": odd_widths(tokens=16384),
 }
 TINY_CASES = [rms_norm(8, 4096), *other_operations(tokens=8)]

@@ -17,6 +17,7 @@ from .warm import warm_caches
 PARTS = (*TABLES, "host")
 # RMSNorm against each row's best peer: the least geometric mean, and the least of any row.
 RMS_NORM_GOALS = {"forward": (1.00, 0.95), "backward": (1.20, 1.05)}
+LEAST_ODD_SHARE_OF_COPY = 0.70
 MOST_HOST_TIME = 1.5  # times that of F.rms_norm
 
 
@@ -46,6 +47,14 @@ def measure(args: argparse.Namespace, run: Run, device: str) -> None:
         tables["rms_norm"][direction] = Table(
             f"RMSNorm {direction} in bf16", "TB/s", [OURS], [*PEERS, COPY], [goal]
         )
+    odd_goals = {
+        "forward": Ratio("Over a copy", [COPY], least_row=LEAST_ODD_SHARE_OF_COPY),
+        "backward": Ratio("Over PyTorch", ["eager", "F.rms_norm"], least_row=1.0),
+    }
+    tables["odd_widths"] = {
+        direction: Table(f"Odd widths, {direction}, in bf16", "TB/s", [OURS], [*PEERS, COPY], [goal])
+        for direction, goal in odd_goals.items()
+    }
 
     with tempfile.TemporaryDirectory(prefix="row_ops_") as cache:
         jobs = args.jobs or min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] >> 32)

@@ -76,6 +76,13 @@ struct Rows {
     return data + offset;
   }
 
+  // Every row starts on a multiple of each power of two that divides this.
+  uint64_t address_bits() const {
+    uint64_t bits = reinterpret_cast<uintptr_t>(data);
+    for (const uint64_t stride : strides) bits |= stride;
+    return bits;
+  }
+
   bool is_aligned_as(DType type) const { return data == nullptr || (aligned && dtype == type); }
 };
 

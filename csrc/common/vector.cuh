@@ -9,6 +9,7 @@
 
 #include "common/element.cuh"
 #include "common/rows.h"
+#include "common/unaligned.cuh"
 
 namespace flash_ext {
 
@@ -32,10 +33,22 @@ FLASH_EXT_DEVICE Vector make_vector(Element element) {
   return vector;
 }
 
-// A vector as it lies in memory. AnyType has room for the widest type.
+// A vector as it lies in memory.
 template <class T>
 struct RawVector {
-  uint32_t words[std::is_same_v<T, AnyType> ? kVectorSize : kVectorSize * sizeof(T) / 4];
+  uint32_t words[kVectorSize * sizeof(T) / 4];
+};
+
+// Has room for the widest type. A load leaves the words as they arrive, since to move them is to wait for
+// them.
+template <>
+struct RawVector<AnyType> {
+  static constexpr int kInOrder = 0;
+  static constexpr int kOnePerWord = -1;      // 16-bit elements that were loaded singly
+  static constexpr int kFirstIsSeventh = -2;  // fp32 elements that came as 1 to 6, 0, 7
+
+  uint32_t words[kVectorSize];
+  int order;  // one of the above, or the number of bytes that precede the 16-bit elements
 };
 
 // Makes the compiler unpack `raw` again after this point, where it would keep the floats in more registers.
@@ -74,15 +87,6 @@ FLASH_EXT_DEVICE void pack_words(const Vector& vector, uint32_t* words) {
   }
 }
 
-FLASH_EXT_DEVICE void load_16_bytes(const char* address, uint32_t* words) {
-  const uint4 loaded = *reinterpret_cast<const uint4*>(address);
-  words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
-}
-
-FLASH_EXT_DEVICE void store_16_bytes(char* address, const uint32_t* words) {
-  *reinterpret_cast<uint4*>(address) = {words[0], words[1], words[2], words[3]};
-}
-
 // Columns are multiples of kVectorSize. Past the width, loads give zeros and stores do nothing; so a thread
 // without a row passes a width of 0 and runs the same code as the others.
 template <class T>
@@ -108,44 +112,76 @@ class Row {
     Raw raw = {};
     if (!holds(column)) return raw;
     const char* address = address_of(column);
-    if (!kAnyType || aligned_) {
-      load_16_bytes(address, raw.words);
-      if constexpr (kMayBeWide) {
-        if (is_wide()) load_16_bytes(address + 16, raw.words + 4);
+    if constexpr (kAnyType) {
+      if (is_wide()) {
+        load_wide(address, width_ - column, raw);
+      } else {
+        load_narrow(address, column, width_ - column, raw);
       }
-    } else if constexpr (kAnyType) {
-      load_elements(address, width_ - column, raw);
+    } else {
+      load_16_bytes(address, raw.words);
+      if constexpr (sizeof(T) == 4) load_16_bytes(address + kChunkBytes, raw.words + kChunkWords);
     }
     return raw;
   }
 
+  // Puts the words of a load in the elements' order. `unpack` does so too, but each time anew.
+  FLASH_EXT_DEVICE void put_in_order(Raw& raw) const {
+    if constexpr (kAnyType) {
+      uint32_t* words = raw.words;
+      if (raw.order > 0) {
+        drop_bytes(words, raw.order);
+      } else if (raw.order == Raw::kOnePerWord) {
+#pragma unroll
+        for (int i = 0; i < kChunkWords; ++i) words[i] = __byte_perm(words[2 * i], words[2 * i + 1], 0x5410);
+      } else if (raw.order == Raw::kFirstIsSeventh) {
+        const uint32_t first = words[6];
+#pragma unroll
+        for (int i = 6; i > 0; --i) words[i] = words[i - 1];
+        words[0] = first;
+      }
+      raw.order = Raw::kInOrder;
+    }
+  }
+
+  // An unaligned row is stored fastest when neighbouring lanes have neighbouring vectors.
   FLASH_EXT_DEVICE void store(int column, const Raw& raw) const {
     if (!holds(column)) return;
-    char* address = address_of(column);
-    if (!kAnyType || aligned_) {
-      store_16_bytes(address, raw.words);
-      if constexpr (kMayBeWide) {
-        if (is_wide()) store_16_bytes(address + 16, raw.words + 4);
-      }
-    } else if constexpr (kAnyType) {
-      store_elements(address, width_ - column, raw);
+    if constexpr (kAnyType) {
+      store_anywhere(address_of(column), width_ - column, raw);
+    } else {
+      store_chunks(address_of(column), raw);
     }
   }
 
   FLASH_EXT_DEVICE void store(int column, const Vector& vector) const { store(column, pack(vector)); }
+
+  // Far less code than `store`, and slower on unaligned rows. For what a kernel writes little of.
+  FLASH_EXT_DEVICE void store_simply(int column, const Vector& vector) const {
+    const Raw raw = pack(vector);
+    if (!holds(column)) return;
+    char* address = address_of(column);
+    if (aligned_) {
+      store_chunks(address, raw);
+    } else {
+      store_elements(address, width_ - column, raw);
+    }
+  }
 
   // Starts the vector on its way into L2, at no cost in registers.
   FLASH_EXT_DEVICE void prefetch(int column) const {
     if (holds(column)) prefetch_to_l2(address_of(column));
   }
 
-  FLASH_EXT_DEVICE Vector unpack(const Raw& raw) const {
+  FLASH_EXT_DEVICE Vector unpack(const Raw& loaded) const {
     if constexpr (kAnyType) {
+      Raw raw = loaded;
+      put_in_order(raw);
       if (is_wide()) return unpack_words<float>(raw.words);
       if (dtype_ == DType::kFloat16) return unpack_words<__half>(raw.words);
       return unpack_words<__nv_bfloat16>(raw.words);
     } else {
-      return unpack_words<T>(raw.words);
+      return unpack_words<T>(loaded.words);
     }
   }
 
@@ -168,7 +204,7 @@ class Row {
 
  private:
   static constexpr bool kAnyType = std::is_same_v<T, AnyType>;
-  static constexpr bool kMayBeWide = sizeof(Raw) == 32;
+  static constexpr bool kMayBeWide = kAnyType || sizeof(T) == 4;
 
   FLASH_EXT_DEVICE bool is_wide() const { return dtype() == DType::kFloat32; }
 
@@ -176,18 +212,68 @@ class Row {
     return start_ + static_cast<uint64_t>(static_cast<uint32_t>(column)) * (is_wide() ? 4u : 2u);
   }
 
-  FLASH_EXT_DEVICE void load_elements(const char* address, int count, Raw& raw) const {
-    if (is_wide()) {
+  // `count` is the number of elements from `address` to the row's end.
+  template <class Bits>
+  static FLASH_EXT_DEVICE void load_elements(const char* address, int count, Raw& raw) {
 #pragma unroll
-      for (int i = 0; i < kVectorSize; ++i) {
-        if (i < count) raw.words[i] = reinterpret_cast<const uint32_t*>(address)[i];
-      }
+    for (int i = 0; i < kVectorSize; ++i) {
+      if (i == 0 || i < count) raw.words[i] = reinterpret_cast<const Bits*>(address)[i];
+    }
+  }
+
+  // Takes both chunks that the vector touches, unless one reaches outside the row. Neighbours share them in
+  // L1.
+  static FLASH_EXT_DEVICE void load_narrow(const char* address, int column, int count, Raw& raw) {
+    const int offset = offset_in_chunk(address);
+    const int bytes_after = -offset & (kChunkBytes - 1);
+    if (min(2 * column - offset, 2 * count - kChunkBytes - bytes_after) >= 0) {
+      load_16_bytes(address - offset, raw.words);
+      if (offset != 0) load_16_bytes(address - offset + kChunkBytes, raw.words + kChunkWords);
+      raw.order = offset;
     } else {
+      load_elements<uint16_t>(address, count, raw);
+      raw.order = Raw::kOnePerWord;
+    }
+  }
+
+  // Three chunks would not fit the registers, so an unaligned vector comes as three pairs and two elements.
+  static FLASH_EXT_DEVICE void load_wide(const char* address, int count, Raw& raw) {
+    const int offset = offset_in_chunk(address);
+    if (count < kVectorSize) {
+      load_elements<uint32_t>(address, count, raw);
+    } else if (offset == 0) {
+      load_16_bytes(address, raw.words);
+      load_16_bytes(address + kChunkBytes, raw.words + kChunkWords);
+    } else {
+      const int odd_bytes = offset & 4;
 #pragma unroll
-      for (int i = 0; i < kVectorSize; ++i) {
-        const uint32_t bits = i < count ? reinterpret_cast<const uint16_t*>(address)[i] : 0;
-        raw.words[i / 2] |= bits << (i % 2 * 16);
+      for (int i = 0; i < 3; ++i) {
+        const uint2 pair = reinterpret_cast<const uint2*>(address + odd_bytes)[i];
+        raw.words[2 * i] = pair.x, raw.words[2 * i + 1] = pair.y;
       }
+      raw.words[6] = reinterpret_cast<const uint32_t*>(address)[odd_bytes != 0 ? 0 : 6];
+      raw.words[7] = reinterpret_cast<const uint32_t*>(address)[7];
+      raw.order = odd_bytes != 0 ? Raw::kFirstIsSeventh : Raw::kInOrder;
+    }
+  }
+
+  FLASH_EXT_DEVICE void store_anywhere(char* address, int count, Raw raw) const {
+    put_in_order(raw);
+    if (count < kVectorSize) {
+      store_elements(address, count, raw);
+    } else if (offset_in_chunk(address) == 0) {
+      store_chunks(address, raw);
+    } else if (is_wide()) {
+      store_across_chunks<kVectorSize, 4>(address, raw.words);
+    } else {
+      store_across_chunks<kVectorSize / 2, 2>(address, raw.words);
+    }
+  }
+
+  FLASH_EXT_DEVICE void store_chunks(char* address, const Raw& raw) const {
+    store_16_bytes(address, raw.words);
+    if constexpr (kMayBeWide) {
+      if (is_wide()) store_16_bytes(address + kChunkBytes, raw.words + kChunkWords);
     }
   }
 

@@ -27,38 +27,49 @@ struct Span {
   FLASH_EXT_DEVICE Span(const Row<T>& x, int first_column) : first(first_column) {
 #pragma unroll
     for (int k = 0; k < kSpanVectors; ++k) raw[k] = x.load(column(k));
+#pragma unroll
+    for (int k = 0; k < kSpanVectors; ++k) x.put_in_order(raw[k]);
   }
 
   FLASH_EXT_DEVICE int column(int k) const { return first + k * kVectorSize; }
 };
 
-FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<AnyType>& x, const Span<AnyType>& span) {
-#pragma unroll
-  for (int k = 0; k < kSpanVectors; ++k) {
-    const Vector values = x.unpack(span.raw[k]);
-#pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) {
-      if (x.holds(span.column(k), i)) widen_bounds(bounds, values[i], values[i]);
-    }
-  }
-}
-
 // 16-bit values are compared two at a time, or instructions rather than memory would bound the kernel.
-template <class T>
-FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
-  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-  if (!x.holds(span.first)) return;
+template <class Element, class T>
+FLASH_EXT_DEVICE void widen_by_pairs(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
+  using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
   Pair low = reinterpret_cast<const Pair&>(span.raw[0].words[0]), high = low;
 #pragma unroll
   for (int k = 0; k < kSpanVectors; ++k) {
     if (!x.holds(span.column(k))) break;
 #pragma unroll
-    for (const uint32_t& word : span.raw[k].words) {
-      low = __hmin2_nan(low, reinterpret_cast<const Pair&>(word));
-      high = __hmax2_nan(high, reinterpret_cast<const Pair&>(word));
+    for (int i = 0; i < kVectorSize / 2; ++i) {
+      low = __hmin2_nan(low, reinterpret_cast<const Pair&>(span.raw[k].words[i]));
+      high = __hmax2_nan(high, reinterpret_cast<const Pair&>(span.raw[k].words[i]));
     }
   }
   widen_bounds(bounds, __hmin_nan(low.x, low.y), __hmax_nan(high.x, high.y));
+}
+
+template <class T>
+FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
+  if (!x.holds(span.first)) return;
+  if constexpr (!std::is_same_v<T, AnyType>) {
+    widen_by_pairs<T>(bounds, x, span);
+  } else if (x.dtype() == DType::kFloat32 || !x.holds(span.first, kSpan - 1)) {
+#pragma unroll
+    for (int k = 0; k < kSpanVectors; ++k) {
+      const Vector values = x.unpack(span.raw[k]);
+#pragma unroll
+      for (int i = 0; i < kVectorSize; ++i) {
+        if (x.holds(span.column(k), i)) widen_bounds(bounds, values[i], values[i]);
+      }
+    }
+  } else if (x.dtype() == DType::kFloat16) {
+    widen_by_pairs<__half>(bounds, x, span);
+  } else {
+    widen_by_pairs<__nv_bfloat16>(bounds, x, span);
+  }
 }
 
 template <class T>
@@ -73,14 +84,20 @@ FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const Gr
 #pragma unroll
     for (int k = 0; k < kSpanVectors; ++k) words[k] = encode(x.unpack(span.raw[k]), coding);
   }
-  if constexpr (std::is_same_v<T, AnyType>) {  // Only such rows can end inside a word.
-#pragma unroll
-    for (int i = 0; i < kSpan; ++i) {
-      if (!x.holds(span.first, i)) words[i / kVectorSize] &= ~(0xfu << (i % kVectorSize * kCodeBits));
-    }
-  }
 
   uint32_t* destination = row_words + span.first / kVectorSize;
+  if constexpr (std::is_same_v<T, AnyType>) {
+    if (!x.holds(span.first, kSpan - 1)) {  // Only such rows can end inside a word.
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) {
+        if (!x.holds(span.first, i)) words[i / kVectorSize] &= ~(0xfu << (i % kVectorSize * kCodeBits));
+      }
+    } else if (offset_in_chunk(destination) != 0) {
+      return store_across_chunks<kSpanVectors, 4>(reinterpret_cast<char*>(destination), words);
+    } else {
+      aligned_words = true;
+    }
+  }
   if (aligned_words) return store_16_bytes(reinterpret_cast<char*>(destination), words);
 #pragma unroll
   for (int k = 0; k < kSpanVectors; ++k) {

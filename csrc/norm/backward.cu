@@ -24,7 +24,7 @@ FLASH_EXT_DEVICE void store_block_sums(const Vector (&sums)[kVectors], const Row
   if (blockDim.y == 1) {
     const Row<AnyType> row(destination, index, width);
 #pragma unroll
-    for (int k = 0; k < kVectors; ++k) row.store(tile_column<kVectors>(k), sums[k]);
+    for (int k = 0; k < kVectors; ++k) row.store_simply(tile_column<kVectors>(k), sums[k]);
     return;
   }
 
@@ -112,6 +112,8 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
       if constexpr (kResidual && kRoomy) raw_dsum[k] = dsum.load(column(k));
     }
     prefetch(row + p.lookahead * step);
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) x.put_in_order(raw_x[k]), dout.put_in_order(raw_dout[k]);
 
     RowStatistics statistics = {};
     const auto c_of = [&](int k) {

@@ -14,6 +14,7 @@ struct ForwardParams : NormForward {
 template <class Config>
 constexpr int min_blocks() {
   using T = typename Config::T;
+  if (std::is_same_v<T, AnyType> && Config::kResidual && Config::kVectors == kFewVectors) return 2;
   if (Config::kModulated) return std::is_same_v<T, AnyType> ? 0 : 2;
 #if __CUDA_ARCH__ >= 800  // Turing has threads for only two blocks.
   if (std::is_same_v<T, __nv_bfloat16> && Config::kVectors == kFewVectors) return 3;
@@ -62,8 +63,8 @@ __global__ void __launch_bounds__(kMaxNormThreads, min_blocks<Config>())
   let_next_kernel_start();
 
   // Weight and shift are fetched with the row, so that their latency does not follow the reduction's. Where
-  // both would take too many registers, they are fetched when they are used.
-  constexpr bool kFetchLate = kModulated && kVectors == kManyVectors;
+  // they would take too many registers, they are fetched when they are used.
+  constexpr bool kFetchLate = kModulated ? kVectors == kManyVectors : kResidual && std::is_same_v<T, AnyType>;
   RawVector<T> raw_x[kVectors], raw_residual[kVectors], raw_weight[kVectors], raw_shift[kVectors];
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {

@@ -165,6 +165,17 @@ def test_strided_inputs(device, symmetric):
         quantize_like_the_cpu(view, 64, symmetric)
 
 
+@each_dtype
+@each_mode
+@pytest.mark.parametrize("width", [15, 33, 262, 300, 1047])
+def test_rows_that_start_at_every_offset(device, dtype, symmetric, width):
+    """The rows of x and of the values start anywhere within 16 bytes, and so do those of the codes."""
+    x = (torch.randn(9, width, device=device) + 5).to(dtype)  # A zero from past the row would be a minimum.
+    between_nans = x.new_full((9, width + 9 - width % 2), torch.nan)[:, 1 : 1 + width].copy_(x)
+    for group_size in (32, None):
+        quantize_like_the_cpu(between_nans, group_size, symmetric)
+
+
 def test_rows_further_apart_than_32_bits_count(device):
     skip_without_gpu_memory(6, device)
     quantize_like_the_cpu(far_apart([torch.randn(3, 2, 64, device=device).half()], 0)[0], 32, symmetric=False)

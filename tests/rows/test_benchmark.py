@@ -23,7 +23,9 @@ def measured(case, peers=("eager", "F.rms_norm")):
 
 
 @pytest.mark.parametrize(
-    "case", [*cases.TINY_CASES, cases.merge_attn(2, 5, 3, 16)], ids=lambda case: case.name
+    "case",
+    [*cases.TINY_CASES, *cases.odd_widths(tokens=8), cases.merge_attn(2, 5, 3, 16)],
+    ids=lambda case: case.label,
 )
 def test_contenders_agree(case):
     for result in measured(case):
@@ -47,6 +49,7 @@ def test_a_wrong_peer_is_named_and_not_timed():
 def test_a_run_is_held_against_every_goal(monkeypatch, tmp_path):
     monkeypatch.setitem(cases.TABLES, "rms_norm", [cases.rms_norm(4, 64)])
     monkeypatch.setitem(cases.TABLES, "others", [cases.swiglu(4, 64)])
+    monkeypatch.setitem(cases.TABLES, "odd_widths", [cases.swiglu(4, 63)])
     assert main(["rows", "--peers", "eager", "--jobs=1", f"--out={tmp_path}/run.json"], "cpu") == 0
     lines = (tmp_path / "run.md").read_text().splitlines()
     assert [line[2:] for line in lines if line.startswith(("- PASS", "- FAIL"))] == [
@@ -56,4 +59,6 @@ def test_a_run_is_held_against_every_goal(monkeypatch, tmp_path):
         "FAIL Over best peer: a mean of 1.20 or more",
         "FAIL Over best peer: 1.05 or more on every row. Missed on rms_norm 4 x 64, backward",
         "PASS Over a copy: 0.85 or more on every row",
+        "PASS Over a copy: 0.70 or more on every row",
+        "PASS Over PyTorch: 1.00 or more on every row",
     ]

@@ -11,8 +11,9 @@ import flash_ext
 
 from .tensors import Case, Maker, both_passes
 
-# Unaligned; two vectors a thread; four; and so wide that a pass measures the rows first.
-_NORM_WIDTHS = (37, 264, 8200, 16392)
+# Unaligned, within a warp and across warps; two vectors a thread; four; and so wide that a pass measures the
+# rows first.
+_NORM_WIDTHS = (37, 1031, 264, 8200, 16392)
 
 
 def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
@@ -21,12 +22,14 @@ def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
     yield "norms, rows for several blocks", partial(_norms, make, 300, 264)
     for width in (37, 264):
         yield f"gates, width {width}", partial(_gates, make, width)
-    for pairs, table_dtype in product((5, 16), dict.fromkeys((make.dtype, torch.float32))):
+    for width in (37, 270):
+        yield f"rows with gaps, width {width}", partial(_rows_with_gaps, make, width)
+    for pairs, table_dtype in product((5, 6, 12, 16), dict.fromkeys((make.dtype, torch.float32))):
         yield f"rope, {pairs} pairs in {table_dtype}", partial(_rope, make, pairs, table_dtype)
     # Unaligned; the usual; several loads for a row; and more parts than a kernel's parameters hold.
     for parts, width in ((3, 37), (2, 128), (1, 520), (17, 24)):
         yield f"merge, {parts} parts of width {width}", partial(_merge, make, parts, width)
-    for width, group_size in ((37, 32), (256, 64), (264, 128), (40000, None)):
+    for width, group_size in ((37, 32), (517, 128), (256, 64), (264, 128), (40000, None)):
         yield f"INT4, width {width}", partial(_int4, make, width, group_size)
 
 
@@ -47,6 +50,22 @@ def _gates(make: Maker, width: int) -> list[Tensor]:
         *both_passes(flash_ext.swiglu, gate, up),
         *both_passes(flash_ext.geglu, gate, up),
         *both_passes(partial(flash_ext.geglu, approximate="tanh"), gate, up),
+    ]
+
+
+def _rows_with_gaps(make: Maker, width: int) -> list[Tensor]:
+    """Rows start at every offset. Nothing writes the gaps, so initcheck sees any read of them."""
+
+    def rows() -> Tensor:
+        wider = torch.empty(9, width + 9 - width % 2, dtype=make.dtype, device=make.device)
+        return wider[:, 1 : 1 + width].copy_(make.randn(9, width)).requires_grad_()
+
+    cos, sin = make.randn(7), make.randn(7)
+    return [
+        *both_passes(flash_ext.add_rms_norm, rows(), rows(), make.leaf(width)),
+        *both_passes(flash_ext.swiglu, rows(), rows()),
+        *both_passes(partial(flash_ext.rope, cos=cos, sin=sin), rows()),
+        flash_ext.dequantize_int4(flash_ext.quantize_int4(rows(), 32)),
     ]
 
 

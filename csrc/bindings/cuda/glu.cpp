@@ -18,7 +18,7 @@ void describe(GluProblem& problem, RowLayout& layout, const Tensor& gate, const 
 template <class Problem>
 void run(const DeviceScope& scope, RowLayout& layout, Problem& problem) {
   if (layout.empty()) return;
-  problem.space = layout.finish();
+  problem.space = layout.finish_elementwise();
   throw_if_error(run_glu(problem, scope.stream()));
 }
 

@@ -85,13 +85,32 @@ RowSpace RowLayout::finish(DimSet inner) {
   }
 
   for (const Operand& operand : operands_) {
-    Rows& rows = *operand.rows;
-    rows.data = static_cast<char*>(operand.tensor.data_ptr());
-    uint64_t address_bits = reinterpret_cast<uintptr_t>(rows.data);
-    for (const uint64_t stride : rows.strides) address_bits |= stride;
-    rows.aligned = address_bits % 16 == 0 && operand.sizes.back() % kVectorSize == 0;
+    operand.rows->data = static_cast<char*>(operand.tensor.data_ptr());
+    note_alignment(*operand.rows, operand.sizes.back());
   }
   return *space;
+}
+
+RowSpace RowLayout::finish_elementwise() {
+  RowSpace space = finish();
+  const auto gapless = [&](const Operand& operand) {
+    return operand.rows->strides[0] == static_cast<uint64_t>(width_) * size_of(operand.rows->dtype);
+  };
+  if (width_ % kVectorSize == 0 || space.nested || rows_ * width_ > kMaxWidth ||
+      !std::all_of(operands_.begin(), operands_.end(), gapless)) {
+    return space;
+  }
+  space.count = 1;
+  space.width = static_cast<int>(rows_ * width_);
+  for (const Operand& operand : operands_) {
+    operand.rows->strides[0] = 0;
+    note_alignment(*operand.rows, space.width);
+  }
+  return space;
+}
+
+void RowLayout::note_alignment(Rows& rows, int64_t width) {
+  rows.aligned = rows.address_bits() % 16 == 0 && width % kVectorSize == 0;
 }
 
 uint64_t RowLayout::stride_of(const Operand& operand, size_t dim) const {

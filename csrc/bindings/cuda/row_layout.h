@@ -34,6 +34,10 @@ class RowLayout {
   // Numbers the rows so that the dimensions in `inner` vary fastest.
   RowSpace finish(DimSet inner = {});
 
+  // For work in which rows play no part. Where they follow each other without gaps they become one, so that
+  // their width does not decide the alignment.
+  RowSpace finish_elementwise();
+
  private:
   struct Operand {
     Rows* rows;
@@ -41,6 +45,7 @@ class RowLayout {
     Sizes sizes, strides;
   };
 
+  static void note_alignment(Rows& rows, int64_t width);
   uint64_t stride_of(const Operand& operand, size_t dim) const;
   std::optional<RowSpace> merge_dims(DimSet inner);
 
