@@ -80,6 +80,9 @@ def _cache_indices(
     if lengths is not None:
         held = lengths.tolist()
         asking, new = (_by_sequence(total, packed, counts, len(held)) for total in (queries, appended))
+        if caller == Caller.FLASH_KVCACHE and table is not None:  # As CacheIndices::is_padding in csrc.
+            new = [0 if length == -appended else appended for length in held]
+            held = [0 if length == -appended else length for length in held]
         _check_lengths(held, capacity, new, caller)
         if not (packed and appended and counts is None):
             ends = [length + added for length, added in zip(held, new, strict=True)]

@@ -92,6 +92,9 @@ def append(
     else:
         counts, new = cu_seqlens_q.diff(), new[:, int(cu_seqlens_q[0]) : int(cu_seqlens_q[-1])]
     sequences, slots = (x.view(new.shape[:2]) for x in new_slots(cache_seqlens, counts.long()))
+    if (slots < 0).any():  # Those of the sequences that only pad a batch.
+        real = slots[:, 0] >= 0
+        sequences, slots, new = sequences[real], slots[real], new[real]
     page_size = cache.data.shape[1]
     places = _page_table(block_table, len(cache_seqlens))[sequences, slots // page_size], slots % page_size
     # The new tokens may be a view of the cache.

@@ -269,3 +269,20 @@ def test_padding_helpers_refuse_mismatched_shapes():
         unpad_input(torch.zeros(2, 4, 8), torch.ones(4, 2))
     with pytest.raises(ValueError, match="indices"):
         pad_input(torch.zeros(1, 8), torch.arange(3), 2, 4)
+
+
+def test_a_sequence_that_pads_a_paged_batch_writes_nothing(device):
+    dtype = torch.float16
+    q, k, v = torch.randn(3, 3, 1, 2, 64).to(device, dtype)
+    caches = torch.randn(2, 4, 16, 2, 64).to(device, dtype)
+    lengths = torch.tensor([5, -1, 16], dtype=torch.int32, device=device)
+    table = torch.tensor([[0, -1], [-1, -1], [3, 1]], dtype=torch.int32, device=device)
+
+    def attend(rows, caches):
+        indices = {"cache_seqlens": lengths[rows], "block_table": table[rows]}
+        return flash_attn.flash_attn_with_kvcache(q[rows], *caches, k[rows], v[rows], num_splits=1, **indices)
+
+    expected_caches = caches.clone()
+    out, expected = attend([0, 1, 2], caches), attend([0, 2], expected_caches)
+    assert torch.equal(out[[0, 2]], expected) and not out[1].any()
+    assert torch.equal(caches, expected_caches)

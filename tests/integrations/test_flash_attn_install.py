@@ -31,6 +31,12 @@ def test_libraries_run_on_our_kernels_whenever_they_were_imported(tmp_path, devi
     run_python(tmp_path, "-m", "tests.integrations.flash_attn_program", device, order, tmp_path)
 
 
+def test_continuous_batching_runs_on_flash_attention_2(tmp_path, device):
+    if importlib.util.find_spec("flash_attn"):
+        pytest.skip("FlashAttention itself is installed")
+    run_python(tmp_path, "-m", "tests.integrations.flash_attn_batching_program", device)
+
+
 @pytest.fixture
 def with_another_flash_attn(tmp_path):
     (tmp_path / "flash_attn").mkdir()

@@ -92,10 +92,17 @@ struct CacheIndices {
     return length >= 0 && length <= capacity - tokens;
   }
 
+  // FlashAttention's callers fill a paged batch with sequences that hold nothing even after the append.
+  FLASH_EXT_HOST_DEVICE bool is_padding(int length, int tokens) const {
+    return length < 0 && length == -tokens && pages.table != nullptr &&
+           reporter.caller == Caller::kFlashKvcache;
+  }
+
   FLASH_EXT_HOST_DEVICE Slots slots_of(int sequence, int queries) const {
     const int tokens = new_tokens(queries);
     const int length = lengths != nullptr ? lengths[sequence] : capacity;
     const int start = starts != nullptr ? starts[sequence] : 0;
+    if (is_padding(length, tokens)) return {{0, 0}, {IndexKind::kNone, {}, 0, 0, 0}};
     if (!has_room(length, tokens))
       return {{0, 0}, {IndexKind::kLength, {}, sequence, length, capacity - tokens}};
     const int end = length + tokens;

@@ -121,9 +121,9 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
 
   for (unsigned index = first_task; index < tasks; index += gridDim.y * kWarps) {
     const auto& [side, from, head] = Task::at(params, first, index);
-    if (wrong[from.page - first]) continue;
-    append_head<kType>(side, from, indices.pages.place_of(from.page, indices.lengths[from.page] + from.row),
-                       head);
+    const int length = indices.lengths[from.page];
+    if (wrong[from.page - first] || length < 0) continue;  // A negative one that is not wrong is padding.
+    append_head<kType>(side, from, indices.pages.place_of(from.page, length + from.row), head);
   }
 }
 

@@ -205,7 +205,7 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
   };
   ForwardParams params{};
   params.cache = cache.indices(cache_seqlens, cache_starts, appended, caller);
-  if (wrong_sequences && cache.batch > 0) params.cache.reporter = {};
+  if (wrong_sequences && cache.batch > 0) params.cache.reporter.record = nullptr;
   call.params.options.packing.reporter = params.cache.reporter;
   // Without pages a kernel repeats the append's checks, which spares it a load.
   if (wrong_sequences && block_table)
