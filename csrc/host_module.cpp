@@ -30,7 +30,8 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
                      bool general, bool deterministic, bool has_key_range,
                      std::optional<std::array<bool, 4>> mask_axes, std::optional<int> sequences, bool cached,
                      int int4_caches, int num_splits, bool has_dropout, bool may_decode,
-                     std::optional<std::array<bool, 4>> bias_axes, bool trains_bias, bool has_softcap) {
+                     std::optional<std::array<bool, 4>> bias_axes, bool trains_bias, bool has_softcap,
+                     bool only_softcap) {
   if (std::min({batch, heads_q, heads_kv, seqlen_q, seqlen_k}) < 1 || heads_q % heads_kv != 0) {
     throw std::invalid_argument("sizes must be positive, and heads_q a multiple of heads_kv");
   }
@@ -55,6 +56,7 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
   if (const auto& axes = bias_axes)
     problem.bias = {{(*axes)[0], (*axes)[1], (*axes)[2], (*axes)[3]}, trains_bias};
   problem.has_softcap = has_softcap;
+  problem.only_softcap = only_softcap;
   return problem;
 }
 
@@ -83,7 +85,7 @@ void bind_model(py::module_& module) {
            "window_right"_a = -1, "general"_a = false, "deterministic"_a = false, "has_key_range"_a = false,
            "mask_axes"_a = py::none(), "sequences"_a = py::none(), "cached"_a = false, "int4_caches"_a = 0,
            "num_splits"_a = 0, "has_dropout"_a = false, "may_decode"_a = false, "bias_axes"_a = py::none(),
-           "trains_bias"_a = false, "has_softcap"_a = false);
+           "trains_bias"_a = false, "has_softcap"_a = false, "only_softcap"_a = false);
 
   py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, split, first_row).")
       .def_readonly("members", &WorkOrder::members)

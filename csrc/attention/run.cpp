@@ -14,6 +14,15 @@ Status fill_tables(const Params& params, const Schedule& schedule, cudaStream_t 
   return schedule.mask.data != nullptr ? summarize_mask(params, schedule, stream) : Status{};
 }
 
+Status fill_bias_table(Params& params, const BiasTablePlan& plan, bool rows_are_queries,
+                       cudaStream_t stream) {
+  if (plan.memory.bytes == 0) return {};
+  BiasTable& table = rows_are_queries ? params.options.bias.by_query : params.options.bias.by_key;
+  table = plan.table;
+  table.data = plan.memory.in<float>(params.workspace);
+  return arrange_bias(params, rows_are_queries, stream);
+}
+
 // Without keys, the launches that hold them have no CTA. They come last.
 template <class Visit>
 Status for_each_launch(const BackwardPlan& plan, Visit visit) {
@@ -43,7 +52,7 @@ Status prepare_forward(ForwardParams& params, const ForwardPlan& plan, Schedule&
   FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, schedule, stream, placement));
   if (checks_pages) params.wrong_sequences = placement.verdicts;
   schedule.wrong_sequences = params.wrong_sequences;
-  params.cache.reporter = {};
+  params.cache.reporter.record = nullptr;
   const bool needs_clearing = schedule.ticket_counter != nullptr && schedule.places == nullptr;
   return needs_clearing ? clear_counters({schedule.ticket_counter}, stream) : Status{};
 }
@@ -91,6 +100,7 @@ Status prepare_bias_gradient(BackwardParams& params, const BiasPlan& plan, cudaS
 
 Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launchers& launchers,
                    cudaStream_t stream) {
+  FLASH_EXT_RETURN_IF_ERROR(fill_bias_table(params, plan.bias_table, true, stream));
   if (plan.short_launch.ctas > 0) return launchers.of_short.forward(params, plan.short_launch, stream);
   Schedule schedule = plan.launch.schedule_in(params.workspace);
   // Alone on an even batch, decoding needs no table and checks for itself.
@@ -107,6 +117,8 @@ Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launcher
 Status run_backward(BackwardParams params, const BackwardPlan& plan, const Launchers& launchers,
                     cudaStream_t stream) {
   FLASH_EXT_RETURN_IF_ERROR(prepare_bias_gradient(params, plan.bias, stream));
+  FLASH_EXT_RETURN_IF_ERROR(fill_bias_table(params, plan.bias_by_query, true, stream));
+  FLASH_EXT_RETURN_IF_ERROR(fill_bias_table(params, plan.bias_by_key, false, stream));
   float* const sink_shares = plan.parts.sink_shares.in<float>(params.workspace);
   FLASH_EXT_RETURN_IF_ERROR(plan.short_launch.ctas > 0
                                 ? launchers.of_short.backward(params, plan.short_launch, sink_shares, stream)

@@ -119,6 +119,7 @@ def explain_on(
         mask_axes=None if options.mask is None else _varying_axes(options.mask),
         has_dropout=options.dropout_p > 0,
         has_softcap=options.softcap > 0,
+        only_softcap=general and not options._replace(softcap=0.0).needs_general_tier,
         bias_axes=None if options.bias is None else _whole_axes(options.bias, size),
         trains_bias=options.bias is not None and options.bias.requires_grad,
     )

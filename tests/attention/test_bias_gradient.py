@@ -1,4 +1,4 @@
-"""The gradient of a bias, for every broadcast shape and each way in which CUDA makes it."""
+"""A bias and its gradient, for every broadcast shape and each way in which CUDA reads it and makes that."""
 
 import itertools
 
@@ -40,6 +40,16 @@ def test_every_broadcast_shape_on_short_sequences(device, varies, heads):
 def test_every_kernel(cuda, half_dtype, dims, varies):
     q, k, v = make_qkv(cuda, half_dtype, lengths=(333, 270), heads=(4, 2), dims=dims)
     check(q, k, v, True, bias=bias_for(q, k, varies, half_dtype))
+
+
+@each_kernel
+@pytest.mark.parametrize("varies", [(0, 1, 1, 1), (1, 0, 1, 1), (0, 0, 1, 1)], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_bias_that_is_read_through_a_table(cuda, dims, varies, deterministic):
+    q, k, v = make_qkv(cuda, batch=4, lengths=(197, 811), heads=(4, 4), dims=dims)
+    bias = bias_for(q, k, varies, q.dtype if deterministic else torch.float32)
+    bias[..., 100:, 700:] = -torch.inf
+    check(q, k, v, True, bias=bias, window=(500, 40), deterministic=deterministic)
 
 
 @pytest.mark.parametrize("hidden_by", ["window", "mask", "key_range"])

@@ -92,6 +92,29 @@ def test_requests_that_outgrow_the_block_table_still_read_pages(columns, paths):
     assert not paths["layer 0 copied"]
 
 
+def test_the_warm_up_samples_from_no_leftover_memory(device, monkeypatch):
+    empty = torch.empty
+
+    def empty_with_nan(*sizes, **options):
+        x = empty(*sizes, **options)
+        return x.fill_(float("nan")) if x.is_floating_point() else x
+
+    warm_up, finite = ModelRunner.run_one_warmup, []
+
+    def checked_warm_up(runner, *arguments, **options):
+        with monkeypatch.context() as patches:  # Sampling itself would raise, or end the CUDA context.
+            patches.setattr(runner, "_sample", lambda scores, *_: finite.append(scores.isfinite().all()))
+            return warm_up(runner, *arguments, **options)
+
+    model = patched("llama", device)
+    monkeypatch.setattr(cache.torch, "empty", empty_with_nan)
+    monkeypatch.setattr(ModelRunner, "run_one_warmup", checked_warm_up)
+    manager = model.init_continuous_batching(greedy(), settings(use_cuda_graph=False))
+    monkeypatch.setattr(ModelRunner, "warmup", lambda runner, model: runner.run_one_warmup(model, 4, 8))
+    manager.warmup()
+    assert finite and all(finite)
+
+
 def test_requests_share_the_pages_of_a_prefix(device):
     """Some versions compute the last token of a known prompt again, for both requests into one slot."""
     model, (prompt, other) = patched("llama", device), prompts(3 * PAGE, 5)

@@ -24,6 +24,7 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     # The next ones have shapes for which the planner takes another path.
     yield "summed dq", partial(dense, (70, 1600))
     yield "summed dq, general", partial(dense, (70, 300), softcap=5.0)
+    yield "softcap alone", partial(dense, (200, 330), (2, 2), softcap=5.0, causal=True)
     yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
     yield "more blocks than SMs", partial(dense, (70, 20), heads=(70, 70), batch=2, causal=True)
     for length in (13, 27, 49):
@@ -33,8 +34,8 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
         partial(_dense, make, (24, 16), (49, 49), (70, 70), 2, dropout_p=0.25),
     )
     yield "short sequences, a shared bias", partial(_shared_bias, make, dims, (21, 49), 70)
-    yield "a shared bias", partial(_shared_bias, make, dims, (70, 139), 3)
-    yield "a shared bias, deterministic", partial(_shared_bias, make, dims, (70, 139), 3, deterministic=True)
+    yield "a shared bias", partial(_shared_bias, make, dims, (70, 139), 4)
+    yield "a shared bias, deterministic", partial(_shared_bias, make, dims, (70, 139), 4, deterministic=True)
     yield "a bias for each score", partial(_shared_bias, make, dims, (70, 139), 1, causal=True)
     yield "huge logits", partial(dense, (70, 70), scale=1e3)
     yield "key range", partial(_key_range, make, dims)

@@ -66,9 +66,30 @@ struct ScoreTensor {
   bool in_pairs;  // keys 2i and 2i + 1 can be read together
 };
 
+// A bias that many heads read, copied into the order in which a warp's fragments want it. Read where it lies,
+// each load would touch eight lines of memory.
+struct BiasTable {
+  static constexpr int kBlockEntries = 16 * 16;
+  static constexpr int kSpareColumns = 128;  // for a tile that reaches past the end
+
+  float*
+      data;  // (batches, heads, row block, column block, half of its columns, lane, 4); null without a table
+  int batches, heads, row_blocks, col_blocks;
+
+  int blocks() const { return batches * heads * row_blocks * col_blocks; }
+
+  // Both are multiples of 16. Rows of padding count as the nearest block.
+  FLASH_EXT_HOST_DEVICE const float* at(int batch, int head, int row, int col) const {
+    const int matrix = min_of(batch, batches - 1) * heads + min_of(head, heads - 1);
+    return data + ((matrix * row_blocks + clamped(row / 16, 0, row_blocks - 1)) * col_blocks + col / 16) *
+                      kBlockEntries;
+  }
+};
+
 struct Bias : ScoreTensor {
   DType dtype;
-  float lowest;  // of its type, which swallows a score as it does in eager attention
+  float lowest;                          // of its type, which swallows a score as it does in eager attention
+  BiasTable by_query = {}, by_key = {};  // for the kernels whose rows those are
 };
 
 // Where a main kernel of backward puts dS: in the bias's type, or added to fp32 sums.

@@ -20,6 +20,8 @@ struct BiasShape {
   ScoreAxes axes = {true, true, true,
                     true};  // An axis of one entry counts as varying, and so do all without a bias.
   bool is_trained = false;
+  ScoreAxes stored = {};        // the axes along which its memory varies
+  bool has_half_pairs = false;  // that forward can read as they are
 
   bool is_shared() const { return !(axes.batch && axes.head && axes.query && axes.key); }
 };
@@ -55,6 +57,7 @@ struct Problem {
   int num_splits = 0;   // 0 leaves them to the planner
   BiasShape bias = {};
   bool has_softcap = false;
+  bool only_softcap = false;  // of the general tier's options
   bool has_dropout = false;
   bool may_decode = false;  // it needs nothing for backward, and has no mask, bias or dropout
 

@@ -21,7 +21,7 @@ FLASH_EXT_DEVICE PartialRow join_parts(const ForwardParams& params, const SplitQ
         loaded[i] =
             PartialRow::load_part(params, {at.head, record.line_of_part(index) + at.query, at.channel});
     }
-    total.join<kAtOnce>(kAtOnce, loaded, 1, params.scale.base2);
+    total.join_rows<kAtOnce>(kAtOnce, loaded, 1, params.scale.base2);
   }
   return total;
 }
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(1024) merge_splits_kernel(const __grid_constan
       *own = total;
       __syncthreads();  // A row's first team waits for the others,
       if (team == 0 && is_real)
-        total.join<4>(min(teams, record.count) - 1, own + blockDim.x, blockDim.x, params.scale.base2);
+        total.join_rows<4>(min(teams, record.count) - 1, own + blockDim.x, blockDim.x, params.scale.base2);
       if (first + gridDim.x * rows_at_once < rows)
         __syncthreads();  // who wait for it before they write again.
     }

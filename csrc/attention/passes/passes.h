@@ -14,6 +14,9 @@ Status place_blocks(const Params& params, const Schedule& schedule, const Placem
 Status summarize_key_ranges(const Params& params, const Schedule& schedule, cudaStream_t stream);
 Status summarize_mask(const Params& params, const Schedule& schedule, cudaStream_t stream);
 
+// Fills one of the tables in params.options.bias.
+Status arrange_bias(const Params& params, bool rows_are_queries, cudaStream_t stream);
+
 // Finishes the queries whose keys were split, joining their parts in a fixed order.
 Status merge_splits(const ForwardParams& params, const MergePlan& plan, cudaStream_t stream);
 

@@ -13,10 +13,10 @@ __global__ void __launch_bounds__(kThreads)
   let_next_kernel_start();
   const int64_t entry = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (entry >= entries) return;
-  float total = 0.f;
+  double total = 0;
 #pragma unroll 8
   for (int copy = 0; copy < copies; ++copy) total += sums[copy * entries + entry];
-  store_element(gradient, entry, dtype, total);
+  store_element(gradient, entry, dtype, static_cast<float>(total));
 }
 
 }  // namespace

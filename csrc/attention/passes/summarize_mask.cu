@@ -13,6 +13,14 @@ constexpr int kSomeVisible = 1, kSomeHidden = 2;
 constexpr int kPiece = sizeof(uint4);
 constexpr int kMostTilesInShared = 4096;
 
+FLASH_EXT_DEVICE int read_row(const uint8_t* entries, int64_t stride, unsigned width, unsigned team) {
+  int has = 0;
+#pragma unroll 8
+  for (unsigned key = threadIdx.x % team; key < width; key += team)
+    has |= entries[key * stride] ? kSomeVisible : kSomeHidden;
+  return has;
+}
+
 // What this lane's share of a tile has. `aligned` says that rows are made of 16-byte pieces.
 FLASH_EXT_DEVICE int read_tile(const uint8_t* matrix, const ScoreTensor& mask, bool aligned, Range queries,
                                Range keys, unsigned team) {
@@ -30,11 +38,19 @@ FLASH_EXT_DEVICE int read_tile(const uint8_t* matrix, const ScoreTensor& mask, b
       }
     }
   } else {
-#pragma unroll 8
-    for (unsigned i = threadIdx.x % team; i < height * width; i += team) {
-      const uint8_t entry = corner[i / width * mask.query_stride + i % width * mask.key_stride];
-      visible |= entry;
-      hidden |= entry == 0;
+    if (height == 1) return read_row(corner, mask.key_stride, width, team);
+    // A lane that has seen both kinds of entry knows enough. Past the end, it reads the last one again.
+    constexpr int kAtOnce = 16;
+    for (unsigned key = threadIdx.x % team; key < width; key += team) {
+      const uint8_t* const column = corner + key * mask.key_stride;
+      for (unsigned first = 0; first < height && !(visible && hidden); first += kAtOnce) {
+#pragma unroll
+        for (unsigned i = 0; i < kAtOnce; ++i) {
+          const uint8_t entry = column[min(first + i, height - 1) * mask.query_stride];
+          visible |= entry;
+          hidden |= entry == 0;
+        }
+      }
     }
   }
   return (visible ? kSomeVisible : 0) | (hidden ? kSomeHidden : 0);
@@ -68,7 +84,7 @@ FLASH_EXT_DEVICE void list_tiles(const int* has, int* before, int* gaps, int til
   if (threadIdx.x == 0) before[tiles] = listed, gaps[tiles] = run.begin, gaps[tiles + 1] = run.end;
 }
 
-// By the whole CTA, whose adjacent threads take adjacent rows or words. Columns of padding repeat the last.
+// By the whole CTA, whose adjacent threads take adjacent rows or words. Columns of padding are hidden.
 FLASH_EXT_DEVICE void write_bits(const Schedule& schedule, const ScoreTensor& mask, int batch, int head,
                                  Range rows, int tile) {
   constexpr int kWords = MaskTable::kWordsPerRow;
@@ -82,10 +98,12 @@ FLASH_EXT_DEVICE void write_bits(const Schedule& schedule, const ScoreTensor& ma
     const int row = rows.begin + item / kWords;
     const auto coords = FragmentCoords::of_warp(0, tile * schedule.tile_cols, item % kWords);
     uint32_t word = 0;
-#pragma unroll 8
-    for (int c = 0; c < schedule.tile_cols / kWords; ++c) {
-      const int col = min(coords.col(c), schedule.band.cols - 1);
-      word |= uint32_t{matrix[row * row_stride + col * col_stride] != 0} << c;
+    const int cols_left = min(schedule.band.cols - coords.first_col, schedule.tile_cols);
+    const uint8_t* pair = matrix + (row * row_stride + coords.first_col * col_stride);
+#pragma unroll
+    for (int c = 0; c < 32; c += 2, pair += 8 * col_stride) {
+      if (coords.col_step(c) < cols_left) word |= uint32_t{pair[0] != 0} << c;
+      if (coords.col_step(c + 1) < cols_left) word |= uint32_t{pair[col_stride] != 0} << (c + 1);
     }
     char* const to = schedule.mask.bits +
                      (schedule.mask.first_word(batch, head, tile) + schedule.mask.word_of(row, item)) * bytes;

@@ -125,6 +125,9 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, con
   const ShortPlan short_launch = plan_short(problem, device, kernel, true);
   BackwardPlan plan =
       short_launch.ctas > 0 ? plan_one_launch(problem, short_launch) : plan_tiles(problem, device, kernel);
+  if (short_launch.ctas > 0 || holds_queries(plan.launches[0].gradients))
+    plan.bias_by_query = BiasTablePlan::of(problem, device, true, plan.workspace);
+  if (short_launch.ctas == 0) plan.bias_by_key = BiasTablePlan::of(problem, device, false, plan.workspace);
   plan.bias = BiasPlan::of(problem, device, short_launch.ctas > 0, plan.workspace);
   return plan;
 }

@@ -22,6 +22,7 @@ struct BackwardPlan {
   int splits;              // CTAs that share one key block's queries
   bool sums_in_fours;      // see FamilyTraits
   ShortPlan short_launch;  // If it has CTAs, it takes the place of all those.
+  BiasTablePlan bias_by_query, bias_by_key;
   BiasPlan bias;
   BackwardParts parts;
   Workspace workspace;

@@ -2,6 +2,23 @@
 
 namespace flash_ext::attention {
 
+// A table pays where it is read several times, and from L2. Without the axis of queries or of keys, a bias is
+// as quickly read where it lies.
+BiasTablePlan BiasTablePlan::of(const Problem& problem, const DeviceInfo& device, bool rows_are_queries,
+                                Workspace& workspace) {
+  constexpr int kLeastReaders = 4;
+  const auto [batch, head, query, key] = problem.bias.stored;
+  const Band band = rows_are_queries ? problem.band : problem.band.transposed();
+  const BiasTable table{nullptr, batch ? problem.batch : 1, head ? problem.heads_q : 1,
+                        ceil_div(band.rows, 16), ceil_div(band.cols + BiasTable::kSpareColumns, 16)};
+  const double matrices = 1.0 * table.batches * table.heads;
+  const double bytes =
+      matrices * table.row_blocks * table.col_blocks * BiasTable::kBlockEntries * sizeof(float);
+  const bool is_reread = 1.0 * problem.batch * problem.heads_q >= kLeastReaders * matrices;
+  if (!query || !key || !is_reread || bytes > device.l2_bytes / 2) return {};
+  return {table, workspace.reserve<float>(table.blocks() * BiasTable::kBlockEntries)};
+}
+
 BiasPlan BiasPlan::of(const Problem& problem, const DeviceInfo& device, bool is_short, Workspace& workspace) {
   if (!problem.bias.is_trained) return {};
   const auto [batch, head, query, key] = problem.bias.axes;

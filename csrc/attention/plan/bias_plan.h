@@ -1,10 +1,18 @@
-// How backward makes the gradient of a bias.
+// How the kernels read a bias, and how backward makes its gradient.
 #pragma once
 
 #include "attention/model/workspace.h"
 #include "common/device_info.h"
 
 namespace flash_ext::attention {
+
+struct BiasTablePlan {
+  BiasTable table;  // but for its pointer
+  Part memory;      // none, if a table would not pay
+
+  static BiasTablePlan of(const Problem& problem, const DeviceInfo& device, bool rows_are_queries,
+                          Workspace& workspace);
+};
 
 struct BiasPlan {
   static constexpr int kPassTile = 64;  // queries and keys

@@ -115,7 +115,8 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
 }
 
 BlockShape forward_shape(const Problem& problem, const KernelId& kernel, bool flexible) {
-  if (kernel.family == Family::kSm90) return forward_tiles(kernel.dims, problem.tier);
+  const bool plain = problem.only_softcap && !flexible && can_cap_in_plain_tier(kernel.dims);
+  if (kernel.family == Family::kSm90) return forward_tiles(kernel.dims, plain ? Tier::kPlain : problem.tier);
   return mma::forward_tiles(kernel.family, kernel.dims,
                             flexible ? mma::kFlexibleTier : mma::tier_of(problem));
 }
@@ -133,6 +134,8 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
   }
   plan_tiles(plan, problem, device, shape, tiles);
   plan.launch.schedule.flexible = flexible;
+  if (tiles.cut.pair_shift == 0 && !problem.bias.has_half_pairs)
+    plan.bias_table = BiasTablePlan::of(problem, device, true, plan.workspace);
 }
 
 }  // namespace
@@ -146,7 +149,10 @@ ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, Block
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
   ForwardPlan plan{};
   plan.short_launch = plan_short(problem, device, kernel, false);
-  if (plan.short_launch.ctas > 0) return plan;
+  if (plan.short_launch.ctas > 0) {
+    plan.bias_table = BiasTablePlan::of(problem, device, true, plan.workspace);
+    return plan;
+  }
   if (suits_decoding(problem, kernel)) plan.decode = plan_decode(problem, device, kernel, plan.workspace);
   const DecodeList& list = plan.decode.list;
   if (plan.decode.ctas > 0 && !problem.packed) return plan;

@@ -2,6 +2,7 @@
 // it.
 #pragma once
 
+#include "attention/plan/bias_plan.h"
 #include "attention/plan/decode_plan.h"
 #include "attention/plan/short_plan.h"
 
@@ -13,7 +14,8 @@ struct ForwardPlan {
   MergePlan merge;
   DecodePlan decode;
   ShortPlan short_launch;  // If it has CTAs, it takes the place of all those.
-  Part verdicts;           // for a cache, on each sequence's pages
+  BiasTablePlan bias_table;
+  Part verdicts;  // for a cache, on each sequence's pages
   Workspace workspace;
 };
 

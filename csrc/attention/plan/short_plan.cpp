@@ -10,9 +10,10 @@ ShortPlan plan_short(const Problem& problem, const DeviceInfo& device, const Ker
   const bool fits =
       !problem.has_lengths_on_device() && problem.seqlen_k() > 0 && length <= ShortPlan::kLongest;
   // Backward takes a group's heads one after another, and adds a shared bias's gradient in any order.
-  const bool fills_gpu = int64_t{problem.batch} * problem.heads_kv >= device.sm_count || getenv("FLASH_X");
-  const bool needs_order = problem.deterministic && problem.bias.is_shared();
-  if (!fits || !fills_gpu || needs_order || !kernel.has(Pass::kShort)) return {};
+  const bool fills_gpu = int64_t{problem.batch} * problem.heads_kv >= device.sm_count;
+  // A bias that is the same for every key has a gradient of about 0, which a sum of dS would drown in noise.
+  const bool needs_bias_pass = (problem.deterministic && problem.bias.is_shared()) || !problem.bias.axes.key;
+  if (!fits || !fills_gpu || needs_bias_pass || !kernel.has(Pass::kShort)) return {};
 
   const bool narrow = max_of(problem.dims.qk, problem.dims.v) <= ShortPlan::kNarrowest;
   ShortPlan plan{problem.batch * (backward ? problem.heads_kv : problem.heads_q),

@@ -41,6 +41,10 @@ struct Tiles {
   constexpr int rows() const { return consumers * 64; }
 };
 
+// Forward's plain kernel is also built with a softcap, which then hides under the products as the
+// exponentials do. Narrow heads lack the registers for that.
+constexpr bool can_cap_in_plain_tier(HeadDims dims) { return dims.qk >= 128; }
+
 // Up to a width of 128, the stages leave room for a buffer through which TMA writes the results.
 constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
   if (dims.qk == 64) return {3, 128, 3, 4, 4, false};

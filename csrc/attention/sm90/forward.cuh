@@ -209,6 +209,7 @@ struct ForwardConsumer {
   template <int kNewerProducts>
   FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores, bool first) {
     wait_for<kNewerProducts>(scores);
+    if constexpr (Config::kCaps) cap_scores(scores, args.params.options.cap_factor);
     if (!task.clear.holds({task.position, task.position + kCols})) apply_masks(scores, own());
     pin(scores);  // Or ptxas moves some aside in every step, to make room for the masks.
     task.position -= kCols;

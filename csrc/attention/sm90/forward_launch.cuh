@@ -6,12 +6,14 @@
 
 namespace flash_ext::attention::sm90 {
 
-template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier, bool kIsFlexible = false>
+template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier, bool kIsFlexible = false,
+          bool kHasCap = false>
 struct ForwardConfig {
   static constexpr DType kType = kElementType;
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   static constexpr Tier kTier = kKernelTier;
   static constexpr bool kFlexible = kIsFlexible;
+  static constexpr bool kCaps = kHasCap;  // in the plain tier
   static constexpr Tiles kTiles = forward_tiles(kDims, kTier);
 };
 
@@ -54,6 +56,11 @@ Status launch_output(const ForwardParams& params, const Schedule& schedule, int 
 
 template <DType kType, int kQkWidth, int kVWidth>
 Status launch_forward(const ForwardParams& params, const Schedule& schedule, int ctas, cudaStream_t stream) {
+  if constexpr (can_cap_in_plain_tier({kQkWidth, kVWidth})) {
+    using Capped = ForwardConfig<kType, kQkWidth, kVWidth, Tier::kPlain, false, true>;
+    if (params.problem.only_softcap && !schedule.flexible)
+      return launch_output<Capped>(params, schedule, ctas, stream);
+  }
   return with_tier(params.problem.tier, [&](auto tier) {
     return with_flag(schedule.flexible, [&](auto flexible) {
       using Config =

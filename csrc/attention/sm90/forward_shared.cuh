@@ -50,7 +50,7 @@ FLASH_EXT_DEVICE Range rows_of(const Block& block, Pairing pairing, int consumer
   return {first, first + kWarpgroupRows};
 }
 
-// Config gives kType, kDims, kTier, kFlexible and kTiles.
+// Config gives kType, kDims, kTier, kFlexible, kCaps and kTiles.
 template <class Config>
 struct ForwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;

@@ -9,6 +9,21 @@ FLASH_EXT_DEVICE void add_entry(float& score, float factor, float entry, const B
   score = fmaf(entry <= bias.lowest ? 0.f : score, factor, entry);
 }
 
+template <int kWidth, class ScoreTile>
+FLASH_EXT_DEVICE void add_from_table(Fragment<16, kWidth>& scores, const ScoreTile& tile,
+                                     const BiasTable& table, float factor) {
+  static_assert(kWidth <= BiasTable::kSpareColumns);
+  const float* const first = table.at(tile.block.sequence, tile.head, tile.warp_row, tile.col);
+  const float4* const own = opaque(reinterpret_cast<const float4*>(first) + threadIdx.x % 32);
+#pragma unroll
+  for (int eight = 0; eight < kWidth / 8; ++eight) {
+    const float4 loaded = __ldca(own + 32 * eight);
+    const float entries[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) add_entry(scores.blocks[0][eight][i], factor, entries[i], tile.options.bias);
+  }
+}
+
 // For a kernel that is never given one.
 struct NoBias {
   template <class Scores, class ScoreTile>
@@ -20,6 +35,8 @@ struct BiasInMemory {
   template <class Scores, class ScoreTile>
   FLASH_EXT_DEVICE void add_to(Scores& scores, const ScoreTile& tile, float factor) const {
     const Bias& bias = tile.options.bias;
+    const BiasTable& table = ScoreTile::kRowsAreQueries ? bias.by_query : bias.by_key;
+    if (table.data != nullptr) return add_from_table(scores, tile, table, factor);
     const auto add_half = [&](DType type) {
       tile.template with_entries<uint16_t>(scores, bias, [&](float& score, uint16_t bits) {
         add_entry(score, factor, widen(bits, type), bias);
@@ -44,7 +61,7 @@ class BiasReadEarly {
   FLASH_EXT_DEVICE void read(const ScoreTile<true>& tile) {
     constexpr int kBytesPerRequest = 64;
     const Bias& bias = tile.options.bias;
-    if (!bias.in_pairs) return;
+    if (!bias.in_pairs || bias.by_query.data != nullptr) return;
     const int size = bias.dtype == DType::kFloat32 ? 4 : 2, lane = threadIdx.x % 4;
     const char* rows[2];
 #pragma unroll

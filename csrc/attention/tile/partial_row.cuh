@@ -41,7 +41,7 @@ struct PartialRow {
 
   // Of every `stride`-th row from `rows` on.
   template <int kUnroll>
-  FLASH_EXT_DEVICE void join(int count, const PartialRow* rows, int stride, float scale) {
+  FLASH_EXT_DEVICE void join_rows(int count, const PartialRow* rows, int stride, float scale) {
     join<kUnroll>(
         count, [&](int i) { return rows[i * stride].stats; }, [&](int i) { return rows[i * stride].values; },
         scale);
@@ -67,7 +67,7 @@ struct PartialRow {
     const float sink = sink_of(params, sequence, at.head), score = sink_score(sink, params.scale);
     // In an empty row even a sink of -inf brings the sum to 1.
     const PartialRow of_sink{{score, 1.f}};
-    join<1>(1, &of_sink, 0, params.scale.base2);
+    join_rows<1>(1, &of_sink, 0, params.scale.base2);
 
     const float factor = fast_reciprocal(stats.sum) * params.options.dropout.scale;
     const float out[] = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};

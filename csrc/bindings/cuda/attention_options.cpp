@@ -51,6 +51,10 @@ void AttentionCall::read_score_options(const AttentionOptions& options) {
     const Sizes sizes = options.bias->sizes();
     problem.bias.axes = {sizes[0] == problem.batch, sizes[1] == problem.heads_q,
                          sizes[2] == problem.seqlen_q(), sizes[3] == problem.seqlen_k()};
+    const Bias& bias = result.bias;
+    problem.bias.stored = {bias.batch_stride != 0, bias.head_stride != 0, bias.query_stride != 0,
+                           bias.key_stride != 0};
+    problem.bias.has_half_pairs = bias.in_pairs && dtype != DType::kFloat32;
   }
   if (const OptionalTensor& slopes = options.alibi_slopes) {
     const bool shared = slopes->dim() == 1;
@@ -66,9 +70,10 @@ void AttentionCall::read_score_options(const AttentionOptions& options) {
     require_tensor(*seed, ScalarType::Long, seed->sizes());
     result.dropout = Dropout::of(static_cast<const uint64_t*>(seed->data_ptr()), options.dropout_p);
   }
-  const bool general = options.bias || options.alibi_slopes || options.softcap > 0 || options.dropout_p > 0;
-  problem.tier = general ? Tier::kGeneral : Tier::kPlain;
+  const bool general_besides_cap = options.bias || options.alibi_slopes || options.dropout_p > 0;
   problem.has_softcap = options.softcap > 0;
+  problem.only_softcap = problem.has_softcap && !general_besides_cap;
+  problem.tier = general_besides_cap || problem.has_softcap ? Tier::kGeneral : Tier::kPlain;
   problem.has_dropout = options.dropout_p > 0;
   problem.may_decode = !options.mask && !options.bias && !problem.has_dropout;
 }

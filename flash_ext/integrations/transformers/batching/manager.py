@@ -1,6 +1,7 @@
 """Makes the manager of continuous batching for a model on our backend."""
 
 import copy
+import weakref
 from typing import Any
 
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -9,6 +10,7 @@ from transformers.generation.continuous_batching import initialization
 from ...._unserved.handing_back import warn_once
 from ..adoption import configs_of, is_ours, set_name
 from ..facts import facts_of
+from . import storage
 from .rehearsal import Findings, rehearse
 from .stand_in import StandIn
 
@@ -57,6 +59,7 @@ def _on_our_backend(
     withheld.max_blocks_per_request, withheld.decode_compile_config = 0, None
     stand_in = StandIn(model, findings.editing_layers)
     manager = _make_manager(model, stand_in, generation_config, withheld, workload_hints)
+    _clear_new_caches(manager)
     resolved = manager.continuous_batching_config
     if settings.decode_compile_config is not None:
         resolved.decode_compile_config = settings.decode_compile_config
@@ -68,6 +71,23 @@ def _on_our_backend(
         initialization.resolve_without_hints(settings)
         resolved.max_blocks_per_request = settings.max_blocks_per_request
     return manager
+
+
+def _clear_new_caches(manager: Any) -> None:
+    """The warm-up attends to pages that nothing has written. Sampling from a NaN would end the CUDA context."""
+    create = getattr(type(manager), "_create_batch_processor", None)
+    if create is None:  # Later versions have none, and clear their cache themselves.
+        return
+    owner = weakref.proxy(manager)
+
+    def create_with_zeros() -> Any:
+        existing = getattr(owner, "batch_processor", None)
+        processor = create(owner)
+        if processor is not existing:
+            storage.clear(processor.cache)
+        return processor
+
+    manager._create_batch_processor = create_with_zeros
 
 
 def _has_sliding_layers(config: PreTrainedConfig) -> bool:

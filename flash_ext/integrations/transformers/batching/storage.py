@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 Inputs = dict[str, Any]  # the keyword arguments that the manager gives the model
@@ -24,6 +25,15 @@ class LayerCache(NamedTuple):
 def is_one_buffer(cache: Any) -> bool:
     """Newer versions cut every layer's pages from one tensor of bytes. Older ones have a list of tensors."""
     return hasattr(cache, "layer_to_allocator")
+
+
+def clear(cache: Any) -> None:
+    """One buffer starts as zeros."""
+    if is_one_buffer(cache):
+        return
+    torch._foreach_zero_([*cache.key_cache, *cache.value_cache])
+    if cache.key_cache[0].is_cuda:  # The steps run on a stream of their own.
+        torch.cuda.synchronize(cache.key_cache[0].device)
 
 
 def layer_cache(cache: Any, layer: int) -> LayerCache:
