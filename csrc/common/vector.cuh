@@ -1,8 +1,9 @@
 // Moves vectors of eight elements between a row in memory and fp32 registers.
 //
 // Row<T> is for aligned rows whose type is known at compile time. Row<AnyType> has the same interface and
-// reads type and alignment at run time, so one kernel source serves every mix of operands. Loading and
-// unpacking are separate steps: a kernel issues all its loads before it waits for the first.
+// reads the type at run time, and Row<Unaligned> the alignment too, so one kernel source serves every mix of
+// operands. Loading and unpacking are separate steps: a kernel issues all its loads before it waits for the
+// first.
 #pragma once
 
 #include <type_traits>
@@ -14,6 +15,12 @@
 namespace flash_ext {
 
 struct AnyType {};
+struct Unaligned {};
+
+template <class T>
+inline constexpr bool kIsUnaligned = std::is_same_v<T, Unaligned>;
+template <class T>
+inline constexpr bool kTypeVaries = std::is_same_v<T, AnyType> || kIsUnaligned<T>;
 
 template <int kCount>
 struct Floats {
@@ -33,16 +40,16 @@ FLASH_EXT_DEVICE Vector make_vector(Element element) {
   return vector;
 }
 
-// A vector as it lies in memory.
+// A vector as it lies in memory. A type that varies has room for the widest.
 template <class T>
 struct RawVector {
-  uint32_t words[kVectorSize * sizeof(T) / 4];
+  uint32_t words[kTypeVaries<T> ? kVectorSize : kVectorSize * sizeof(T) / 4];
 };
 
-// Has room for the widest type. A load leaves the words as they arrive, since to move them is to wait for
+// A load leaves the words as they arrive, since to move them is to wait for
 // them.
 template <>
-struct RawVector<AnyType> {
+struct RawVector<Unaligned> {
   static constexpr int kInOrder = 0;
   static constexpr int kOnePerWord = -1;      // 16-bit elements that were loaded singly
   static constexpr int kFirstIsSeventh = -2;  // fp32 elements that came as 1 to 6, 0, 7
@@ -105,14 +112,14 @@ class Row {
   FLASH_EXT_DEVICE DType dtype() const { return kAnyType ? dtype_ : kDTypeOf<T>; }
 
   FLASH_EXT_DEVICE bool holds(int column, int element = 0) const {
-    return column + (kAnyType ? element : 0) < width_;
+    return column + (kIsUnaligned<T> ? element : 0) < width_;
   }
 
   FLASH_EXT_DEVICE Raw load(int column) const {
     Raw raw = {};
     if (!holds(column)) return raw;
     const char* address = address_of(column);
-    if constexpr (kAnyType) {
+    if constexpr (kIsUnaligned<T>) {
       if (is_wide()) {
         load_wide(address, width_ - column, raw);
       } else {
@@ -120,14 +127,16 @@ class Row {
       }
     } else {
       load_16_bytes(address, raw.words);
-      if constexpr (sizeof(T) == 4) load_16_bytes(address + kChunkBytes, raw.words + kChunkWords);
+      if constexpr (kMayBeWide) {
+        if (is_wide()) load_16_bytes(address + kChunkBytes, raw.words + kChunkWords);
+      }
     }
     return raw;
   }
 
   // Puts the words of a load in the elements' order. `unpack` does so too, but each time anew.
   FLASH_EXT_DEVICE void put_in_order(Raw& raw) const {
-    if constexpr (kAnyType) {
+    if constexpr (kIsUnaligned<T>) {
       uint32_t* words = raw.words;
       if (raw.order > 0) {
         drop_bytes(words, raw.order);
@@ -147,7 +156,7 @@ class Row {
   // An unaligned row is stored fastest when neighbouring lanes have neighbouring vectors.
   FLASH_EXT_DEVICE void store(int column, const Raw& raw) const {
     if (!holds(column)) return;
-    if constexpr (kAnyType) {
+    if constexpr (kIsUnaligned<T>) {
       store_anywhere(address_of(column), width_ - column, raw);
     } else {
       store_chunks(address_of(column), raw);
@@ -203,7 +212,7 @@ class Row {
   FLASH_EXT_DEVICE Vector rounded(const Vector& vector) const { return unpack(pack(vector)); }
 
  private:
-  static constexpr bool kAnyType = std::is_same_v<T, AnyType>;
+  static constexpr bool kAnyType = kTypeVaries<T>;
   static constexpr bool kMayBeWide = kAnyType || sizeof(T) == 4;
 
   FLASH_EXT_DEVICE bool is_wide() const { return dtype() == DType::kFloat32; }
@@ -298,12 +307,13 @@ class Row {
 };
 
 // Calls `run` with a value of the type that Row should take for these operands: their 16-bit type when
-// they all have it and are aligned, else AnyType.
+// they all have it and are aligned, else one of the two that vary.
 template <class Run, class... Operands>
 auto with_row_type(Run run, const Operands&... operands) {
   if ((operands.is_aligned_as(DType::kBFloat16) && ...)) return run(__nv_bfloat16{});
   if ((operands.is_aligned_as(DType::kFloat16) && ...)) return run(__half{});
-  return run(AnyType{});
+  if (((operands.data == nullptr || operands.aligned) && ...)) return run(AnyType{});
+  return run(Unaligned{});
 }
 
 }  // namespace flash_ext

@@ -52,7 +52,8 @@ Status launch_for(const DequantizeParams& params, cudaStream_t stream) {
   const LaunchShape shape = {ceil_div(params.words.count, kThreads * kWordsPerThread), kThreads};
   if (params.out.is_aligned_as(kDTypeOf<Scale>))
     return launch<dequantize<Scale, Scale>>(shape, stream, params);
-  return launch<dequantize<Scale, AnyType>>(shape, stream, params);
+  if (params.out.aligned) return launch<dequantize<Scale, AnyType>>(shape, stream, params);
+  return launch<dequantize<Scale, Unaligned>>(shape, stream, params);
 }
 
 }  // namespace

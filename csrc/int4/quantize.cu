@@ -54,9 +54,9 @@ FLASH_EXT_DEVICE void widen_by_pairs(Floats<2>& bounds, const Row<T>& x, const S
 template <class T>
 FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
   if (!x.holds(span.first)) return;
-  if constexpr (!std::is_same_v<T, AnyType>) {
+  if constexpr (!kTypeVaries<T>) {
     widen_by_pairs<T>(bounds, x, span);
-  } else if (x.dtype() == DType::kFloat32 || !x.holds(span.first, kSpan - 1)) {
+  } else if (!kIsUnaligned<T> || x.dtype() == DType::kFloat32 || !x.holds(span.first, kSpan - 1)) {
 #pragma unroll
     for (int k = 0; k < kSpanVectors; ++k) {
       const Vector values = x.unpack(span.raw[k]);
@@ -86,7 +86,7 @@ FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const Gr
   }
 
   uint32_t* destination = row_words + span.first / kVectorSize;
-  if constexpr (std::is_same_v<T, AnyType>) {
+  if constexpr (kIsUnaligned<T>) {
     if (!x.holds(span.first, kSpan - 1)) {  // Only such rows can end inside a word.
 #pragma unroll
       for (int i = 0; i < kSpan; ++i) {

@@ -38,7 +38,7 @@ struct Params : Problem {
 
 // With a higher aim, ptxas would save registers by spilling or by delaying loads.
 template <class T>
-constexpr int kMinBlocks = std::is_same_v<T, AnyType> ? 2 : 3;
+constexpr int kMinBlocks = kTypeVaries<T> ? 2 : 3;
 
 // A thread's place in its row. A team past the last row repeats that row's lses, but moves no vector and
 // writes nothing, so that every lane of a warp reaches the shuffles.
@@ -289,7 +289,7 @@ Status run_pass(const Problem& problem, const std::vector<MergePart>& parts, cud
     FLASH_EXT_RETURN_IF_ERROR(
         launch<fill_table>({1, dim3(listed.count)}, stream, problem.table + first, listed));
   }
-  return launch_pass<AnyType>(problem, PartTable{problem.table, static_cast<int>(parts.size())}, stream);
+  return launch_pass<Unaligned>(problem, PartTable{problem.table, static_cast<int>(parts.size())}, stream);
 }
 
 }  // namespace

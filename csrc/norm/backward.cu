@@ -22,7 +22,7 @@ FLASH_EXT_DEVICE void store_block_sums(const Vector (&sums)[kVectors], const Row
   if (destination.data == nullptr) return;
   const RowIndex index = flat_index(blockIdx.x);
   if (blockDim.y == 1) {
-    const Row<AnyType> row(destination, index, width);
+    const Row<Unaligned> row(destination, index, width);
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) row.store_simply(tile_column<kVectors>(k), sums[k]);
     return;
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
 
   // The modulated form is short of instruction slots, so it counts rows from the segment's first. Where that
   // takes more than one stride, launch_backward chooses AnyType.
-  constexpr bool kFlat = kModulated && !std::is_same_v<T, AnyType>;
+  constexpr bool kFlat = kModulated && !kTypeVaries<T>;
   const auto locate = [&](uint32_t row) {
     return kFlat ? flat_index(row) : p.space.locate(segment_start + row);
   };
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
       if constexpr (kResidual) {
         const Vector addend = dsum.unpack(kRoomy ? raw_dsum[k] : dsum.load(column(k)));
         result = make_vector([&](int i) { return result[i] + addend[i]; });
-        if constexpr (std::is_same_v<T, AnyType>) {
+        if constexpr (kTypeVaries<T>) {
           Row<T>::optional(p.dx_copy, index, width).store(column(k), result);
         }
       }
@@ -276,7 +276,8 @@ Status launch_backward(const NormBackward& problem, const BackwardGeometry& geom
   const bool flat =
       !space.nested || params.segment_rows == 1 || params.segment_rows == space.sizes[0].value();
   Rows x = problem.x;
-  x.aligned &= flat || problem.form != NormForm::kModulated;
+  if (!flat && problem.form == NormForm::kModulated)
+    x.dtype = DType::kFloat32;  // which no fixed type matches
   FLASH_EXT_RETURN_IF_ERROR(with_norm_config(run, problem.form, tiling.vectors, x, problem.weight,
                                              problem.dout, problem.dsum, problem.dx, problem.dx_copy));
   if (gradients_to_sum == 0) return {};

@@ -14,8 +14,8 @@ struct ForwardParams : NormForward {
 template <class Config>
 constexpr int min_blocks() {
   using T = typename Config::T;
-  if (std::is_same_v<T, AnyType> && Config::kResidual && Config::kVectors == kFewVectors) return 2;
-  if (Config::kModulated) return std::is_same_v<T, AnyType> ? 0 : 2;
+  if (kIsUnaligned<T> && Config::kResidual && Config::kVectors == kFewVectors) return 2;
+  if (Config::kModulated) return kTypeVaries<T> ? 0 : 2;
 #if __CUDA_ARCH__ >= 800  // Turing has threads for only two blocks.
   if (std::is_same_v<T, __nv_bfloat16> && Config::kVectors == kFewVectors) return 3;
 #endif
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, min_blocks<Config>())
 
   // Weight and shift are fetched with the row, so that their latency does not follow the reduction's. Where
   // they would take too many registers, they are fetched when they are used.
-  constexpr bool kFetchLate = kModulated ? kVectors == kManyVectors : kResidual && std::is_same_v<T, AnyType>;
+  constexpr bool kFetchLate = kModulated ? kVectors == kManyVectors : kResidual && kIsUnaligned<T>;
   RawVector<T> raw_x[kVectors], raw_residual[kVectors], raw_weight[kVectors], raw_shift[kVectors];
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {

@@ -82,7 +82,7 @@ FLASH_EXT_DEVICE void repair_overflow(RowStatistics& statistics, const NormProbl
 #pragma unroll 1
   for (int column = 0; column < p.space.width; ++column) {
     const auto element = [&](const Rows& rows) {
-      const DType dtype = std::is_same_v<T, AnyType> ? rows.dtype : kDTypeOf<T>;
+      const DType dtype = kTypeVaries<T> ? rows.dtype : kDTypeOf<T>;
       return rows.data != nullptr ? load_element(rows.start(index), column, dtype) : 0.0f;
     };
     float c = element(p.x) - statistics.mean;

@@ -74,7 +74,7 @@ def _on_our_backend(
 
 
 def _clear_new_caches(manager: Any) -> None:
-    """The warm-up attends to pages that nothing has written. Sampling from a NaN would end the CUDA context."""
+    """The warm-up attends to pages that nothing has written, and sampling from NaN ends the CUDA context."""
     create = getattr(type(manager), "_create_batch_processor", None)
     if create is None:  # Later versions have none, and clear their cache themselves.
         return
