@@ -186,7 +186,10 @@ def countable(size: Sizes, packed: bool, appended: int, splits: int) -> None:
     if torch.compiler.is_compiling():  # This would bound every dynamic size.
         return
     batch = 1 if packed else size.batch
-    parts = batch * size.heads * size.q_len * (splits or 1)
+    queries = (
+        size.q_len + size.batch + 2 if packed else batch * size.q_len
+    )  # as the decoding kernel lists them
+    parts = queries * size.heads * (splits or 1)
     if parts >= checks.MAX_SEQ_LEN:
         raise ValueError(f"q is too large: batch * heads * Sq * num_splits must be below 2^30, got {parts}")
     rows = batch * appended * size.kv_heads

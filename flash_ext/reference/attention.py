@@ -116,8 +116,8 @@ def backward(
             dv[:, :, columns] += _sum_over_queries(block.drop(block.weights), dout[:, :, rows], kv_heads)
             dweights = block.drop(_matmul(dout[:, :, rows], v[:, :, columns].mT))
             delta = (block.weights * dweights).sum(-1, keepdim=True)
-            if dlse is not None:
-                delta -= dlse[:, :, rows, None]
+            if dlse is not None:  # That of an empty row is often NaN, and means nothing.
+                delta -= dlse[:, :, rows].masked_fill(block.lse == -math.inf, 0.0)[..., None]
             dscores = block.weights * (dweights - delta)
 
             if dsinks is not None:

@@ -91,6 +91,14 @@ def test_a_nan_stays_in_its_sequence(device):
     )
 
 
+def test_a_row_that_sees_nothing_passes_no_nan_on(device):
+    q, k, v = inputs(device, (9, 5))  # Causal, so the first four queries see no key.
+    sinks = torch.tensor([-math.inf, 0.0], device=device, requires_grad=True)
+    _, lse = flash_ext.attn_fwd(q, k.requires_grad_(), v, causal=True, sink_logits=sinks, return_lse=True)
+    dk, dsinks = torch.autograd.grad(lse, (k, sinks), torch.where(lse.isinf(), math.nan, 1.0))
+    assert dk.isfinite().all() and dsinks[0] == 0 and dsinks[1] > 0
+
+
 def test_heads_first(device):
     q, k, v = inputs(device, (20, 31), (4, 2))
     dout = make_dout(q, v)

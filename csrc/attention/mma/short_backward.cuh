@@ -140,8 +140,9 @@ struct ShortBackward {
       const int batch = head.block.sequence, query = head.tile().row(r);
       if (query >= problem.seqlen_q()) continue;
       if (params.dlse != nullptr) deltas[r] -= params.dlse[row_index(problem, batch, head.block.head, query)];
+      const float share = sink_weights[r] == 0.f ? 0.f : -sink_weights[r] * deltas[r];
       if (sink_shares != nullptr && threadIdx.x % 4 == 0)
-        sink_shares[sink_share_index(problem, batch, head.block.head, query)] = -sink_weights[r] * deltas[r];
+        sink_shares[sink_share_index(problem, batch, head.block.head, query)] = share;
     }
     // A hidden key gets nothing, even from a row whose gradient is not finite.
     gradient.for_each([&](float& x, int r, int c) { x = p(r, c) == 0.f ? 0.f : p(r, c) * (x - deltas[r]); });

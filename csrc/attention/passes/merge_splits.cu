@@ -33,18 +33,19 @@ __global__ void __launch_bounds__(1024) merge_splits_kernel(const __grid_constan
       reinterpret_cast<PartialRow*>(merge_shared_bytes) + threadIdx.y * blockDim.x + threadIdx.x;
   const Parts& parts = params.parts;
   const unsigned heads = params.problem.heads_q;
-  const unsigned rows_per_record = heads * parts.most_queries;
+  const uint64_t rows_per_record = uint64_t{heads} * parts.most_queries;
   let_next_kernel_start();
   if (parts.records_used != nullptr) wait_for_earlier_kernels();
-  const unsigned rows =
+  const uint64_t rows =
       (parts.records_used != nullptr ? *parts.records_used : parts.record_count) * rows_per_record;
   // The number of teams decides the order of the sums, so with fixed splits a row always has one.
-  const unsigned rows_at_once =
-      params.problem.num_splits > 0 ? blockDim.y : clamped(ceil_div(rows, gridDim.x), 1u, blockDim.y);
+  const unsigned rows_at_once = params.problem.num_splits > 0
+                                    ? blockDim.y
+                                    : clamped<uint64_t>(ceil_div<uint64_t>(rows, gridDim.x), 1, blockDim.y);
   const int teams = blockDim.y / rows_at_once, team = threadIdx.y % teams;
 
-  for (unsigned first = blockIdx.x * rows_at_once; first < rows; first += gridDim.x * rows_at_once) {
-    const unsigned row = first + threadIdx.y / teams;
+  for (uint64_t first = blockIdx.x * rows_at_once; first < rows; first += gridDim.x * rows_at_once) {
+    const uint64_t row = first + threadIdx.y / teams;
     const SplitQueries* const of_row = opaque(parts.records + min(row, rows - 1) / rows_per_record);
     RowPlace at{static_cast<int>(row % heads), static_cast<int>(row % rows_per_record / heads),
                 static_cast<int>(threadIdx.x) * PartialRow::kChannels};

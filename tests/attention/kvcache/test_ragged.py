@@ -217,3 +217,15 @@ def test_a_wrong_argument(device, name, change, error, message):
     with pytest.raises(error, match=message):
         attn_kvcache(**arguments | {name: change(arguments[name])})
     assert_same_bytes("k_cache", arguments["k_cache"], case.cache("k", HELD))
+
+
+def test_a_ragged_batch_past_the_limits_is_refused_before_the_append(device, half_dtype):
+    sequences, tokens = 65_500, 64
+    q = torch.ones(tokens, 64, 64, device=device, dtype=half_dtype)
+    cache = q.new_zeros(1, tokens, 1, 64)
+    lengths = torch.zeros(sequences, device=device, dtype=torch.int32)
+    offsets = torch.cat([lengths[:1], lengths + tokens])
+    options = {"block_table": lengths[:, None], "cu_seqlens_q": offsets, "num_splits": 256}
+    with pytest.raises(ValueError, match="q is too large"):
+        attn_kvcache(q, cache, cache.clone(), lengths, k_new=q[:, :1], v_new=q[:, :1], **options)
+    assert not cache.any()
