@@ -33,11 +33,11 @@ __global__ void __launch_bounds__(1024) merge_splits_kernel(const __grid_constan
       reinterpret_cast<PartialRow*>(merge_shared_bytes) + threadIdx.y * blockDim.x + threadIdx.x;
   const Parts& parts = params.parts;
   const unsigned heads = params.problem.heads_q;
-  const uint64_t rows_per_record = uint64_t{heads} * parts.most_queries;
+  const unsigned rows_per_record = heads * parts.most_queries;
   let_next_kernel_start();
   if (parts.records_used != nullptr) wait_for_earlier_kernels();
   const uint64_t rows =
-      (parts.records_used != nullptr ? *parts.records_used : parts.record_count) * rows_per_record;
+      (parts.records_used != nullptr ? *parts.records_used : parts.record_count) * uint64_t{rows_per_record};
   // The number of teams decides the order of the sums, so with fixed splits a row always has one.
   const unsigned rows_at_once = params.problem.num_splits > 0
                                     ? blockDim.y
@@ -46,13 +46,14 @@ __global__ void __launch_bounds__(1024) merge_splits_kernel(const __grid_constan
 
   for (uint64_t first = blockIdx.x * rows_at_once; first < rows; first += gridDim.x * rows_at_once) {
     const uint64_t row = first + threadIdx.y / teams;
-    const SplitQueries* const of_row = opaque(parts.records + min(row, rows - 1) / rows_per_record);
-    RowPlace at{static_cast<int>(row % heads), static_cast<int>(row % rows_per_record / heads),
+    const bool exists = threadIdx.y / teams < rows_at_once && row < rows;
+    const SplitQueries* const of_row = opaque(parts.records + (exists ? row / rows_per_record : 0));
+    const unsigned in_record = row % rows_per_record;
+    RowPlace at{static_cast<int>(in_record % heads), static_cast<int>(in_record / heads),
                 static_cast<int>(threadIdx.x) * PartialRow::kChannels};
     wait_for_earlier_kernels();  // As late as can be.
     const SplitQueries record = *of_row;
-    const bool is_real =
-        row < min(first + rows_at_once, rows) && record.count > 1 && at.query < record.queries;
+    const bool is_real = exists && record.count > 1 && at.query < record.queries;
     PartialRow total;
     if (is_real) total = join_parts(params, record, at, team, teams);
     if (teams > 1 && (rows_at_once > 1 || is_real)) {
