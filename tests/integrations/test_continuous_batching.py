@@ -103,7 +103,8 @@ def test_the_warm_up_samples_from_no_leftover_memory(device, monkeypatch):
 
     def checked_warm_up(runner, *arguments, **options):
         with monkeypatch.context() as patches:  # Sampling itself would raise, or end the CUDA context.
-            patches.setattr(runner, "_sample", lambda scores, *_: finite.append(scores.isfinite().all()))
+            # The answer is read here, on the stream that computes it.
+            patches.setattr(runner, "_sample", lambda x, *_: finite.append(bool(x.isfinite().all())))
             return warm_up(runner, *arguments, **options)
 
     model = patched("llama", device)

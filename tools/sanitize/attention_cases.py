@@ -29,10 +29,9 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "more blocks than SMs", partial(dense, (70, 20), heads=(70, 70), batch=2, causal=True)
     for length in (13, 27, 49):
         yield f"short sequences of {length}", partial(dense, (length, length - 2), (140, 70), 2, causal=True)
-    yield (
-        "short sequences, narrow heads",
-        partial(_dense, make, (24, 16), (49, 49), (70, 70), 2, dropout_p=0.25),
-    )
+    if dims[0] <= 64:  # They are built with that head dim.
+        narrowest = partial(_dense, make, (24, 16), (49, 49), (70, 70), 2, dropout_p=0.25)
+        yield "short sequences, narrow heads", narrowest
     yield "short sequences, a shared bias", partial(_shared_bias, make, dims, (21, 49), 70)
     yield "a shared bias", partial(_shared_bias, make, dims, (70, 139), 4)
     yield "a shared bias, deterministic", partial(_shared_bias, make, dims, (70, 139), 4, deterministic=True)

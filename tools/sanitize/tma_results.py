@@ -13,6 +13,7 @@ from flash_ext._ops.library import ops
 _TMA_RESULTS = {
     **dict.fromkeys((ops.attn_fwd, ops.attn_fwd_train, ops.attn_varlen_fwd, ops.attn_varlen_fwd_train), 1),
     **dict.fromkeys((ops.attn_bwd, ops.attn_varlen_bwd), 3),
+    ops.attn_kvcache: 1,
 }
 
 

@@ -97,7 +97,7 @@ struct DecodeWarp {
       if (threadIdx.x == 0) {
         shared.segments = segments;
         shared.ahead[0] = segment;
-        if (params.workers.records_by_worker && keeps_records()) params.parts.records[worker].count = 0;
+        if (params.workers.records_by_worker && keeps_records()) clear_record();
         record(segment);
       } else if (warp > 0 && segment.exists()) {
         shared.queries.prefetch(params, segment);
@@ -128,8 +128,10 @@ struct DecodeWarp {
   FLASH_EXT_DEVICE void clear_unused_record() const {
     if (params.workers.records_by_worker || !keeps_records() || worker >= params.list.size) return;
     const BlockPlace& entry = params.list.entries[worker];
-    if (entry.first_row >= entry.band.rows) params.parts.records[worker].count = 0;
+    if (entry.first_row >= entry.band.rows) clear_record();
   }
+
+  FLASH_EXT_DEVICE void clear_record() const { params.parts.records[worker] = {0, 0, 0, 0, 0, 0, 0, 0}; }
 
   FLASH_EXT_DEVICE bool keeps_records() const { return params.parts.records != nullptr && member == 0; }
 

@@ -50,8 +50,7 @@ DecodeList list_for(const Problem& problem, const DecodeTiles& tiles) {
 
 }  // namespace
 
-// But for INT4, it must hold all of a sequence's rows at once, to read the keys
-// once.
+// But for INT4, the kernel must hold all of a sequence's rows at once, to read the keys once.
 bool suits_decoding(const Problem& problem, const KernelId& kernel) {
   if (problem.int4_caches > 0) return true;
   const bool fits = typical_queries(problem) * problem.group_size() <= tiles_for(problem, kernel).queries;
@@ -83,17 +82,20 @@ DecodePlan plan_decode(const Problem& problem, const DeviceInfo& device, const K
   plan.warps = wide ? plan.tiles.most_warps() : DecodeTiles::kWarps;
   const int resident_ctas = device.sm_count * plan.tiles.most_warps() / plan.warps;
   workers.count = workers_for_batch(problem, workers.entries, resident_ctas / ctas_per_worker);
-  int most_parts = workers.count;
+  // Idle teams delay the merge, so it is sized for a long entry, and not for one that takes all workers.
+  constexpr int kLongOverMean = 8;
+  int likely_parts =
+      min_of(workers.count, ceil_div(kLongOverMean * workers.count, max_of(workers.entries, 1)));
   if (problem.num_splits > 0 || workers.count == 1) {
-    most_parts = workers.per_entry = clamped(problem.num_splits, 1, kMostSplits);
-    workers.count = workers.entries * most_parts;
+    likely_parts = workers.per_entry = clamped(problem.num_splits, 1, kMostSplits);
+    workers.count = workers.entries * workers.per_entry;
   }
   plan.ctas = workers.count * ctas_per_worker;
-  if (most_parts == 1) return plan;
+  if (workers.per_entry == 1) return plan;
 
   workers.records_by_worker = workers.count < workers.entries;
   const int records = workers.records_by_worker ? workers.count : workers.entries;
-  plan.merge = MergePlan::of(problem, device, {records, workers.parts() * queries, most_parts, queries},
+  plan.merge = MergePlan::of(problem, device, {records, workers.parts() * queries, likely_parts, queries},
                              false, workspace);
   return plan;
 }

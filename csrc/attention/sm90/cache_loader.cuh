@@ -1,8 +1,8 @@
 // Loads tiles from a KV cache, on the producer's request. One warp loads the keys, and another the values.
 //
-// A tile is made of pieces, each of which TMA loads if it lies in one page and its sequence sees all of it. Any
-// other piece is copied row by row, with zeros for the slots that no query sees, since those may hold NaN or
-// have no page. The pages of the rest have been checked.
+// A tile is made of pieces, each of which TMA loads if it lies in one page and its sequence sees all of it.
+// Any other piece is copied row by row, with zeros for the slots that no query sees, since those may hold NaN
+// or have no page. The pages of the rest have been checked.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
@@ -35,7 +35,6 @@ struct CacheLoader {
       if (request.head < 0) break;
       load_tile(request);
     }
-    cute::cp_async_wait<0>();
   }
 
  private:
@@ -51,12 +50,14 @@ struct CacheLoader {
 
     writer.acquire(ring);
     Barrier& landed = ring.full[writer.stage];
-    if (whole) load_rows(tiles[writer.stage], row, map, {first.page, request.head, first.row}, landed, args.eviction);
+    if (whole)
+      load_rows(tiles[writer.stage], row, map, {first.page, request.head, first.row}, landed, args.eviction);
     if (broken != 0) {
       copy_pieces(request, broken, pages_of_rows);
-      // The consumers then wait for this lane's copies too. As in CUTLASS's kernels that mix such copies with
-      // TMA, the barrier is all that stands between them and the products.
-      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&landed));
+      // Unlike TMA's, these bytes need a fence before the products may read them.
+      cute::cp_async_fence();
+      cute::cp_async_wait<0>();
+      finish_shared_accesses();
     }
     __syncwarp();
     if (cute::elect_one_sync()) writer.expect(ring, (kPieces - __popc(broken)) * (Tile::kBytes / kPieces));
@@ -72,7 +73,8 @@ struct CacheLoader {
   }
 
   // `broken` has a bit for each piece.
-  FLASH_EXT_DEVICE void copy_pieces(const TileRequest& request, unsigned broken, int (&pages_of_rows)[kGroups]) {
+  FLASH_EXT_DEVICE void copy_pieces(const TileRequest& request, unsigned broken,
+                                    int (&pages_of_rows)[kGroups]) {
 #pragma unroll 1
     for (int first_row = 0; broken != 0; first_row += 32, broken >>= 2) {
       const int row = first_row + lane;
@@ -120,10 +122,12 @@ struct CacheLoaders {
     if (params.problem.source != KeySource::kCache) return;
     if (warp == 1) {
       CacheLoader<typename Shared::KTile, Config::kTiles.qk_stages>{
-          args, args.k, params.k, params.problem.dims.qk, shared.k, shared.k_ring}.run(shared.requests);
+          args, args.k, params.k, params.problem.dims.qk, shared.k, shared.k_ring}
+          .run(shared.requests);
     } else if (warp == 2) {
       CacheLoader<typename Shared::VTile, Config::kTiles.v_stages>{
-          args, args.v, params.v, params.problem.dims.v, shared.v, shared.v_ring}.run(shared.requests);
+          args, args.v, params.v, params.problem.dims.v, shared.v, shared.v_ring}
+          .run(shared.requests);
     }
   }
 };
