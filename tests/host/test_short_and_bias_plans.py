@@ -23,7 +23,6 @@ BY_HEAD = [False, True, True, True]
         ({"gpu": T4}, None),
         ({"cached": True}, None),
     ],
-    ids=str,
 )
 def test_both_passes_make_the_same_choice(change, length_and_width):
     launches = [forward_plan(**SWIN | change).short]
