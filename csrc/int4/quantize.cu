@@ -2,6 +2,7 @@
 // group's divisions and gives it 16 bytes of codes to store.
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
+#include "common/unaligned_span.cuh"
 #include "int4/format.cuh"
 #include "int4/int4.h"
 
@@ -24,20 +25,13 @@ struct Span {
   int first;
   RawVector<T> raw[kSpanVectors];
 
-  FLASH_EXT_DEVICE Span(const Row<T>& x, int first_column) : first(first_column) {
-#pragma unroll
-    for (int k = 0; k < kSpanVectors; ++k) raw[k] = x.load(column(k));
-#pragma unroll
-    for (int k = 0; k < kSpanVectors; ++k) x.put_in_order(raw[k]);
-  }
-
   FLASH_EXT_DEVICE int column(int k) const { return first + k * kVectorSize; }
 };
 
 // 16-bit values are compared two at a time, or instructions rather than memory would bound the kernel.
-template <class Element, class T>
+template <class T>
 FLASH_EXT_DEVICE void widen_by_pairs(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
-  using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
   Pair low = reinterpret_cast<const Pair&>(span.raw[0].words[0]), high = low;
 #pragma unroll
   for (int k = 0; k < kSpanVectors; ++k) {
@@ -54,27 +48,22 @@ FLASH_EXT_DEVICE void widen_by_pairs(Floats<2>& bounds, const Row<T>& x, const S
 template <class T>
 FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<T>& x, const Span<T>& span) {
   if (!x.holds(span.first)) return;
-  if constexpr (!kTypeVaries<T>) {
-    widen_by_pairs<T>(bounds, x, span);
-  } else if (!kIsUnaligned<T> || x.dtype() == DType::kFloat32 || !x.holds(span.first, kSpan - 1)) {
+  if constexpr (sizeof(T) == 2) {
+    widen_by_pairs(bounds, x, span);
+  } else {
 #pragma unroll
     for (int k = 0; k < kSpanVectors; ++k) {
+      if (!x.holds(span.column(k))) break;
       const Vector values = x.unpack(span.raw[k]);
 #pragma unroll
-      for (int i = 0; i < kVectorSize; ++i) {
-        if (x.holds(span.column(k), i)) widen_bounds(bounds, values[i], values[i]);
-      }
+      for (int i = 0; i < kVectorSize; ++i) widen_bounds(bounds, values[i], values[i]);
     }
-  } else if (x.dtype() == DType::kFloat16) {
-    widen_by_pairs<__half>(bounds, x, span);
-  } else {
-    widen_by_pairs<__nv_bfloat16>(bounds, x, span);
   }
 }
 
-template <class T>
+template <bool kAligned, class T>
 FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const GroupCoding& coding,
-                                  uint32_t* row_words, bool aligned_words) {
+                                  uint32_t* row_words, int width, bool aligned_words) {
   uint32_t words[kSpanVectors];
   if (is_ordinary(coding.scale, x.dtype())) {
     const float inverse = __frcp_rn(coding.scale);
@@ -86,11 +75,12 @@ FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const Gr
   }
 
   uint32_t* destination = row_words + span.first / kVectorSize;
-  if constexpr (kIsUnaligned<T>) {
-    if (!x.holds(span.first, kSpan - 1)) {  // Only such rows can end inside a word.
+  if constexpr (!kAligned) {
+    if (span.first + kSpan > width) {  // Only such rows can end inside a word.
 #pragma unroll
-      for (int i = 0; i < kSpan; ++i) {
-        if (!x.holds(span.first, i)) words[i / kVectorSize] &= ~(0xfu << (i % kVectorSize * kCodeBits));
+      for (int k = 0; k < kSpanVectors; ++k) {
+        const int codes = max(width - span.column(k), 0);
+        if (codes < kVectorSize) words[k] &= (1u << codes * kCodeBits) - 1;
       }
     } else if (offset_in_chunk(destination) != 0) {
       return store_across_chunks<kSpanVectors, 4>(reinterpret_cast<char*>(destination), words);
@@ -105,25 +95,37 @@ FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const Gr
   }
 }
 
-template <class T>
+template <class T, bool kAligned>
 __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ QuantizeParams p) {
   const Int4Rows& result = p.result;
   const uint32_t group = blockIdx.x * blockDim.y + threadIdx.y;
   const auto [row, group_in_row] = p.groups.per_row.divide(group);
   const int begin = group_in_row * result.group_size;
   const int end = group < p.groups.count ? min(begin + result.group_size, p.space.width) : 0;
-  const Row<T> x(p.x, p.space.locate(row), end);
+  const RowIndex index = p.space.locate(row);
+  const Row<T> x(p.x, index, end);
+  const char* row_start = p.x.start(index);
+  const auto load_span = [&](int first) {
+    Span<T> span = {first, {}};
+    if constexpr (kAligned) {
+#pragma unroll
+      for (int k = 0; k < kSpanVectors; ++k) span.raw[k] = x.load(span.column(k));
+    } else if (x.holds(first)) {
+      load_unaligned_span(row_start, p.space.width, first, span.raw);
+    }
+    return span;
+  };
   uint32_t* row_words = result.packed + uint64_t{row} * ceil_div<uint32_t>(p.space.width, kVectorSize);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
   // The first span stays in registers. Only a group of over 16,384 elements has more, which are read twice.
-  const Span<T> kept(x, begin + threadIdx.x * kSpan);
+  const Span<T> kept = load_span(begin + threadIdx.x * kSpan);
   const int step = blockDim.x * kSpan;
   Floats<2> bounds = {-INFINITY, -INFINITY};
   widen_bounds(bounds, x, kept);
 #pragma unroll 1
-  for (int first = kept.first + step; first < end; first += step) widen_bounds(bounds, x, Span<T>(x, first));
+  for (int first = kept.first + step; first < end; first += step) widen_bounds(bounds, x, load_span(first));
   bounds = TeamReducer().reduce<Max>(bounds);
   if (!x.holds(kept.first)) return;
 
@@ -135,8 +137,8 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ 
   }
 
 #pragma unroll 1
-  for (Span<T> span = kept;; span = Span<T>(x, span.first + step)) {
-    store_codes(x, span, coding, row_words, p.aligned_words);
+  for (Span<T> span = kept;; span = load_span(span.first + step)) {
+    store_codes<kAligned>(x, span, coding, row_words, p.space.width, p.aligned_words);
     if (span.first + step >= end) break;
   }
 }
@@ -151,7 +153,13 @@ Status quantize_int4(const RowSpace& space, const Rows& x, const Int4Rows& resul
   const dim3 block = team_block(min_of(spans, kMaxThreads), kBlockThreads);
   const LaunchShape shape = {ceil_div(groups.count, block.y), block};
   const QuantizeParams params = {space, x, result, groups, aligned_words};
-  return with_row_type([&](auto type) { return launch<quantize<decltype(type)>>(shape, stream, params); }, x);
+  const auto run = [&](auto type) {
+    using T = decltype(type);
+    return x.aligned ? launch<quantize<T, true>>(shape, stream, params)
+                     : launch<quantize<T, false>>(shape, stream, params);
+  };
+  if (x.dtype == DType::kFloat32) return run(float{});
+  return x.dtype == DType::kFloat16 ? run(__half{}) : run(__nv_bfloat16{});
 }
 
 }  // namespace flash_ext

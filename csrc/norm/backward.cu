@@ -75,11 +75,12 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
   let_next_kernel_start();
 
   // Where registers are short, weight and dsum are loaded where they are used, from the caches.
-  constexpr bool kRoomy = kVectors * sizeof(RawVector<T>) <= 32;
+  constexpr bool kHalves = std::is_same_v<T, UnalignedHalves>;
+  constexpr bool kRoomy = kVectors == kFewVectors && (kHalves || !kTypeVaries<T>);
   RawVector<T> raw_weight[kVectors];
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {
-    if constexpr (kRoomy) raw_weight[k] = weight.load(column(k));
+    if constexpr (kRoomy) raw_weight[k] = weight.load(column(k)), weight.put_in_order(raw_weight[k]);
   }
   Vector dweight[kVectors] = {}, dshift[kVectors] = {};
   TeamReducer team(/*own_barriers=*/true);
@@ -145,7 +146,10 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
       statistics = statistics_of(p, statistics.mean, sums[0], sums[1], kModulated ? sums[2] : 0.0f);
       repair_overflow<T>(statistics, p, nullptr, &p.dout, segment_start + row);
     }
-    if (width == 0) continue;  // With eps = 0 the statistics of a missing row are NaN.
+    if (width == 0) {  // With eps = 0 the statistics of a missing row are NaN.
+      if constexpr (!kHalves) continue;
+      statistics = {};  // The store needs the whole warp.
+    }
 
     const Row<T> dx(dx_rows, index, width);
 #pragma unroll

@@ -14,6 +14,7 @@ struct ForwardParams : NormForward {
 template <class Config>
 constexpr int min_blocks() {
   using T = typename Config::T;
+  if (std::is_same_v<T, UnalignedHalves>) return 2;
   if (kIsUnaligned<T> && Config::kResidual && Config::kVectors == kFewVectors) return 2;
   if (Config::kModulated) return kTypeVaries<T> ? 0 : 2;
 #if __CUDA_ARCH__ >= 800  // Turing has threads for only two blocks.
@@ -64,7 +65,8 @@ __global__ void __launch_bounds__(kMaxNormThreads, min_blocks<Config>())
 
   // Weight and shift are fetched with the row, so that their latency does not follow the reduction's. Where
   // they would take too many registers, they are fetched when they are used.
-  constexpr bool kFetchLate = kModulated ? kVectors == kManyVectors : kResidual && kIsUnaligned<T>;
+  constexpr bool kFetchLate = kModulated || std::is_same_v<T, UnalignedHalves> ? kVectors == kManyVectors
+                                                                               : kResidual && kIsUnaligned<T>;
   RawVector<T> raw_x[kVectors], raw_residual[kVectors], raw_weight[kVectors], raw_shift[kVectors];
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {
@@ -123,8 +125,13 @@ struct ForwardGeometry {
 };
 
 ForwardGeometry forward_geometry(const NormForward& problem) {
-  // With a scale that rows share, a thread's fixed costs bound the modulated form, and not memory.
-  const bool fewer_threads = problem.form == NormForm::kModulated && problem.weight.strides[0] == 0;
+  // A thread's fixed costs, and not memory, bound the modulated form with a scale that rows share, and the
+  // plain one at odd widths. Where a row lies plays no part, since the tiling decides the order of its sums.
+  const bool odd_halves =
+      problem.space.width % kVectorSize != 0 && all_halves(problem.x, problem.weight, problem.out);
+  const bool fewer_threads = problem.form == NormForm::kModulated
+                                 ? problem.weight.strides[0] == 0
+                                 : problem.form == NormForm::kPlain && odd_halves;
   const int few_lanes = fewer_threads ? kWarpSize : problem.form == NormForm::kPlain ? 256 : kMaxNormThreads;
   const NormTiling tiling = norm_tiling(problem.space.width, few_lanes);
   return {tiling, team_block(tiling.lanes, fewer_threads ? 128 : 256)};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/reduce.cuh"
+#include "common/unaligned_halves.cuh"
 #include "norm/norm.h"
 
 namespace flash_ext {
@@ -45,6 +46,11 @@ Status with_norm_config(Run run, NormForm form, int vectors, const Operands&... 
   const auto with_form = [&](auto type, auto count) {
     using T = decltype(type);
     constexpr int kVectors = decltype(count)::value;
+    if constexpr (kIsUnaligned<T>) {
+      // Only the plain form moves so few bytes for its instructions that it needs these.
+      if (form == NormForm::kPlain && all_halves(operands...))
+        return run(NormConfig<UnalignedHalves, NormForm::kPlain, kVectors>{});
+    }
     if (form == NormForm::kPlain) return run(NormConfig<T, NormForm::kPlain, kVectors>{});
     if (form == NormForm::kResidual) return run(NormConfig<T, NormForm::kResidual, kVectors>{});
     return run(NormConfig<T, NormForm::kModulated, kVectors>{});

@@ -33,7 +33,7 @@ def between_nans(tensor):
 
 @each_vector_operation
 @each_dtype
-@pytest.mark.parametrize("width", [9, 15, 23, 258, 260, 1031, 4095])
+@pytest.mark.parametrize("width", [9, 15, 23, 258, 260, 519, 1031, 4095])
 def test_widths(device, name, dtype, width):
     check(name, *make_inputs(name, (2, 9, width), dtype, device))
 

@@ -62,6 +62,7 @@ def _rows_with_gaps(make: Maker, width: int) -> list[Tensor]:
 
     cos, sin = make.randn(7), make.randn(7)
     return [
+        *both_passes(flash_ext.rms_norm, rows(), make.leaf(width)),
         *both_passes(flash_ext.add_rms_norm, rows(), rows(), make.leaf(width)),
         *both_passes(flash_ext.swiglu, rows(), rows()),
         *both_passes(partial(flash_ext.rope, cos=cos, sin=sin), rows()),
