@@ -49,8 +49,6 @@ def markdown(table: Table) -> str:
     ]
     grid = markdown_table(["Case", *names, *(ratio.label for ratio in ratios)], cells)
     notes = [line for ratio in table.ratios for line in summary(table, ratio)]
-    if any(row.estimated for row in table.rows):
-        notes.append(f"`~` marks an estimate: {table.estimates}")
     listed = "\n".join(f"- {note}" for note in (*notes, *table.notes, *_failure_notes(table)))
     return f"## {table.title}, {table.unit}\n\n{grid}\n\n{listed}".rstrip()
 

@@ -18,12 +18,6 @@ class Row:
     work: float = 0  # operations or bytes, for a table of rates
     costs: dict[str, float] = field(default_factory=dict)  # by contender; less is better
     failures: dict[str, str] = field(default_factory=dict)
-    estimated: list[str] = field(default_factory=list)
-
-    def estimate(self, name: str, cost: float) -> None:
-        self.costs[name] = cost
-        self.estimated.append(name)
-        self.failures.pop(name, None)
 
 
 @dataclass
@@ -49,7 +43,6 @@ class Table:
     own: list[str]  # the contenders that are flash_ext's
     peers: list[str] = field(default_factory=list)
     ratios: list[Ratio] = field(default_factory=list)
-    estimates: str = ""  # where those in the rows come from
     notes: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
 
@@ -66,9 +59,7 @@ class Table:
         if name not in row.costs:
             return "-"
         figure, style = self.figure(row, name), UNITS[self.unit][1]
-        return "~" * (name in row.estimated) + format(
-            figure, ".2g" if style == ".0f" and figure < 10 else style
-        )
+        return format(figure, ".2g" if style == ".0f" and figure < 10 else style)
 
     def we_failed(self) -> bool:
         return any(name in row.failures for row in self.rows for name in self.own)

@@ -12,7 +12,7 @@ from torch import Tensor
 import flash_ext
 
 from ..timing import Call, rotating
-from .contenders import fa2, fa3_module
+from .contenders import fa2, fa3_module, fa4_module
 from .measure import check_agreement
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
@@ -90,6 +90,12 @@ class Batch:
             )
         return rotating(partial(flash_ext.attn_kvcache, block_table=table, **options), q, k, v)
 
+    def fa4_paged_calls(self, page_size: int) -> list[Call]:
+        k, v, table = self.cache(page_size)
+        sizes = {"cu_seqlens_q": self.offsets[0], "max_seqlen_q": self.longest[0], "seqused_k": self.held}
+        attend = partial(fa4_module().flash_attn_varlen_func, page_table=table, causal=self.causal, **sizes)
+        return rotating(attend, self.q, k, v)
+
     def varlen_calls(self) -> list[Call]:
         return self._packed_calls(flash_ext.attn_varlen, *self.offsets)
 
@@ -106,5 +112,5 @@ class Batch:
 
 def check_rows(out: Tensor | tuple[Tensor, ...], expected: Tensor) -> None:
     """Judges each token and head alone, so that a wrong sequence is not lost among many."""
-    out = out[0] if isinstance(out, tuple) else out  # Older releases of FA3 also return the LSE.
+    out = out[0] if isinstance(out, tuple) else out  # FA4 and older releases of FA3 also return the LSE.
     check_agreement(*({"out": x.reshape(-1, 1, *x.shape[-2:])} for x in (out, expected)))

@@ -34,12 +34,10 @@ class Case:
     qk_dim: int
     v_dim: int
     causal: bool
-    # FA3's backward speed over cuDNN's, measured on an H100 SXM with cuDNN 9.19 and FA3 of August 2026.
-    fa3_backward_over_cudnn: float | None = None
     dtype: str = "bf16"
 
     @classmethod
-    def parse(cls, name: str, shape: str, fa3_backward_over_cudnn: float | None = None) -> "Case":
+    def parse(cls, name: str, shape: str) -> "Case":
         """Reads "batch x seq[/key length] x heads[/KV heads] x dim[/V's width][, causal]"."""
         match = _SHAPE.fullmatch(shape.replace(" ", ""))
         if not match:
@@ -54,18 +52,7 @@ class Case:
             raise ValueError(
                 f"{shape!r} is causal, so its lengths must be equal: SDPA aligns others differently"
             )
-        return cls(
-            name,
-            int(batch),
-            q_len,
-            k_len,
-            heads,
-            kv_heads,
-            qk_dim,
-            v_dim,
-            bool(causal),
-            fa3_backward_over_cudnn,
-        )
+        return cls(name, int(batch), q_len, k_len, heads, kv_heads, qk_dim, v_dim, bool(causal))
 
     @property
     def shape(self) -> str:
@@ -106,34 +93,34 @@ class Case:
 
 
 DENSE_CASES = [
-    Case.parse("grid", "16 x 1024 x 32 x 64", 1.18),
-    Case.parse("grid", "4 x 4096 x 32 x 64", 1.20),
-    Case.parse("grid", "1 x 16384 x 32 x 64", 1.24),
-    Case.parse("grid", "16 x 1024 x 32 x 64, causal", 1.13),
-    Case.parse("grid", "4 x 4096 x 32 x 64, causal", 1.31),
-    Case.parse("grid", "1 x 16384 x 32 x 64, causal", 1.35),
-    Case.parse("grid", "16 x 1024 x 16 x 128", 1.09),
-    Case.parse("grid", "4 x 4096 x 16 x 128", 1.10),
-    Case.parse("grid", "1 x 16384 x 16 x 128", 1.12),
-    Case.parse("grid", "16 x 1024 x 16 x 128, causal", 1.08),
-    Case.parse("grid", "4 x 4096 x 16 x 128, causal", 1.16),
-    Case.parse("grid", "1 x 16384 x 16 x 128, causal", 1.14),
-    Case.parse("grid", "16 x 1024 x 8 x 256", 1.22),
-    Case.parse("grid", "4 x 4096 x 8 x 256", 1.27),
-    Case.parse("grid", "1 x 16384 x 8 x 256", 1.33),
-    Case.parse("grid", "16 x 1024 x 8 x 256, causal", 1.08),
-    Case.parse("grid", "4 x 4096 x 8 x 256, causal", 1.15),
-    Case.parse("grid", "1 x 16384 x 8 x 256, causal", 1.19),
-    Case.parse("Qwen3-8B", "8 x 2048 x 32/8 x 128, causal", 1.06),
-    Case.parse("Llama, long", "1 x 16384 x 32/8 x 128, causal", 1.13),
-    Case.parse("Phi-3", "4 x 4096 x 32 x 96, causal", 1.31),
-    Case.parse("head dim 192", "4 x 4096 x 16 x 192, causal", 1.52),
-    Case.parse("DeepSeek", "2 x 4096 x 32 x 192/128, causal", 1.00),
-    Case.parse("ViT-L", "64 x 577 x 16 x 64", 1.19),
-    Case.parse("SigLIP", "32 x 729 x 16 x 72", 1.19),
-    Case.parse("Flux", "1 x 4608 x 24 x 128", 1.11),
-    Case.parse("LTX self", "2 x 7392 x 32 x 64", 1.32),
-    Case.parse("LTX cross", "2 x 7392/128 x 32 x 64", 1.21),
+    Case.parse("grid", "16 x 1024 x 32 x 64"),
+    Case.parse("grid", "4 x 4096 x 32 x 64"),
+    Case.parse("grid", "1 x 16384 x 32 x 64"),
+    Case.parse("grid", "16 x 1024 x 32 x 64, causal"),
+    Case.parse("grid", "4 x 4096 x 32 x 64, causal"),
+    Case.parse("grid", "1 x 16384 x 32 x 64, causal"),
+    Case.parse("grid", "16 x 1024 x 16 x 128"),
+    Case.parse("grid", "4 x 4096 x 16 x 128"),
+    Case.parse("grid", "1 x 16384 x 16 x 128"),
+    Case.parse("grid", "16 x 1024 x 16 x 128, causal"),
+    Case.parse("grid", "4 x 4096 x 16 x 128, causal"),
+    Case.parse("grid", "1 x 16384 x 16 x 128, causal"),
+    Case.parse("grid", "16 x 1024 x 8 x 256"),
+    Case.parse("grid", "4 x 4096 x 8 x 256"),
+    Case.parse("grid", "1 x 16384 x 8 x 256"),
+    Case.parse("grid", "16 x 1024 x 8 x 256, causal"),
+    Case.parse("grid", "4 x 4096 x 8 x 256, causal"),
+    Case.parse("grid", "1 x 16384 x 8 x 256, causal"),
+    Case.parse("Qwen3-8B", "8 x 2048 x 32/8 x 128, causal"),
+    Case.parse("Llama, long", "1 x 16384 x 32/8 x 128, causal"),
+    Case.parse("Phi-3", "4 x 4096 x 32 x 96, causal"),
+    Case.parse("head dim 192", "4 x 4096 x 16 x 192, causal"),
+    Case.parse("DeepSeek", "2 x 4096 x 32 x 192/128, causal"),
+    Case.parse("ViT-L", "64 x 577 x 16 x 64"),
+    Case.parse("SigLIP", "32 x 729 x 16 x 72"),
+    Case.parse("Flux", "1 x 4608 x 24 x 128"),
+    Case.parse("LTX self", "2 x 7392 x 32 x 64"),
+    Case.parse("LTX cross", "2 x 7392/128 x 32 x 64"),
 ]
 
 

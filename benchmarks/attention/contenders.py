@@ -29,11 +29,6 @@ SDPA_BACKENDS = {
 }
 
 
-def is_hopper(device: str) -> bool:
-    """FA3 runs on nothing else, so its figures are estimated for nothing else."""
-    return device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-
-
 def ours(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, **options: Any) -> torch.Tensor:
     import flash_ext  # late, so that saved results can be rendered where it is not installed
 

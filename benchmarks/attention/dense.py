@@ -1,7 +1,7 @@
 """Times dense attention beside cuDNN and FlashAttention-2, 3 and 4, and plots the results.
 
 A shape is batch x seq x heads x dim; after a slash comes the key length, the KV heads or V's width. FA3 is
-optional: `pip install fa3-fwd` gives its forward, and without a full build its backward is an estimate.
+optional: `pip install fa3-fwd` gives its forward, and its backward needs a build from source.
 FA4 is optional too: `pip install --pre flash-attn-4` gives both passes, which compile on first use.
 """
 
@@ -10,10 +10,8 @@ import dataclasses
 
 from ..results import Run
 from .cases import DENSE_CASES, DTYPES, PASSES, Case, select_cases
-from .contenders import CUDNN, DEFAULT_NAMES, FA3, NAMES, dense_contenders, is_hopper
+from .contenders import DEFAULT_NAMES, NAMES, dense_contenders
 from .measure import measure_row, pass_table
-
-ESTIMATES = "cuDNN's speed in this run times the FA3 / cuDNN ratio measured on an H100."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +30,7 @@ def measure(args: argparse.Namespace, run: Run, device: str) -> None:
         raise SystemExit(f"error: {error}") from error
     names = [name for name in NAMES if name in args.contenders]
     for which in [args.only_pass] if args.only_pass else PASSES:
-        table, contenders = pass_table(which, args.dtype, names, ESTIMATES), dense_contenders(names)
+        table, contenders = pass_table(which, args.dtype, names), dense_contenders(names)
         for case in cases or DENSE_CASES:
             row = measure_row(dataclasses.replace(case, dtype=args.dtype), which, contenders, device)
-            known_ratio = case.fa3_backward_over_cudnn if which == "backward" and is_hopper(device) else None
-            if known_ratio and FA3 in row.failures and CUDNN in row.costs:
-                row.estimate(FA3, row.costs[CUDNN] / known_ratio)
             run.add(table, row)

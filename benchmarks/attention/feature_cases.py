@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -58,8 +58,6 @@ class Work:
 class Feature:
     case: Case
     make: Callable[[Case, str], Work]
-    # TFLOP/s of a full build of FA3 of August 2026, on an H200, for where it cannot run live.
-    recorded_fa3: dict[str, float] = field(default_factory=dict)
 
 
 def _ours(**options: Any) -> Attend:
@@ -215,20 +213,18 @@ def softcap(case: Case, device: str) -> Work:
     )
 
 
-def _feature(name: str, shape: str, make: Callable[[Case, str], Work], *recorded_fa3: float) -> Feature:
-    return Feature(
-        Case.parse(name, shape), make, dict(zip(("forward", "backward"), recorded_fa3, strict=False))
-    )
+def _feature(name: str, shape: str, make: Callable[[Case, str], Work]) -> Feature:
+    return Feature(Case.parse(name, shape), make)
 
 
 FEATURES = [
-    _feature("packed", "1 x 32768 x 32/8 x 128, causal", functools.partial(packed, PACKED_LENGTHS), 656, 469),
-    _feature("window of 1024", "2 x 8192 x 16/8 x 256, causal", functools.partial(window, 1024), 613, 317),
-    _feature("window of 128", "2 x 8192 x 64/8 x 64, causal", functools.partial(window, 128), 109, 98),
+    _feature("packed", "1 x 32768 x 32/8 x 128, causal", functools.partial(packed, PACKED_LENGTHS)),
+    _feature("window of 1024", "2 x 8192 x 16/8 x 256, causal", functools.partial(window, 1024)),
+    _feature("window of 128", "2 x 8192 x 64/8 x 64, causal", functools.partial(window, 128)),
     _feature("dropout", "16 x 1024 x 12 x 64, causal", dropout),
     _feature("padding mask", "8 x 2048 x 32 x 128", padding),
     _feature("prefix-LM mask", "4 x 4096 x 16 x 128", prefix_lm),
-    _feature("deterministic", "4 x 4096 x 32/8 x 128, causal", deterministic, 715, 452),
+    _feature("deterministic", "4 x 4096 x 32/8 x 128, causal", deterministic),
     _feature("bias", "8 x 2048 x 16 x 128", bias),
     _feature("softcap", "4 x 4096 x 16/8 x 256, causal", softcap),
 ]

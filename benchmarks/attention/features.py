@@ -9,11 +9,8 @@ import torch
 
 from ..results import Run
 from .cases import PASSES
-from .contenders import FA3, is_hopper
 from .feature_cases import FEATURES, NAMES
 from .measure import pass_table
-
-ESTIMATES = "the figure that was recorded for a full build of FA3 on an H200."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def measure(args: argparse.Namespace, run: Run, device: str) -> None:
     names = [name for name in NAMES if name in args.contenders]
-    tables = {which: pass_table(which, "bf16", names, ESTIMATES) for which in PASSES}
+    tables = {which: pass_table(which, "bf16", names) for which in PASSES}
     for feature in (each for each in FEATURES if each.case.name in args.rows):
         torch.compiler.reset()
         work = feature.make(feature.case, device)
         for which, table in tables.items():
-            row = work.measure(feature.case, which, names, device)
-            if is_hopper(device) and FA3 in names and FA3 not in row.costs and which in feature.recorded_fa3:
-                row.estimate(FA3, row.work / (feature.recorded_fa3[which] * 1e12))
-            run.add(table, row)
+            run.add(table, work.measure(feature.case, which, names, device))

@@ -83,7 +83,7 @@ def measure_row(
     return time_row(Row(case.label, case.flops(which)), makers, check, **schedule)
 
 
-def pass_table(which: Pass, dtype: str, names: list[str], estimates: str) -> Table:
+def pass_table(which: Pass, dtype: str, names: list[str]) -> Table:
     peers = [name for name in names if name != OURS]
     ratios = [Ratio("Over best peer", peers), *(Ratio(f"Over {peer}", [peer]) for peer in peers)]
-    return Table(f"{which.capitalize()} in {dtype}", "TFLOP/s", [OURS], peers, ratios, estimates)
+    return Table(f"{which.capitalize()} in {dtype}", "TFLOP/s", [OURS], peers, ratios)

@@ -43,19 +43,9 @@ def _draw_pass(panel: Axes, table: Table) -> None:
     height = GROUP_HEIGHT / len(contenders)
     for slot, name in enumerate(contenders):
         offset = (slot + 0.5) * height - GROUP_HEIGHT / 2
-        for estimated in (False, True):
-            shown = [
-                i for i, row in enumerate(rows) if name in row.costs and (name in row.estimated) == estimated
-            ]
-            if shown:
-                panel.barh(
-                    [i + offset for i in shown],
-                    [table.figure(rows[i], name) for i in shown],
-                    height,
-                    color=COLORS[name],
-                    alpha=0.4 if estimated else 1,
-                    label=f"{name} (estimate)" if estimated else name,
-                )
+        if shown := [i for i, row in enumerate(rows) if name in row.costs]:
+            figures = [table.figure(rows[i], name) for i in shown]
+            panel.barh([i + offset for i in shown], figures, height, color=COLORS[name], label=name)
     for i, row in enumerate(rows):
         if (ratio := table.ratios[0].of(row)) is not None:
             end = max(table.figure(row, name) for name in row.costs)

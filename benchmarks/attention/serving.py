@@ -2,7 +2,7 @@
 
 A shape is batch x queries/keys x heads/KV heads x dim. The parts are:
 
-peers: few queries, and causal calls on caches, pages of 16 and ragged batches, beside cuDNN, FA2 and FA3.
+peers: few queries, and causal calls on caches, pages of 16 and ragged batches, beside every peer that runs.
 pages: a causal prompt on shuffled pages of several sizes, beside attn_fwd on the same work.
 sweep: 1 to 1024 causal queries for groups of 1, 4, 8 and 64 heads, through attn_fwd and on pages of 16.
 merge: merge_attn in each pass, beside a copy of as many bytes.
@@ -21,19 +21,8 @@ from ..results import OURS, Ratio, Row, Run, Table
 from ..row_ops import cases as row_cases
 from ..row_ops import measure as row_measure
 from .batch import Batch, check_rows
-from .cases import Case
-from .contenders import CUDNN, FA2, FA3, is_hopper, ours
-from .measure import measure_row
-from .serving_cases import (
-    FA3_SPLIT,
-    FA3_UNPAGED,
-    PAGE_SIZE,
-    PROBLEMS,
-    REFERENCE_SHAPE,
-    REFERENCE_TFLOPS,
-    masked,
-    padding_mask,
-)
+from .contenders import CUDNN, FA2, FA3, FA4, ours
+from .serving_cases import FA3_SPLIT, FA3_UNPAGED, PAGE_SIZE, PROBLEMS, masked, padding_mask
 
 # There are some 200 contenders, and most take a few tens of microseconds.
 SCHEDULE = {"rounds": 5, "burst_seconds": 2e-3}
@@ -52,29 +41,15 @@ def _time(label: str, batch: Batch, contenders: Contenders, is_masked: bool = Fa
 
 
 def beside_peers(args: argparse.Namespace, run: Run, device: str) -> None:
-    as_called, peers = [FA3, CUDNN, FA2], [FA3, FA3_SPLIT, CUDNN, FA2]
+    as_called, peers = [FA3, FA4, CUDNN, FA2], [FA3, FA3_SPLIT, FA4, CUDNN, FA2]
     ratios = [
         Ratio("Over best peer", peers, least_row=1),
         Ratio("Over their defaults", as_called, least_mean=1.25),
     ]
     table = Table("Few queries, pages and ragged batches", "us", [OURS], [*peers, FA3_UNPAGED], ratios)
-    slowdown = _slowdown_from_h200(device) if is_hopper(device) else None
-    table.estimates = (
-        f"the peer's time on an H200, times {slowdown or 1:.3f}, as our dense forward's is here."
-    )
     for problem in PROBLEMS:
         batch = Batch(problem.lengths, problem.heads, problem.dim, problem.causal, device)
-        row = _time(problem.label, batch, problem.contenders(batch), problem.contenders is masked)
-        peer, microseconds = problem.recorded
-        if slowdown and peer in row.failures:
-            table.notes.append(f"{peer} is estimated for {row.label}: {row.failures[peer]}")
-            row.estimate(peer, microseconds * 1e-6 * slowdown)
-        run.add(table, row)
-
-
-def _slowdown_from_h200(device: str) -> float | None:
-    row = measure_row(Case.parse("reference", REFERENCE_SHAPE), "forward", {OURS: ours}, device)
-    return row.costs[OURS] / (row.work / (REFERENCE_TFLOPS * 1e12)) if row.costs else None
+        run.add(table, _time(problem.label, batch, problem.contenders(batch), problem.contenders is masked))
 
 
 def prompts_on_pages(args: argparse.Namespace, run: Run, device: str) -> None:

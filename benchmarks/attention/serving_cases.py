@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 from ..harness import Contenders
 from ..results import OURS
 from .batch import Batch, Lengths
-from .contenders import CUDNN, FA2, FA3, fa2, fa3, ours, sdpa_limited_to
+from .contenders import CUDNN, FA2, FA3, FA4, fa2, fa3, ours, sdpa_limited_to
 
 # Outside its function for caches, FA3 splits long keys only when asked to.
 FA3_SPLIT = "FA3, split"
@@ -25,14 +25,9 @@ class Problem:
     label: str
     lengths: Lengths
     contenders: Callable[[Batch], Contenders]
-    # The best peer and its microseconds on an H200, from the run of REFERENCE_TFLOPS. FA3 was a full build.
-    recorded: tuple[str, float]
     heads: tuple[int, int] = (32, 8)
     dim: int = 128
     causal: bool = True
-
-
-REFERENCE_SHAPE, REFERENCE_TFLOPS = "1 x 4608 x 24 x 128", 710  # our dense forward
 
 
 def padding_mask(batch: Batch) -> Tensor:
@@ -74,6 +69,7 @@ def paged(batch: Batch) -> Contenders:
     return {
         OURS: partial(batch.cache_calls, PAGE_SIZE),
         FA3: partial(batch.cache_calls, PAGE_SIZE, fa3=True),
+        FA4: partial(batch.fa4_paged_calls, PAGE_SIZE),
         FA3_UNPAGED: partial(batch.cache_calls, fa3=True),
     }
 
@@ -90,18 +86,16 @@ def packed(batch: Batch) -> Contenders:
 _MIXED = [(1024, 4096), (300, 300), *((1, keys) for keys in range(1000, 7101, 100))]
 
 PROBLEMS = [
-    Problem("1 x 17/32768 x 32/8 x 128", [(17, 32768)], dense, (FA2, 135), causal=False),
-    Problem("1 x 128/32768 x 8/1 x 128, causal", [(128, 32768)], dense, (FA2, 75), (8, 1)),
-    Problem("1 x 64/32768 x 8 x 64", [(64, 32768)], dense, (FA2, 34), (8, 8), 64, causal=False),
-    Problem("1 x 1/32768 x 32/8 x 128, padding mask", [(1, 32768)], masked, (CUDNN, 48), causal=False),
-    Problem("cache: 32 x 1/8192 x 64/1 x 128", [(1, 8192)] * 32, cached, (FA2, 50), (64, 1)),
-    Problem("cache: 16 x 8/4096 x 32/8 x 128", [(8, 4096)] * 16, cached, (FA3, 70)),
-    Problem("cache: 16 x 32/4096 x 32/8 x 128", [(32, 4096)] * 16, cached, (FA3, 73)),
-    Problem("pages: 1 x 512/16384 x 32/8 x 128", [(512, 16384)], paged, (FA3, 218)),
-    Problem("pages: 4 x 2048 x 32/8 x 128", [(2048, 2048)] * 4, paged, (FA3, 272)),
-    Problem("pages: 1024/4096, 300 and 62 x 1/1000-7100, 32/8 x 128", _MIXED, paged, (FA3, 365)),
-    Problem("varlen: 64 x 1/4096 x 32/8 x 128", [(1, 4096)] * 64, packed, (FA3, 232)),
-    Problem(
-        "varlen: 8192 and 2000 x 4, 16/4 x 128", [(8192, 8192), *[(4, 4)] * 2000], packed, (FA3, 637), (16, 4)
-    ),
+    Problem("1 x 17/32768 x 32/8 x 128", [(17, 32768)], dense, causal=False),
+    Problem("1 x 128/32768 x 8/1 x 128, causal", [(128, 32768)], dense, (8, 1)),
+    Problem("1 x 64/32768 x 8 x 64", [(64, 32768)], dense, (8, 8), 64, causal=False),
+    Problem("1 x 1/32768 x 32/8 x 128, padding mask", [(1, 32768)], masked, causal=False),
+    Problem("cache: 32 x 1/8192 x 64/1 x 128", [(1, 8192)] * 32, cached, (64, 1)),
+    Problem("cache: 16 x 8/4096 x 32/8 x 128", [(8, 4096)] * 16, cached),
+    Problem("cache: 16 x 32/4096 x 32/8 x 128", [(32, 4096)] * 16, cached),
+    Problem("pages: 1 x 512/16384 x 32/8 x 128", [(512, 16384)], paged),
+    Problem("pages: 4 x 2048 x 32/8 x 128", [(2048, 2048)] * 4, paged),
+    Problem("pages: 1024/4096, 300 and 62 x 1/1000-7100, 32/8 x 128", _MIXED, paged),
+    Problem("varlen: 64 x 1/4096 x 32/8 x 128", [(1, 4096)] * 64, packed),
+    Problem("varlen: 8192 and 2000 x 4, 16/4 x 128", [(8192, 8192), *[(4, 4)] * 2000], packed, (16, 4)),
 ]

@@ -17,7 +17,7 @@ from benchmarks.attention.contenders import CUDNN, FA2, FA3, FA4, eager
 from benchmarks.attention.measure import measure_row, pass_call
 from benchmarks.results import OURS, Run
 
-SMALL = Case.parse("small", "2 x 48 x 4/2 x 16, causal", 1.25)
+SMALL = Case.parse("small", "2 x 48 x 4/2 x 16, causal")
 SECONDS = {
     OURS: 1.0,
     FA3: 0.9,
@@ -64,10 +64,9 @@ def install_peer(monkeypatch):
 def run_dense(monkeypatch, tmp_path, install_peer):
     """Runs the command as if the CPU were a GPU, and reads back the tables that it saved."""
 
-    def run(*argv, hopper=True):
+    def run(*argv):
         path = tmp_path / "run.json"
         with monkeypatch.context() as patch:
-            patch.setattr(dense, "is_hopper", lambda _: hopper)
             patch.setattr(dense, "DENSE_CASES", [SMALL])
             patch.setattr(contenders, "sdpa_limited_to", lambda _: contenders.sdpa)
             status = main(["attention", *argv, "--out", str(path)], "cpu")
@@ -156,27 +155,24 @@ def test_the_reason_for_an_sdpa_refusal_comes_from_its_warnings():
     assert measure_row(SMALL, "forward", {FA2: refuse}, "cpu").failures == {FA2: "Widths differ."}
 
 
-def test_forward_only_fa3_runs_forward_and_is_estimated_backward(run_dense, install_peer, tmp_path):
+def test_forward_only_fa3_runs_forward_alone(run_dense, install_peer):
     install_peer(contenders.FORWARD_FA3_MODULE)
     install_peer(contenders.FA4_MODULE)
     status, tables = run_dense()
     (forward,), (backward,) = (table.rows for table in tables)
-    over_best_peer = tables[0].ratios[0].of
-    assert status == 0 and not forward.failures and not backward.failures
-    assert (forward.estimated, over_best_peer(forward)) == ([], pytest.approx(0.9))
-    assert (backward.estimated, over_best_peer(backward)) == ([FA3], pytest.approx(1.5 / 1.25))
+    assert status == 0 and not forward.failures and list(backward.failures) == [FA3]
+    assert tables[0].ratios[0].of(forward) == pytest.approx(0.9)
     assert FA4 in forward.costs and FA4 in backward.costs
-    assert "marks an estimate" in (tmp_path / "run.md").read_text()
 
 
-def test_a_full_fa3_is_not_estimated(run_dense, install_peer):
+def test_a_full_fa3_runs_backward_too(run_dense, install_peer):
     install_peer(contenders.FULL_FA3_MODULE)
     (row,) = run_dense("--pass", "backward")[1][0].rows
-    assert (row.estimated, row.costs[FA3]) == ([], pytest.approx(0.9e-3))
+    assert row.costs[FA3] == pytest.approx(0.9e-3)
 
 
-def test_without_fa3_or_hopper_the_table_says_why(run_dense, tmp_path):
-    status, tables = run_dense("--shapes", "1x32/16x2x16/8", hopper=False)
+def test_without_fa3_the_table_says_why(run_dense, tmp_path):
+    status, tables = run_dense("--shapes", "1x32/16x2x16/8")
     assert status == 0 and all(FA3 not in row.costs for table in tables for row in table.rows)
     assert (
         "FA3 has no figure for any row: not installed (pip install fa3-fwd)"

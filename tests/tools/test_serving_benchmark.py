@@ -10,7 +10,7 @@ import flash_ext
 from benchmarks import timing
 from benchmarks.__main__ import main
 from benchmarks.attention import batch, contenders, serving, serving_cases
-from benchmarks.attention.contenders import CUDNN, FA3
+from benchmarks.attention.contenders import CUDNN, FA3, FA4
 from benchmarks.attention.serving_cases import FA3_SPLIT, FA3_UNPAGED, PROBLEMS
 from benchmarks.results import OURS, Row, Run, Table
 
@@ -42,11 +42,20 @@ def fa3_without_pages():
     )
 
 
+def fa4_on_pages(q, k, v, *, cu_seqlens_q, max_seqlen_q, seqused_k, page_table, causal):
+    assert max_seqlen_q == cu_seqlens_q.diff().max()
+    places = {"block_table": page_table, "cu_seqlens_q": cu_seqlens_q}
+    return flash_ext.attn_kvcache(q, k, v, seqused_k, causal=causal, return_lse=True, **places)
+
+
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "rotation_count", lambda _: 2)
     monkeypatch.setattr(timing, "device_seconds", lambda calls, **_: dict.fromkeys(calls, 1e-4))
     monkeypatch.setattr(batch, "_MOST_SCORES", 4096)
+    monkeypatch.setattr(
+        batch, "fa4_module", lambda: types.SimpleNamespace(flash_attn_varlen_func=fa4_on_pages)
+    )
     for module in (batch, contenders):
         monkeypatch.setattr(module, "fa3_module", lambda _: fa3_without_pages())
     monkeypatch.setattr(
@@ -54,9 +63,6 @@ def run(monkeypatch, tmp_path):
     )
     small = {
         "PROBLEMS": list(map(shrunk, PROBLEMS)),
-        "REFERENCE_SHAPE": "1 x 50 x 1 x 10",  # 10^5 operations, so at the made-up speed...
-        "REFERENCE_TFLOPS": 2e-3,  # ...this card is half as fast.
-        "is_hopper": lambda _: True,
         "DIM": 16,
         "PROMPTS": [(2, 20, 300)],
         "SWEEP_QUERIES": [1, 2, 3],
@@ -73,21 +79,18 @@ def run(monkeypatch, tmp_path):
     return run
 
 
-def test_peers_do_the_same_work_and_one_that_refuses_is_estimated(run):
+def test_peers_do_the_same_work(run):
     status, (table,) = run("peers")
     assert status == 0 and len(table.rows) == 12
     expected = {
         serving_cases.dense: {FA3, FA3_SPLIT, CUDNN},
         serving_cases.masked: {CUDNN},
         serving_cases.cached: {FA3, CUDNN},
-        serving_cases.paged: {FA3_UNPAGED},
+        serving_cases.paged: {FA4, FA3_UNPAGED},
         serving_cases.packed: {FA3, FA3_SPLIT},
     }
     for problem, row in zip(PROBLEMS, table.rows, strict=True):
-        assert row.costs.keys() - set(row.estimated) == {OURS, *expected[problem.contenders]}
-        if problem.contenders is serving_cases.paged:
-            assert row.estimated == [FA3]
-            assert table.ratios[0].of(row) == pytest.approx(2 * problem.recorded[1] / 100)
+        assert row.costs.keys() == {OURS, *expected[problem.contenders]}
 
 
 def test_the_other_parts_time_every_contender(run):
