@@ -61,7 +61,7 @@ struct Forward {
 template <class Config, auto kLaunch>
 struct Backward {
   static BackwardPlan plan(const Call& call) {
-    return plan_backward(problem_of<Config>(call), device_of<Config>(call),
+    return plan_backward(problem_of<Config>(call), device_of<Config>(call), Config::kDims,
                          {{Config::kGradients, Config::kTiles}});
   }
 

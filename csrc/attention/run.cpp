@@ -6,10 +6,7 @@
 namespace flash_ext::attention {
 namespace {
 
-Status fill_tables(const Params& params, const Schedule& schedule, cudaStream_t stream,
-                   const Placement& placement = {}) {
-  if (params.problem.has_lengths_on_device())
-    FLASH_EXT_RETURN_IF_ERROR(place_blocks(params, schedule, placement, stream));
+Status summarize_masks(const Params& params, const Schedule& schedule, cudaStream_t stream) {
   if (schedule.ranges != nullptr) FLASH_EXT_RETURN_IF_ERROR(summarize_key_ranges(params, schedule, stream));
   return schedule.mask.data != nullptr ? summarize_mask(params, schedule, stream) : Status{};
 }
@@ -41,15 +38,30 @@ Counters counters_of(const BackwardPlan& plan, char* workspace) {
   return counters;
 }
 
+Status place_backward_blocks(const Params& params, const BackwardPlan& plan, cudaStream_t stream) {
+  Schedules schedules{};
+  const auto add = [&](const LaunchPlan& launch) {
+    if (launch.ctas > 0) schedules.each[schedules.count++] = launch.schedule_in(params.workspace);
+  };
+  add(plan.passes), add(plan.deltas);
+  for (const LaunchPlan& launch : plan.launches) add(launch);
+  return place_blocks(params, schedules, plan.short_launch.list_in(params.workspace), stream);
+}
+
 // Plans on the device what the host could not. After it, every index of a cache has been checked.
 Status prepare_forward(ForwardParams& params, const ForwardPlan& plan, Schedule& schedule,
                        cudaStream_t stream) {
   char* const workspace = params.workspace;
   const bool checks_pages = params.cache.pages.table != nullptr && params.wrong_sequences == nullptr;
-  const Placement placement{params.cache, plan.decode.list_in(workspace), plan.rule,
+  const Placement placement{params.cache,
+                            plan.decode.list_in(workspace),
+                            plan.rule,
                             plan.merge.records_used.in<int>(workspace),
-                            checks_pages ? plan.verdicts.in<bool>(workspace) : nullptr};
-  FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, schedule, stream, placement));
+                            checks_pages ? plan.verdicts.in<bool>(workspace) : nullptr,
+                            plan.short_launch.list_in(workspace)};
+  if (params.problem.has_lengths_on_device())
+    FLASH_EXT_RETURN_IF_ERROR(place_blocks(params, schedule, placement, stream));
+  FLASH_EXT_RETURN_IF_ERROR(summarize_masks(params, schedule, stream));
   if (checks_pages) params.wrong_sequences = placement.verdicts;
   schedule.wrong_sequences = params.wrong_sequences;
   params.cache.reporter.record = nullptr;
@@ -69,13 +81,13 @@ Status run_tile_launches(const BackwardParams& params, const BackwardPlan& plan,
                          cudaStream_t stream) {
   const BackwardTensors tensors = plan.parts.in(params);
   FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters_of(plan, params.workspace), stream));
-  FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.passes.schedule_in(params.workspace), stream));
+  if (params.problem.packed) FLASH_EXT_RETURN_IF_ERROR(place_backward_blocks(params, plan, stream));
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(plan, [&](const BackwardLaunchPlan& launch) {
-    return fill_tables(params, launch.schedule_in(params.workspace), stream);
+    return summarize_masks(params, launch.schedule_in(params.workspace), stream);
   }));
   FLASH_EXT_RETURN_IF_ERROR(prepare_backward(params, plan, stream));
   if (plan.deltas.ctas > 0) {
-    FLASH_EXT_RETURN_IF_ERROR(fill_tables(params, plan.deltas.schedule_in(params.workspace), stream));
+    FLASH_EXT_RETURN_IF_ERROR(summarize_masks(params, plan.deltas.schedule_in(params.workspace), stream));
     FLASH_EXT_RETURN_IF_ERROR(launch_main(params, plan.deltas, tensors, stream));
   }
   // Nothing may come between these, since some do not wait for earlier kernels.
@@ -89,7 +101,8 @@ Status run_tile_launches(const BackwardParams& params, const BackwardPlan& plan,
 // Tells the main kernels where dS goes.
 Status prepare_bias_gradient(BackwardParams& params, const BiasPlan& plan, cudaStream_t stream) {
   if (plan.way != BiasPlan::Way::kStored && plan.way != BiasPlan::Way::kSummed) return {};
-  BiasGradient& to = params.options.bias_gradient = {params.dbias, plan.way == BiasPlan::Way::kSummed};
+  BiasGradient& to =
+      params.options.bias_gradient = {params.dbias, plan.way == BiasPlan::Way::kSummed, plan.like_table};
   if (to.is_summed) to.data = plan.sums.in<float>(params.workspace);
   if (!plan.clears) return {};
   const int64_t bytes = plan.entries * size_of(to.is_summed ? DType::kFloat32 : params.options.bias.dtype);
@@ -101,7 +114,6 @@ Status prepare_bias_gradient(BackwardParams& params, const BiasPlan& plan, cudaS
 Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launchers& launchers,
                    cudaStream_t stream) {
   FLASH_EXT_RETURN_IF_ERROR(fill_bias_table(params, plan.bias_table, true, stream));
-  if (plan.short_launch.ctas > 0) return launchers.of_short.forward(params, plan.short_launch, stream);
   Schedule schedule = plan.launch.schedule_in(params.workspace);
   // Alone on an even batch, decoding needs no table and checks for itself.
   if (plan.launch.ctas > 0 || params.problem.packed)
@@ -111,6 +123,7 @@ Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launcher
     FLASH_EXT_RETURN_IF_ERROR(launchers.forward(params, schedule, plan.launch.ctas, stream));
     if (plan.merge.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(merge_splits(params, plan.merge, stream));
   }
+  if (plan.short_launch.ctas > 0) return launchers.of_short.forward(params, plan.short_launch, stream);
   return plan.decode.ctas > 0 ? run_decode(params, plan.decode, launchers.decode, stream) : Status{};
 }
 
@@ -120,9 +133,10 @@ Status run_backward(BackwardParams params, const BackwardPlan& plan, const Launc
   FLASH_EXT_RETURN_IF_ERROR(fill_bias_table(params, plan.bias_by_query, true, stream));
   FLASH_EXT_RETURN_IF_ERROR(fill_bias_table(params, plan.bias_by_key, false, stream));
   float* const sink_shares = plan.parts.sink_shares.in<float>(params.workspace);
-  FLASH_EXT_RETURN_IF_ERROR(plan.short_launch.ctas > 0
-                                ? launchers.of_short.backward(params, plan.short_launch, sink_shares, stream)
-                                : run_tile_launches(params, plan, launchers.backward, stream));
+  if (!plan.short_launch.takes_all())
+    FLASH_EXT_RETURN_IF_ERROR(run_tile_launches(params, plan, launchers.backward, stream));
+  if (plan.short_launch.ctas > 0)
+    FLASH_EXT_RETURN_IF_ERROR(launchers.of_short.backward(params, plan.short_launch, sink_shares, stream));
   if (params.dsinks != nullptr) FLASH_EXT_RETURN_IF_ERROR(make_sink_gradient(params, plan, stream));
   if (plan.bias.way == BiasPlan::Way::kPass)
     FLASH_EXT_RETURN_IF_ERROR(make_bias_gradient(params, plan, stream));

@@ -136,6 +136,24 @@ def test_softcap(device, half_dtype, q_factor, backward):
     check(q * q_factor, k, v, backward, softcap=15.0, causal=True)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(("softcap", "q_factor"), [(50.0, 1), (30.0, 9), (3000.0, 5)])
+def test_softcap_alone_on_long_rows(device, half_dtype, dim, softcap, q_factor):
+    q, k, v = make_qkv(device, half_dtype, batch=1, lengths=(130, 900), dims=(dim, dim))
+    check(q * q_factor, k, v, True, softcap=softcap)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_capped_logits_have_16_bits(device, dim):
+    """Hopper's tanh is used for more than it promises. With one key, lse is the capped logit itself."""
+    q, k, v = make_qkv(device, batch=1, lengths=(1 << 16, 1), heads=(1, 1), dims=(dim, dim))
+    q *= torch.logspace(-4, 2.5, q.shape[1], device=device)[:, None, None]
+    q, k = q.abs(), k.abs()  # Or the products' own cancellation would show.
+    exact = 50 * torch.tanh((q.double() * k.double()).sum(3).flatten() / dim**0.5 / 50)
+    lse = run(q, k, v, softcap=50.0)["lse"].flatten()
+    assert ((lse - exact) / exact).abs().max() < 2**-16
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_sinks(device, dtype, backward):
     sinks = torch.tensor([-2.0, 0.5, 4.0, 200.0], dtype=dtype, device=device)

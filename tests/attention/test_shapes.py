@@ -27,6 +27,14 @@ def test_head_dims_between_the_kernels(device, half_dtype, dims, backward):
     check(*qkv, backward, causal=half_dtype == torch.float16)
 
 
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}, {"softcap": 9.0}], ids=str)
+@pytest.mark.parametrize("dims", [(32, 32), (16, 24)], ids=pair_id)
+def test_narrow_heads_on_long_sequences(device, half_dtype, dims, options, causal):
+    check(
+        *make_qkv(device, half_dtype, batch=1, lengths=(901, 901), dims=dims), True, causal=causal, **options
+    )
+
+
 # Tiles are multiples of 16, from 32 to 192.
 EDGE_LENGTHS = [
     (1, 1), (1, 147), (17, 1), (5, 2), (31, 33), (63, 65), (64, 64), (65, 63), (79, 81), (81, 80), (96, 97),

@@ -32,6 +32,15 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     if dims[0] <= 64:  # They are built with that head dim.
         narrowest = partial(_dense, make, (24, 16), (49, 49), (70, 70), 2, dropout_p=0.25)
         yield "short sequences, narrow heads", narrowest
+        for name, options in {"plain": {}, "general": {"softcap": 5.0}}.items():
+            for keys in (100, 200, 1600):
+                yield (
+                    f"narrow heads, {name}, {keys} keys",
+                    partial(_dense, make, (24, 16), (70, keys), (2, 2), **options),
+                )
+    yield "short sequences, packed", partial(_many_packed, make, dims, 0)
+    yield "short sequences, packed with a long one", partial(_many_packed, make, dims, 150)
+    yield "one block of keys", partial(dense, (330, 100), causal=True)
     yield "short sequences, a shared bias", partial(_shared_bias, make, dims, (21, 49), 70)
     yield "a shared bias", partial(_shared_bias, make, dims, (70, 139), 4)
     yield "a shared bias, deterministic", partial(_shared_bias, make, dims, (70, 139), 4, deterministic=True)
@@ -129,6 +138,15 @@ def _packed(make: Maker, dims: Dims, **options: Any) -> list[Tensor]:
         return attn_varlen(q[0], k[0], v[0], *offsets, causal=True, **options)
 
     return both_passes(attend, *_qkv(make, dims, (200, 330)))
+
+
+def _many_packed(make: Maker, dims: Dims, longest: int) -> list[Tensor]:
+    offsets = make.indices([0, 5, 18, 18 + longest, 20 + longest, 49 + longest])
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return attn_varlen(q[0], k[0], v[0], offsets, causal=True)
+
+    return both_passes(attend, *_qkv(make, dims, (49 + longest,) * 2, (30, 30)))
 
 
 def _short_sequences(make: Maker, dims: Dims) -> list[Tensor]:

@@ -14,6 +14,7 @@
 #include "attention/mma/products.cuh"
 #include "attention/mma/query_gradient.cuh"
 #include "attention/mma/stream.cuh"
+#include "attention/model/steps.h"
 #include "attention/plan/tiles.h"
 #include "attention/tile/delta_sums.cuh"
 
@@ -29,7 +30,6 @@ struct BackwardArgs {
   BackwardParams params;
   Schedule schedule;
   BackwardTensors tensors;
-  int group_size;
 };
 
 // Config gives Arch, kFamily, kType, kDims, kTier, kGradients and kTiles.
@@ -70,42 +70,31 @@ struct BackwardShared {
   }
 };
 
-// A CTA's way through the streamed side: its tiles from last to first and, when they are queries, the heads
-// of the group within each tile. The splits of a key block each take a share of those steps.
+// A CTA's steps, with the tiles that they read.
 template <class Config>
-class Steps {
+class Walk {
  public:
-  FLASH_EXT_DEVICE Steps(const BackwardArgs& args, const Block& block)
-      : block_(block), heads_(kHoldsQueries ? 1 : args.group_size) {
-    const int steps = block.span.count * heads_;
-    const Range share =
-        kHoldsQueries ? Range{0, steps} : share_of(steps, block.split.index, args.schedule.order.splits);
-    left_ = share.end - share.begin;
-    position_ = block.span.last(kCols) - share.begin / heads_ * kCols;
-    member_ = share.begin % heads_;
-  }
+  FLASH_EXT_DEVICE Walk(const BackwardArgs& args, const Block& block)
+      : schedule_(args.schedule), block_(block), steps_(Steps::of<kHoldsQueries, kCols>(block, schedule_)) {}
 
-  FLASH_EXT_DEVICE bool done() const { return left_ <= 0; }
-  FLASH_EXT_DEVICE Tile tile() const { return tile_at<Config>(block_, position_); }
+  FLASH_EXT_DEVICE bool done() const { return steps_.left <= 0; }
+  FLASH_EXT_DEVICE Tile tile() const { return tile_at<Config>(block_, steps_.position); }
   FLASH_EXT_DEVICE TileSource source() const {
-    return done() ? TileSource{} : TileSource{member_, tile().col, block_.band.cols};
+    return done() ? TileSource{} : TileSource{steps_.member, tile().col, block_.band.cols};
   }
 
   FLASH_EXT_DEVICE void advance() {
-    --left_;
-    if (kHoldsQueries || ++member_ == heads_) {
-      member_ = 0;
-      position_ -= kCols;
-    }
+    --steps_.left;
+    steps_.advance<kHoldsQueries, kCols>(schedule_);
   }
 
  private:
   static constexpr bool kHoldsQueries = BackwardShared<Config>::kHoldsQueries;
   static constexpr int kCols = Config::kTiles.cols;
 
+  const Schedule& schedule_;
   const Block& block_;
-  int heads_;
-  int left_, position_, member_;
+  Steps steps_;
 };
 
 template <class Config>
@@ -139,9 +128,9 @@ struct BackwardWarp {
       shared.any_shift = *args.tensors.any_shift;
       shared.first_terms = args.tensors.terms.at(queries_origin(), query_head(0), 0);
     };
-    if (is_idle() || !find_block<Config>(args.schedule, shared.block, prepare) || !is_needed()) return;
+    if (!find_block<Config>(args.schedule, shared.block, prepare) || !is_needed()) return;
     rows.find(block, Shared::kSumsDq);
-    Steps<Config> steps(args, block);
+    Walk<Config> steps(args, block);
     auto stream = open(steps.source());
     load_held();
     qk_gradient.clear();
@@ -181,7 +170,7 @@ struct BackwardWarp {
   }
 
   template <class AnyStream>
-  FLASH_EXT_DEVICE void step(AnyStream& stream, Tile tile, int member, const Steps<Config>& next) {
+  FLASH_EXT_DEVICE void step(AnyStream& stream, Tile tile, int member, const Walk<Config>& next) {
     const bool visible = rows.sees(tile);
     const auto& streamed_qk = shared.streamed_qk[stream.stage()];
     const auto& streamed_v = shared.streamed_v[stream.stage()];
@@ -236,7 +225,7 @@ struct BackwardWarp {
 
   // dV alone, whose first operand is Q.
   template <class AnyStream>
-  FLASH_EXT_DEVICE void value_step(AnyStream& stream, Tile tile, int member, const Steps<Config>& next) {
+  FLASH_EXT_DEVICE void value_step(AnyStream& stream, Tile tile, int member, const Walk<Config>& next) {
     const bool visible = rows.sees(tile);
     const int stage = stream.stage();
     Rounded probabilities;
@@ -252,16 +241,6 @@ struct BackwardWarp {
     stream.wait_for_second();
     stream.replace_first(next.source());
     if (visible) accumulate<Config>(v_gradient, probabilities, shared.streamed_v[stage], dims.v);
-  }
-
-  // A launch for deltas takes only the sensitive blocks, and mostly there are none.
-  FLASH_EXT_DEVICE bool is_idle() const {
-    if constexpr (Shared::kSumsDeltas) wait_for_earlier_kernels();
-    return Shared::kSumsDeltas && args.schedule.is_idle();
-  }
-  FLASH_EXT_DEVICE bool is_needed() const {
-    return !Shared::kSumsDeltas ||
-           has_sensitive_rows<Config::kTiles.rows()>(params.problem, args.tensors, block, held_head());
   }
 
   // `member` counts only when queries are streamed.

@@ -23,12 +23,8 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
                         const BackwardTensors& tensors, cudaStream_t stream) {
   using Shared = BackwardShared<Config>;
   const Side queries{params.q, params.dout}, keys{params.k, params.v};
-  const BackwardArgs args{Shared::kHoldsQueries ? queries : keys,
-                          Shared::kHoldsQueries ? keys : queries,
-                          params,
-                          plan.schedule_in(params.workspace),
-                          tensors,
-                          params.problem.group_size()};
+  const BackwardArgs args{Shared::kHoldsQueries ? queries : keys, Shared::kHoldsQueries ? keys : queries,
+                          params, plan.schedule_in(params.workspace), tensors};
   return launch<backward_kernel<Config>>({dim3(plan.ctas), Config::kTiles.threads(), sizeof(Shared)}, stream,
                                          args);
 }

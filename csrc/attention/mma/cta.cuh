@@ -25,6 +25,7 @@ FLASH_EXT_DEVICE Tile tile_at(const Block& block, int position) {
 template <class Config, bool kFlexible = false, class Prepare>
 FLASH_EXT_DEVICE bool find_block(const Schedule& schedule, Block& block, Prepare prepare) {
   wait_for_earlier_kernels();
+  if (schedule.is_idle()) return false;
   if (threadIdx.x == 0) {
     schedule.find<Config::kTiles.rows(), Config::kTiles.cols, kFlexible>(blockIdx.x, block);
     prepare();

@@ -19,6 +19,7 @@ struct ShortBackwardShared {
 
   ShortOperand<Config> q, k, v, dout;
   ScoresTile p, ds;
+  Block block;
   // Each thread's own sums of dS over the CTA's sequences. Only a launch that keeps them has the memory.
   float bias_sums[2][kLength / 4][Config::kTiles.threads()];
 
@@ -37,6 +38,7 @@ struct ShortBackward {
 
   const BackwardParams& params;
   Shared& shared;
+  const BlockPlace* const listed;
   const bool sums_bias;
   float* const sink_shares;
   const Problem& problem = params.problem;
@@ -45,22 +47,24 @@ struct ShortBackward {
     const int kv_head = blockIdx.x % problem.heads_kv, first = blockIdx.x / problem.heads_kv;
     if (sums_bias) for_each_bias_sum([](float& sum, int, int) { sum = 0.f; });
     wait_for_earlier_kernels();
-    for (int batch = first; batch < problem.batch; batch += gridDim.x / problem.heads_kv)
-      run_sequence(batch, kv_head);
+    for (int sequence = first; sequence < problem.sequences; sequence += gridDim.x / problem.heads_kv) {
+      if (sequence > first) __syncthreads();  // The next block waits for every reader of this one.
+      if (find_sequence(shared.block, sequence, problem, listed)) run_sequence(kv_head);
+    }
     if (!sums_bias) return;
     Scores sums;
     for_each_bias_sum([&](float& sum, int r, int c) { sums(r, c) = sum; });
-    store_bias_gradient(sums, Head(params, first, kv_head, kv_head).tile());
+    store_bias_gradient(sums, Head{params, shared.block, kv_head, kv_head}.tile());
   }
 
-  FLASH_EXT_DEVICE void run_sequence(int batch, int kv_head) {
+  FLASH_EXT_DEVICE void run_sequence(int kv_head) {
     const int group = problem.group_size();
-    Head head(params, batch, kv_head * group, kv_head);
+    Head head{params, shared.block, kv_head * group, kv_head};
     head.load_by_key(shared.k, params.k, problem.dims.qk);
     head.load_by_key(shared.v, params.v, problem.dims.v);
     Gradient dk, dv;
     dk.clear(), dv.clear();
-    for (int member = 0; member < group; ++member, ++head.block.head) {
+    for (int member = 0; member < group; ++member, ++head.head) {
       head.load_by_query(shared.q, params.q, problem.dims.qk);
       head.load_by_query(shared.dout, params.dout, problem.dims.v);
       Config::Arch::wait_for_copies();
@@ -72,7 +76,7 @@ struct ShortBackward {
       __syncthreads();  // and for their reads, before the next copies start.
     }
     const auto keys = [&](int width) {
-      return Destination{batch, kv_head, head.warp_row, problem.seqlen_k(), width};
+      return Destination{head.block.col_origin, kv_head, head.warp_row, head.block.band.cols, width};
     };
     store(dk, params.gradient_scale, params.dk, keys(problem.dims.qk));
     store(dv, params.options.dropout.scale, params.dv, keys(problem.dims.v));
@@ -107,7 +111,7 @@ struct ShortBackward {
     dq.clear();
     accumulate<Config>(dq, rounded, shared.k, problem.dims.qk);
     store(dq, params.gradient_scale, params.dq,
-          {head.block.sequence, head.block.head, head.warp_row, problem.seqlen_q(), problem.dims.qk});
+          {head.block.row_origin, head.head, head.warp_row, head.block.band.rows, problem.dims.qk});
   }
 
   FLASH_EXT_DEVICE void make_probabilities(Scores& p, float (&sink_weights)[2], const Head& head) {
@@ -115,7 +119,7 @@ struct ShortBackward {
     head.make_weights(p, softmax, shared.q, shared.k);
     for (float& sum : softmax.sum) sum = sum_across_row(sum);
     auto factors = softmax.normalizers();
-    const float sink = sink_score(sink_of(params, head.block.sequence, head.block.head), params.scale);
+    const float sink = sink_score(sink_of(params, head.block.sequence, head.head), params.scale);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       softmax.add_sink(r, sink, params.scale.base2, factors);
@@ -137,12 +141,12 @@ struct ShortBackward {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       deltas[r] = sum_across_row(deltas[r]);
-      const int batch = head.block.sequence, query = head.tile().row(r);
-      if (query >= problem.seqlen_q()) continue;
-      if (params.dlse != nullptr) deltas[r] -= params.dlse[row_index(problem, batch, head.block.head, query)];
+      const int origin = head.block.row_origin, query = head.tile().row(r);
+      if (query >= head.block.band.rows) continue;
+      if (params.dlse != nullptr) deltas[r] -= params.dlse[row_index(problem, origin, head.head, query)];
       const float share = sink_weights[r] == 0.f ? 0.f : -sink_weights[r] * deltas[r];
       if (sink_shares != nullptr && threadIdx.x % 4 == 0)
-        sink_shares[sink_share_index(problem, batch, head.block.head, query)] = share;
+        sink_shares[sink_share_index(problem, origin, head.head, query)] = share;
     }
     // A hidden key gets nothing, even from a row whose gradient is not finite.
     gradient.for_each([&](float& x, int r, int c) { x = p(r, c) == 0.f ? 0.f : p(r, c) * (x - deltas[r]); });
@@ -183,8 +187,10 @@ struct ShortBackward {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_per_sm)
-    short_backward_kernel(const __grid_constant__ BackwardParams params, bool sums_bias, float* sink_shares) {
-  ShortBackward<Config>{params, shared_memory<Config, ShortBackwardShared<Config>>(), sums_bias, sink_shares}
+    short_backward_kernel(const __grid_constant__ BackwardParams params, const BlockPlace* listed,
+                          bool sums_bias, float* sink_shares) {
+  ShortBackward<Config>{params, shared_memory<Config, ShortBackwardShared<Config>>(), listed, sums_bias,
+                        sink_shares}
       .run();
 }
 

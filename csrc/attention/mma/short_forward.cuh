@@ -9,21 +9,25 @@ namespace flash_ext::attention::mma {
 template <class Config>
 struct ShortForwardShared {
   ShortOperand<Config> q, k, v;
+  Block block;
 };
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_per_sm)
-    short_forward_kernel(const __grid_constant__ ForwardParams params) {
+    short_forward_kernel(const __grid_constant__ ForwardParams params, const BlockPlace* listed) {
   auto& shared = shared_memory<Config, ShortForwardShared<Config>>();
   const Problem& problem = params.problem;
-  const unsigned batch = blockIdx.x / problem.heads_q, query_head = blockIdx.x % problem.heads_q;
-  const ShortHead<Config> head(params, batch, query_head, query_head / problem.group_size());
+  const int sequence = blockIdx.x / problem.heads_q, query_head = blockIdx.x % problem.heads_q;
   wait_for_earlier_kernels();
+  if (threadIdx.x == 0) shared.block.head = query_head;
+  if (!find_sequence(shared.block, sequence, problem, listed)) return;
+  const ShortHead<Config> head{params, shared.block, query_head, query_head / problem.group_size()};
   head.load_by_query(shared.q, params.q, problem.dims.qk);
   head.load_by_key(shared.k, params.k, problem.dims.qk);
   head.load_by_key(shared.v, params.v, problem.dims.v);
   Config::Arch::wait_for_copies();
   __syncthreads();  // Every warp waits for the others' copies.
+  if (head.warp_row >= head.block.band.rows) return;
 
   typename ShortHead<Config>::Scores weights;
   OnlineSoftmax<2> softmax;

@@ -38,7 +38,8 @@ Status launch_short_forward(const ForwardParams& params, const ShortPlan& plan, 
   return with_short_config<kType, kWidth, false>(plan, [&](auto config) {
     using Config = decltype(config);
     const LaunchShape shape{dim3(plan.ctas), Config::kTiles.threads(), sizeof(ShortForwardShared<Config>)};
-    return launch<short_forward_kernel<Config>>(shape, stream, params);
+    return launch<short_forward_kernel<Config>>(shape, stream, params,
+                                                plan.list_in(params.workspace).entries);
   });
 }
 
@@ -49,7 +50,8 @@ Status launch_short_backward(const BackwardParams& params, const ShortPlan& plan
     using Config = decltype(config);
     const LaunchShape shape{dim3(plan.ctas), Config::kTiles.threads(),
                             ShortBackwardShared<Config>::bytes(plan.sums_bias)};
-    return launch<short_backward_kernel<Config>>(shape, stream, params, plan.sums_bias, sink_shares);
+    return launch<short_backward_kernel<Config>>(
+        shape, stream, params, plan.list_in(params.workspace).entries, plan.sums_bias, sink_shares);
   });
 }
 

@@ -14,6 +14,17 @@ namespace flash_ext::attention::mma {
 template <class Config>
 using ShortOperand = SharedTile<Config::kTiles.cols, Config::kWidth>;
 
+// By the whole CTA. The block lives in shared memory, since backward has no registers for it. `listed` is
+// null unless sequences are packed. Returns false for one of those that the tile kernels take.
+FLASH_EXT_DEVICE bool find_sequence(Block& block, int sequence, const Problem& problem,
+                                    const BlockPlace* listed) {
+  if (threadIdx.x == 0)
+    static_cast<BlockPlace&>(block) =
+        listed != nullptr ? listed[sequence] : BlockPlace{problem.band, sequence, 0, sequence, sequence};
+  __syncthreads();  // Everyone waits for that thread.
+  return block.band.rows > 0;
+}
+
 // One head of a sequence, as a warp sees it. It takes the place of a schedule.
 template <class Config>
 struct ShortHead {
@@ -22,29 +33,25 @@ struct ShortHead {
   using Scores = Fragment<16, kLength>;
 
   const Params& params;
-  Block block;
+  const Block& block;
+  int head;
+  const int kv_head;
   const int warp_row = threadIdx.x / 32 * 16;
   const MaskTable no_table{};
 
-  FLASH_EXT_DEVICE ShortHead(const Params& all, int batch, int head, int kv_head)
-      : params(all), block{{all.problem.band, batch, 0, batch, batch}} {
-    block.head = head, block.kv_head = kv_head;
-  }
-
   // Both start copies, which `wait_for_copies` and a barrier end.
   FLASH_EXT_DEVICE void load_by_query(Operand& tile, const HalfTensor& tensor, int width) const {
-    TileCopy<Config, Operand>(tensor, width, {block.sequence, block.head})
-        .start(tile, {0, 0, block.band.rows});
+    TileCopy<Config, Operand>(tensor, width, {block.row_origin, head}).start(tile, {0, 0, block.band.rows});
   }
   FLASH_EXT_DEVICE void load_by_key(Operand& tile, const HalfTensor& tensor, int width) const {
-    TileCopy<Config, Operand>(tensor, width, {block.sequence, block.kv_head})
+    TileCopy<Config, Operand>(tensor, width, {block.col_origin, kv_head})
         .start(tile, {0, 0, block.band.cols});
   }
 
   FLASH_EXT_DEVICE ScoreTile<true> tile() const {
     const Range clear =
         params.problem.has_key_range ? Range::none() : block.band.seen_by_all({warp_row, warp_row + 16});
-    return {{0, false}, params.options, no_table, block, block.head, warp_row, clear};
+    return {{0, false}, params.options, no_table, block, head, warp_row, clear};
   }
 
   // This warp's rows of left * right^T.

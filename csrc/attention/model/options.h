@@ -76,13 +76,13 @@ struct BiasTable {
       data;  // (batches, heads, row block, column block, half of its columns, lane, 4); null without a table
   int batches, heads, row_blocks, col_blocks;
 
-  int blocks() const { return batches * heads * row_blocks * col_blocks; }
+  FLASH_EXT_HOST_DEVICE int blocks() const { return batches * heads * row_blocks * col_blocks; }
 
   // Both are multiples of 16. Rows of padding count as the nearest block.
-  FLASH_EXT_HOST_DEVICE const float* at(int batch, int head, int row, int col) const {
+  FLASH_EXT_HOST_DEVICE int index_of(int batch, int head, int row, int col) const {
     const int matrix = min_of(batch, batches - 1) * heads + min_of(head, heads - 1);
-    return data + ((matrix * row_blocks + clamped(row / 16, 0, row_blocks - 1)) * col_blocks + col / 16) *
-                      kBlockEntries;
+    return ((matrix * row_blocks + clamped(row / 16, 0, row_blocks - 1)) * col_blocks + col / 16) *
+           kBlockEntries;
   }
 };
 
@@ -95,6 +95,7 @@ struct Bias : ScoreTensor {
 // Where a main kernel of backward puts dS: in the bias's type, or added to fp32 sums.
 struct BiasGradient : ScoreTensor {
   bool is_summed;
+  bool like_table;  // Its sums are then in the order of Bias::by_key, and the strides do not apply.
 };
 
 struct AlibiSlopes {

@@ -24,12 +24,19 @@ struct DecodeList {
   }
 };
 
+// The packed sequences that go to the kernels for short ones.
+struct ShortList {
+  BlockPlace* entries;  // by sequence, without rows for the others; null if there is no list to fill
+  int* any_left;        // for the tile kernels
+};
+
 struct Placement {
   CacheIndices cache;
   DecodeList decoded;
   SplitRule rule;
   int* records_used;  // null if nothing is to be split
   bool* verdicts;     // if the pages are yet to be checked: a result, for each sequence
+  ShortList shorts = {};
 };
 
 }  // namespace flash_ext::attention

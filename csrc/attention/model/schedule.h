@@ -25,12 +25,16 @@ struct Schedule {
   bool overlaps_previous;  // it needs nothing of the launch before, and takes each SM that comes free
   bool reads_keys_once;    // so they need not stay in L2
   bool takes_turns;        // at the tensor cores, among forward's consumers
+  struct {
+    int cols, members;
+  } stride;  // from one step of a key block's split to its next (model/steps.h)
 
-  const int* has_work;  // for a launch that is mostly not needed, whether it is; else null
+  const int* has_work;  // for a launch that may not be needed, whether it is; else null
   int* ticket_counter;
   BlockPlace* places;           // by slot, when the sequences' lengths are on the device
   const bool* wrong_sequences;  // whose pages failed a check
   int sequences;
+  int longest_short;    // Packed sequences up to this length have no blocks, since other kernels take them.
   BlockRanges* ranges;  // by slot, with a key range
   Range* hulls;         // with a key range, when rows are keys
   MaskTable mask;
@@ -40,9 +44,14 @@ struct Schedule {
   // Then neither the launch nor the passes that fill its tables do anything.
   FLASH_EXT_HOST_DEVICE bool is_idle() const { return has_work != nullptr && *has_work == 0; }
 
+  FLASH_EXT_HOST_DEVICE bool is_short(const Band& of_sequence) const {
+    return min_of(of_sequence.rows, of_sequence.cols) > 0 &&
+           max_of(of_sequence.rows, of_sequence.cols) <= longest_short;
+  }
+
   FLASH_EXT_HOST_DEVICE BlockPlace place_of(int slot) const {
     if (places != nullptr) return places[slot];
-    const int batch = static_cast<unsigned>(slot) / order.blocks;
+    const int batch = order.by.blocks.divide(slot).quotient;
     return {band, batch, (slot - batch * order.blocks) * block_rows, batch, batch};
   }
 

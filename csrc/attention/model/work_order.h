@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/model/band.h"
+#include "common/divisor.h"
 
 namespace flash_ext::attention {
 
@@ -35,21 +36,33 @@ struct WorkOrder {
   int row_step;        // from one block to the next shorter one; may be negative
   bool draws_tickets;  // CTAs keep no common pace, so they take items from a counter and not by a stride
 
+  bool batch_first;  // Adjacent groups have the same head, and so share a bias in L2.
+  struct {
+    Divisor per_block, blocks, section, members, inner_groups;
+  } by;
+
   FLASH_EXT_HOST_DEVICE int size() const { return groups * members * splits * blocks; }
 
+  // Called once all else is set. Plain divisions would take a CTA longer than a short block does.
+  void make_divisors() {
+    const auto of = [](int count) { return Divisor(max_of(count, 1)); };
+    by = {of(members * splits), of(blocks), of(groups_per_section), of(members),
+          of(batch_first ? groups / heads_kv : heads_kv)};
+  }
+
   FLASH_EXT_HOST_DEVICE WorkItem operator[](int index) const {
-    const unsigned block = static_cast<unsigned>(index) / (members * splits);
-    const unsigned in_block = index - block * members * splits;
-    const unsigned groups_before = block / blocks;
-    const bool lone = static_cast<int>(groups_before) < lone_groups;
-    const unsigned width = lone ? 1 : groups_per_section;
-    const unsigned first_group = groups_before - (groups_before - lone_groups) % width;
-    const unsigned in_section = block - first_group * blocks;
-    const unsigned group = first_group + in_section % width;
-    const int rank = in_section / width;
-    const int split = splits > 1 ? in_block / members : 0;
-    return {static_cast<int>(group / heads_kv), static_cast<int>(group % heads_kv),
-            static_cast<int>(in_block) - split * members, split, longest_block_row + rank * row_step};
+    const auto [block, in_block] = by.per_block.divide(index);
+    auto [group, rank] = by.blocks.divide(block);
+    if (static_cast<int>(group) >= lone_groups) {
+      const unsigned first_group = group - by.section.divide(group - lone_groups).remainder;
+      const Divisor::Result in_section = by.section.divide(block - first_group * blocks);
+      group = first_group + in_section.remainder, rank = in_section.quotient;
+    }
+    const auto [split, member] = by.members.divide(in_block);
+    const auto [outer, inner] = by.inner_groups.divide(group);
+    return {static_cast<int>(batch_first ? inner : outer), static_cast<int>(batch_first ? outer : inner),
+            static_cast<int>(member), static_cast<int>(split),
+            longest_block_row + static_cast<int>(rank) * row_step};
   }
 };
 

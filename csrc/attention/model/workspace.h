@@ -68,6 +68,7 @@ struct BackwardTensors {
   int* any_shift;             // not 0 if some query has one
   HeadTensor<float> terms;    // (padded origin, head, RowTerm, query)
   HeadTensor<float> dq_sums;  // by padded origin; each 16 queries are in the order of a warp's fragment
+  int most_unsummed_keys;     // A sequence with no more has no such sums: its one block of keys stores dQ.
   GradientTensor dq, dk, dv;
   float* sink_shares;  // with sinks
   int* any_sensitive;
@@ -76,10 +77,13 @@ struct BackwardTensors {
 
 struct BackwardParts {
   Part any_shift, terms, dq_sums, dk_partials, dv_partials, sink_shares;
+  int most_unsummed_keys = -1;
   Part any_sensitive = {}, sensitive = {};
 
   // With `splits` > 1, that many CTAs share a key block's queries and each leaves an fp32 partial sum.
-  static BackwardParts of(const Problem& problem, int splits, bool sums_dq, Workspace& workspace) {
+  static BackwardParts of(const Problem& problem, int splits, bool sums_dq, int most_unsummed_keys,
+                          Workspace& workspace) {
+    sums_dq &= problem.seqlen_k() > most_unsummed_keys;
     const int64_t queries = int64_t{problem.batch} * problem.heads_q * padded_queries(problem);
     const int64_t partial_rows = splits > 1 ? splits * key_rows(problem) : 0;
     return {workspace.reserve<int>(1),
@@ -87,7 +91,8 @@ struct BackwardParts {
             workspace.reserve<float>(sums_dq ? queries * problem.dims.qk : 0),
             workspace.reserve<float>(partial_rows * problem.dims.qk),
             workspace.reserve<float>(partial_rows * problem.dims.v),
-            workspace.reserve<float>(problem.has_sinks ? queries : 0)};
+            workspace.reserve<float>(problem.has_sinks ? queries : 0),
+            most_unsummed_keys};
   }
 
   BackwardTensors in(const BackwardParams& params) const {
@@ -104,6 +109,7 @@ struct BackwardParts {
     return {any_shift.in<int>(params.workspace),
             dense(terms, problem.heads_q, kRowTermCount, queries, 1),
             dense(dq_sums, problem.heads_q, queries, width, width),
+            most_unsummed_keys,
             {params.dq, {}, 0, width},
             of_keys(params.dk, dk_partials, width),
             of_keys(params.dv, dv_partials, problem.dims.v),

@@ -8,8 +8,16 @@
 
 namespace flash_ext::attention {
 
-// These fill a schedule's tables, in this order. The first also clears its counter of tickets.
+// Of backward: that of the passes, then those of the launches.
+struct Schedules {
+  Schedule each[BackwardPlan::kMaxLaunches + 2];
+  int count;
+};
+
+// These fill a schedule's tables, in this order. Placing blocks also clears its counter of tickets.
 Status place_blocks(const Params& params, const Schedule& schedule, const Placement& placement,
+                    cudaStream_t stream);
+Status place_blocks(const Params& params, const Schedules& schedules, const ShortList& shorts,
                     cudaStream_t stream);
 Status summarize_key_ranges(const Params& params, const Schedule& schedule, cudaStream_t stream);
 Status summarize_mask(const Params& params, const Schedule& schedule, cudaStream_t stream);
@@ -26,6 +34,13 @@ struct Counters {
 
 // A kernel and not a memset, so that the launches on both sides of it can overlap their start-up.
 Status clear_counters(const Counters& counters, cudaStream_t stream);
+
+// The two passes over backward's queries have a CTA for each item, unless they may turn out idle: starting
+// that many for nothing would take longer than the short sequences do.
+inline int pass_ctas(const Schedule& schedule, int items) {
+  constexpr int kMostIdleCtas = 4093;  // A prime, so that a CTA's items are of every kind.
+  return schedule.has_work != nullptr ? min_of(items, kMostIdleCtas) : items;
+}
 
 // Writes each query's row terms, marks the sensitive queries, and clears the sums of dQ.
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream);

@@ -16,6 +16,7 @@ constexpr int kMostCheckingCtas = 128;
 
 struct Sequence {
   BlockPlace place;  // of its first block
+  bool has_tokens;
   bool wrong_offset;
   WrongIndex wrong_slots;
 };
@@ -75,7 +76,7 @@ class Sequences {
                            : BlockPlace{band.transposed(), sequence, 0, keys.range.begin, query_origin};
     if (!real) place.band.cols = 0;
     if (queries.wrong || keys.wrong || wrong_slots.exists()) place.band = Band::wrong(place.band.rows);
-    return {place, queries.wrong || keys.wrong, wrong_slots};
+    return {place, rows > 0 || !keys.range.empty(), queries.wrong || keys.wrong, wrong_slots};
   }
 
   const Params& params_;
@@ -99,23 +100,44 @@ struct Planner {
   const Schedule& schedule;
   const Placement& placement;
   const Sequences sequences;
+  const bool writes_lists = true;
   float share = SplitRule::kNoSplits;
 
   FLASH_EXT_DEVICE void run() {
     if (threadIdx.x == 0 && schedule.ticket_counter != nullptr) *schedule.ticket_counter = 0;
-    report_and_list();
+    if (!report_and_list()) {
+      if (threadIdx.x == 0 && placement.records_used != nullptr) *placement.records_used = 0;
+      return;
+    }
     if (placement.records_used != nullptr && placement.rule.fixed == 0) choose_share();
     if (schedule.places != nullptr) place_blocks();
   }
 
-  FLASH_EXT_DEVICE void report_and_list() const {
-    bool met_wrong_offset = false;
+  // Returns whether the tile kernel runs, and so needs its table.
+  FLASH_EXT_DEVICE bool report_and_list() const {
+    const ShortList& shorts = placement.shorts;
+    bool met_wrong_offset = false, any_left = false;
     sequences.for_each([&](const Sequence& each) {
       met_wrong_offset |= each.wrong_offset;
       if (each.wrong_slots.exists()) placement.cache.reporter.report(each.wrong_slots);
       if (placement.decoded.entries != nullptr && each.place.sequence <= schedule.sequences) list(each.place);
+      if (shorts.entries != nullptr) any_left |= !list_if_short(each);
     });
     if (__syncthreads_or(met_wrong_offset) && threadIdx.x == 0) sequences.report_wrong_offset();
+    if (shorts.entries == nullptr) return true;
+    any_left = __syncthreads_or(any_left);
+    if (threadIdx.x == 0 && writes_lists) *shorts.any_left = any_left;
+    return any_left;
+  }
+
+  // Returns whether that leaves the tile kernels nothing to do for the sequence, in either pass.
+  FLASH_EXT_DEVICE bool list_if_short(Sequence each) const {
+    BlockPlace& place = each.place;
+    const bool is_short = schedule.is_short(place.band);
+    if (!is_short) place.band.rows = 0;
+    if (writes_lists && place.sequence >= 0 && place.sequence < schedule.sequences)
+      placement.shorts.entries[place.sequence] = place;
+    return is_short || !each.has_tokens;
   }
 
   // An entry that has no rows is unused.
@@ -130,7 +152,7 @@ struct Planner {
   }
 
   FLASH_EXT_DEVICE bool is_tiled(const Band& band) const {
-    return band.rows > 0 && !placement.decoded.takes(band.rows);
+    return band.rows > 0 && !placement.decoded.takes(band.rows) && !schedule.is_short(band);
   }
 
   // The sums are made in a fixed order, so the same lengths always give the same splits.
@@ -252,25 +274,44 @@ __global__ void __launch_bounds__(kMostThreads)
                         const __grid_constant__ Placement placement) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  if (schedule.is_idle()) return;
   if (blockIdx.x == 0)
     return Planner{schedule, placement, {params, placement.cache, schedule.rows_are_queries}}.run();
   for (int sequence = blockIdx.x - 1; sequence < params.problem.sequences; sequence += gridDim.x - 1)
     check_pages(params, placement, sequence);
 }
 
+// A CTA for each schedule. The first has queries for its rows, as the list of short sequences has.
+__global__ void __launch_bounds__(kMostThreads)
+    place_backward_blocks_kernel(const __grid_constant__ Params params,
+                                 const __grid_constant__ Schedules schedules,
+                                 const __grid_constant__ Placement placement) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const Schedule& schedule = schedules.each[blockIdx.x];
+  Planner{schedule, placement, {params, placement.cache, schedule.rows_are_queries}, blockIdx.x == 0}.run();
+}
+
+// A thread for each sequence, or for whatever else there is more of.
+dim3 threads_for(const Problem& problem, int other_work = 0) {
+  return dim3(clamped(round_up(max_of(problem.sequences + 2, other_work), 32), kLeastThreads, kMostThreads));
+}
+
 }  // namespace
+
+Status place_blocks(const Params& params, const Schedules& schedules, const ShortList& shorts,
+                    cudaStream_t stream) {
+  Placement placement{};
+  placement.shorts = shorts;
+  return launch<place_backward_blocks_kernel>({dim3(schedules.count), threads_for(params.problem)}, stream,
+                                              params, schedules, placement);
+}
 
 Status place_blocks(const Params& params, const Schedule& schedule, const Placement& placement,
                     cudaStream_t stream) {
   const int checking =
       placement.verdicts != nullptr ? min_of(params.problem.sequences, kMostCheckingCtas) : 0;
-  // A thread for each sequence, or for each four pages of one.
-  const int wanted =
-      max_of(params.problem.sequences + 2, checking > 0 ? placement.cache.pages.columns / 4 : 0);
-  const int threads = clamped(round_up(wanted, 32), kLeastThreads, kMostThreads);
-  return launch<place_blocks_kernel>({dim3(1 + checking), dim3(threads)}, stream, params, schedule,
-                                     placement);
+  const dim3 threads = threads_for(params.problem, checking > 0 ? placement.cache.pages.columns / 4 : 0);
+  return launch<place_blocks_kernel>({dim3(1 + checking), threads}, stream, params, schedule, placement);
 }
 
 }  // namespace flash_ext::attention

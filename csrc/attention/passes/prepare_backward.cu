@@ -1,9 +1,9 @@
 #include "attention/passes/passes.h"
 #include "attention/passes/sensitive_rows.cuh"
+#include "attention/registry.h"
 #include "attention/tile/residual.cuh"
 #include "attention/tile/row_terms.cuh"
 #include "common/launch.cuh"
-#include "common/rows.h"
 
 namespace flash_ext::attention {
 namespace {
@@ -56,13 +56,33 @@ FLASH_EXT_DEVICE void clear_dq_sums(const Problem& problem, const HeadTensor<flo
   __syncwarp();
 }
 
+// Where a block of keys stores dQ itself, it passes over the queries that see none of them.
+FLASH_EXT_DEVICE void clear_unseen_dq(const BackwardParams& params, const BlockPlace& place, int head) {
+  const int row = place.first_row + threadIdx.x / kLanesPerRow;
+  const bool may_be_unseen =
+      params.problem.has_mask || params.problem.has_key_range || place.band.seen_by(row).empty();
+  if (row < place.band.rows && may_be_unseen) {
+    const uint32_t pair = place.band.is_wrong() ? ~0u : 0u;  // NaN in either type
+    uint4* const pieces = reinterpret_cast<uint4*>(params.dq.at(place.row_origin, head, row));
+#pragma unroll 1
+    for (int piece = threadIdx.x % kLanesPerRow; piece * kChannelsPerPiece < params.problem.dims.qk;
+         piece += kLanesPerRow)
+      pieces[piece] = {pair, pair, pair, pair};
+  }
+  __syncwarp();
+}
+
 // By a CTA, for one block of queries. The terms take many instructions, so one thread makes those of a query.
 template <DType kType>
 FLASH_EXT_DEVICE void make_terms(const BackwardParams& params, const BackwardTensors& tensors,
                                  const BlockPlace& place, int head) {
   __shared__ float products[kPassRows];
   const QueryTerms terms(params, place, head, place.first_row + threadIdx.x % kPassRows);
-  clear_dq_sums(params.problem, tensors.dq_sums, place, head);
+  if (place.band.cols <= tensors.most_unsummed_keys) {
+    clear_unseen_dq(params, place, head);
+  } else {
+    clear_dq_sums(params.problem, tensors.dq_sums, place, head);
+  }
   const int own = threadIdx.x / kLanesPerRow;
   const float product =
       multiply_row<kType>(params, place.row_origin, head, min(place.first_row + own, place.band.rows - 1));
@@ -74,14 +94,9 @@ FLASH_EXT_DEVICE void make_terms(const BackwardParams& params, const BackwardTen
 // After each kWarps CTAs that make terms, one looks for sensitive rows, a block for each warp. That is a long
 // chain of loads, which the others' work hides.
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, kCtasPerSm)
-    prepare_backward_kernel(const __grid_constant__ BackwardParams params,
-                            const __grid_constant__ Schedule schedule,
-                            const __grid_constant__ BackwardTensors tensors, Divisor heads) {
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
-  // Last rows first, so that the rows that the next kernel starts with are still in L2.
-  const unsigned index = gridDim.x - 1 - blockIdx.x, member = index % (kWarps + 1);
+FLASH_EXT_DEVICE void prepare(const BackwardParams& params, const Schedule& schedule,
+                              const BackwardTensors& tensors, Divisor heads, unsigned index) {
+  const unsigned member = index % (kWarps + 1);
   const bool searches = member == kWarps;
   const auto [slot, head] =
       heads.divide(index / (kWarps + 1) * kWarps + (searches ? uniform(threadIdx.x / 32) : member));
@@ -95,14 +110,33 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
   }
 }
 
+template <DType kType, bool kMayIdle>
+__global__ void __launch_bounds__(kThreads, kMayIdle ? 3 : kCtasPerSm)
+    prepare_backward_kernel(const __grid_constant__ BackwardParams params,
+                            const __grid_constant__ Schedule schedule,
+                            const __grid_constant__ BackwardTensors tensors, Divisor heads, int items) {
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  // Last rows first, so that the rows that the next kernel starts with are still in L2.
+  if (!kMayIdle) return prepare<kType>(params, schedule, tensors, heads, items - 1 - blockIdx.x);
+  if (schedule.is_idle()) return;
+  for (int index = items - 1 - blockIdx.x; index >= 0; index -= gridDim.x) {
+    prepare<kType>(params, schedule, tensors, heads, index);
+    __syncthreads();  // The next block's products wait for the readers of this one's.
+  }
+}
+
 }  // namespace
 
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
-  const LaunchShape shape{dim3(ceil_div(plan.passes.ctas, kWarps) * (kWarps + 1)), kThreads};
+  const Schedule schedule = plan.passes.schedule_in(params.workspace);
+  const int items = ceil_div(plan.passes.ctas, kWarps) * (kWarps + 1);
   return with_half_type(params.problem.dtype, [&](auto type) {
-    return launch<prepare_backward_kernel<type()>>(shape, stream, params,
-                                                   plan.passes.schedule_in(params.workspace),
-                                                   plan.parts.in(params), Divisor(params.problem.heads_q));
+    return with_flag(schedule.has_work != nullptr, [&](auto may_idle) {
+      return launch<prepare_backward_kernel<type(), may_idle()>>(
+          {dim3(pass_ctas(schedule, items)), kThreads}, stream, params, schedule, plan.parts.in(params),
+          Divisor(params.problem.heads_q), items);
+    });
   });
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "attention/plan/bias_plan.h"
+#include "attention/plan/cost_model.h"
 #include "attention/plan/short_plan.h"
 
 namespace flash_ext::attention {
@@ -21,7 +22,7 @@ struct BackwardPlan {
   LaunchPlan passes;
   int splits;              // CTAs that share one key block's queries
   bool sums_in_fours;      // see FamilyTraits
-  ShortPlan short_launch;  // If it has CTAs, it takes the place of all those.
+  ShortPlan short_launch;  // If it takes all sequences, it replaces all those.
   BiasTablePlan bias_by_query, bias_by_key;
   BiasPlan bias;
   BackwardParts parts;
@@ -32,12 +33,7 @@ struct BackwardPlan {
 BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel);
 
 // The same for any tiles and launches, but with no launch for deltas.
-struct BackwardLaunch {
-  Gradients gradients;
-  BlockShape shape;
-};
-
-BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device,
-                           std::initializer_list<BackwardLaunch> launches);
+BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, HeadDims dims,
+                           const std::vector<BackwardLaunch>& launches);
 
 }  // namespace flash_ext::attention

@@ -10,8 +10,7 @@ struct BiasTablePlan {
   BiasTable table;  // but for its pointer
   Part memory;      // none, if a table would not pay
 
-  static BiasTablePlan of(const Problem& problem, const DeviceInfo& device, bool rows_are_queries,
-                          Workspace& workspace);
+  static BiasTablePlan of(const Problem& problem, bool rows_are_queries, Workspace& workspace);
 };
 
 struct BiasPlan {
@@ -29,8 +28,10 @@ struct BiasPlan {
   int64_t entries;
   int copies;  // of the sums, each over a share of the batch; 0 if the gradient is written as it is
   Part sums;
+  bool like_table = false;  // The sums are in the order of the table by keys.
 
-  static BiasPlan of(const Problem& problem, const DeviceInfo& device, bool is_short, Workspace& workspace);
+  static BiasPlan of(const Problem& problem, const DeviceInfo& device, bool is_short, const BiasTable& by_key,
+                     Workspace& workspace);
 };
 
 }  // namespace flash_ext::attention

@@ -11,14 +11,16 @@ struct FamilyTraits {
   bool persistent;         // a CTA takes one block after another
   bool overlaps_launches;  // backward's launches take each SM as it comes free
   bool adds_dq_in_fours;   // a lane's four sums of dQ are adjacent, and not 32 apart
+  bool stores_lone_dq;     // A block that has all of a sequence's keys needs no such sums.
+  float product_time;      // beside Hopper's, for the same bandwidth of memory
   float flexible_speed;    // of forward's flexible kernel, where the other one would do too
   // With few rows too. Then a mixed batch is better left to the tile kernel alone, in which the sequences
   // that wait for memory run beside those that compute.
   bool tiles_keep_up_with_memory;
 };
 
-inline constexpr FamilyTraits kWgmmaTraits{true, true, true, 0.95f, true},
-    kMmaTraits{false, false, false, 0.75f, false};
+inline constexpr FamilyTraits kWgmmaTraits{true, true, true, true, 1.f, 0.95f, true},
+    kMmaTraits{false, false, false, false, 2.1f, 0.75f, false};
 
 constexpr FamilyTraits traits_of(Family family) {
   return family == Family::kSm90 ? kWgmmaTraits : kMmaTraits;

@@ -1,5 +1,7 @@
 #include "attention/plan/forward_plan.h"
 
+#include "attention/plan/cost_model.h"
+
 namespace flash_ext::attention {
 namespace {
 
@@ -121,6 +123,14 @@ BlockShape forward_shape(const Problem& problem, const KernelId& kernel, bool fl
                             flexible ? mma::kFlexibleTier : mma::tier_of(problem));
 }
 
+bool prefers_low_blocks(const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
+                        BlockShape usual) {
+  const bool exist = kernel.family == Family::kSm90 && has_low_blocks(kernel.dims, problem.tier) &&
+                     !problem.dims.fits_in(kNarrowDims);
+  return exist && forward_time(problem, device, kernel.dims, low_forward_tiles(kernel.dims)) <
+                      forward_time(problem, device, kernel.dims, usual);
+}
+
 // The flexible kernel has to earn its slower steps. Once it is taken, smaller gains count too.
 void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
                 int least_queries) {
@@ -131,11 +141,13 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
   if (flexible) {
     shape = forward_shape(problem, kernel, true);
     tiles = cut_tiles(problem, device, shape, least_queries, kNoticeable);
+  } else if (prefers_low_blocks(problem, device, kernel, shape)) {
+    shape = low_forward_tiles(kernel.dims);
+    tiles = cut_tiles(problem, device, shape, least_queries, 0);
   }
   plan_tiles(plan, problem, device, shape, tiles);
   plan.launch.schedule.flexible = flexible;
-  if (tiles.cut.pair_shift == 0 && !problem.bias.has_half_pairs)
-    plan.bias_table = BiasTablePlan::of(problem, device, true, plan.workspace);
+  if (tiles.cut.pair_shift == 0) plan.bias_table = BiasTablePlan::of(problem, true, plan.workspace);
 }
 
 }  // namespace
@@ -148,12 +160,13 @@ ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, Block
 
 ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
   ForwardPlan plan{};
-  plan.short_launch = plan_short(problem, device, kernel, false);
-  if (plan.short_launch.ctas > 0) {
-    plan.bias_table = BiasTablePlan::of(problem, device, true, plan.workspace);
+  plan.short_launch = plan_short(problem, device, kernel, false, plan.workspace);
+  if (plan.short_launch.takes_all()) {
+    plan.bias_table = BiasTablePlan::of(problem, true, plan.workspace);
     return plan;
   }
-  if (suits_decoding(problem, kernel)) plan.decode = plan_decode(problem, device, kernel, plan.workspace);
+  if (plan.short_launch.ctas == 0 && suits_decoding(problem, kernel))
+    plan.decode = plan_decode(problem, device, kernel, plan.workspace);
   const DecodeList& list = plan.decode.list;
   if (plan.decode.ctas > 0 && !problem.packed) return plan;
 
@@ -162,6 +175,7 @@ ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const
   plan.launch.schedule.sequences = problem.sequences;
   const bool decodes_any_sequence = list.takes(problem.seqlen_q());
   if (!decodes_any_sequence) plan_tiles(plan, problem, device, kernel, list.run_queries + 1);
+  plan.short_launch.leave_rest_to(plan.launch);
   if (problem.source == KeySource::kCache) plan.verdicts = plan.workspace.reserve<bool>(problem.sequences);
   return plan;
 }

@@ -13,7 +13,7 @@ struct ForwardPlan {
   SplitRule rule;
   MergePlan merge;
   DecodePlan decode;
-  ShortPlan short_launch;  // If it has CTAs, it takes the place of all those.
+  ShortPlan short_launch;  // If it takes all sequences, it replaces all those.
   BiasTablePlan bias_table;
   Part verdicts;  // for a cache, on each sequence's pages
   Workspace workspace;

@@ -68,7 +68,25 @@ MaskTable mask_table(const Problem& problem, const Schedule& schedule) {
   return table;
 }
 
+// Wide sections balance better, and share less in L2. In a persistent launch, blocks of keys that meet
+// several heads take so long over each tile that they drift far apart, so their sections are half as wide.
+bool drifts(const Problem& problem, BlockShape shape, bool rows_are_queries) {
+  return shape.traits.persistent && !rows_are_queries && problem.group_size() > 1;
+}
+
+// A small one stays in L2 in any order, and its gradient is better not added to by all SMs at once.
+bool shares_large_bias(const Problem& problem, const DeviceInfo& device) {
+  const auto [batch, head, query, key] = problem.bias.stored;
+  const double bytes = sizeof(float) * 1.0 * problem.heads_q * problem.seqlen_q() * problem.seqlen_k();
+  return !batch && head && query && key && bytes > device.l2_bytes / 6;
+}
+
 }  // namespace
+
+int items_to_balance(const Problem& problem, const DeviceInfo& device, BlockShape shape,
+                     bool rows_are_queries) {
+  return device.sm_count * (drifts(problem, shape, rows_are_queries) ? 1 : 2);
+}
 
 Schedule LaunchPlan::schedule_in(char* workspace) const {
   Schedule placed = schedule;
@@ -99,22 +117,27 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
   schedule.group_size = problem.group_size();
   schedule.pair_shift = cut.pair_shift;
   schedule.sequences = problem.sequences;
+  schedule.stride = {cut.splits / schedule.group_size * shape.cols, cut.splits % schedule.group_size};
 
   WorkOrder& order = schedule.order;
   order.heads_kv = problem.heads_kv;
   order.members = cut.rows_are_queries ? ceil_div(problem.group_size(), 1 << cut.pair_shift) : 1;
   order.splits = cut.splits;
-  // Wide sections balance better, and share less in L2. In a persistent launch, blocks of keys that meet
-  // several heads take so long over each tile that they drift far apart, so their sections are half as wide.
-  const bool drifts = shape.traits.persistent && !cut.rows_are_queries && problem.group_size() > 1;
   if (problem.has_lengths_on_device()) {
-    order_slots(problem, order, cut.slots, run_of_slots(problem, schedule), drifts ? 8 : 16);
+    order_slots(problem, order, cut.slots, run_of_slots(problem, schedule),
+                drifts(problem, shape, cut.rows_are_queries) ? 8 : 16);
   } else {
-    order_dense_blocks(problem, schedule, device.sm_count * (drifts ? 1 : 2));
+    order_dense_blocks(problem, schedule, items_to_balance(problem, device, shape, cut.rows_are_queries));
   }
+  order.batch_first = shares_large_bias(problem, device);
+  order.make_divisors();
   schedule.slots = order.groups / order.heads_kv * order.blocks;
   plan.ctas = shape.traits.persistent ? std::min(order.size(), device.sm_count) : order.size();
-  order.draws_tickets = (order.draws_tickets || cut.overlaps_previous) && order.size() > plan.ctas;
+  // Two waves in a known order pair up by themselves, and spare the call the launch that clears a counter.
+  const bool pairs_up = order.size() <= 2 * plan.ctas && order.lone_groups == 0 &&
+                        !problem.has_lengths_on_device() && !problem.has_key_range && !problem.has_mask;
+  order.draws_tickets =
+      ((order.draws_tickets && !pairs_up) || cut.overlaps_previous) && order.size() > plan.ctas;
 
   if (order.draws_tickets) plan.ticket_counter = workspace.reserve<int>(1);
   if (problem.has_lengths_on_device()) plan.places = workspace.reserve<BlockPlace>(schedule.slots);

@@ -69,6 +69,10 @@ Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId&
 // An upper bound for packed sequences, if those that have blocks have at least `least_rows` each.
 int most_packed_blocks(const Problem& problem, int rows, int block_rows, int least_rows = 1);
 
+// In the last section of a dense launch's order.
+int items_to_balance(const Problem& problem, const DeviceInfo& device, BlockShape shape,
+                     bool rows_are_queries);
+
 // The problem must have queries.
 LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockShape shape, Cut cut,
                        Workspace& workspace);

@@ -45,14 +45,27 @@ struct Tiles {
 // exponentials do. Narrow heads lack the registers for that.
 constexpr bool can_cap_in_plain_tier(HeadDims dims) { return dims.qk >= 128; }
 
+// The instances of width 64 also hold the kernels for heads that fit this. Both have blocks and tiles of the
+// same size.
+inline constexpr HeadDims kNarrowDims{32, 32};
+
 // Up to a width of 128, the stages leave room for a buffer through which TMA writes the results.
 constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
-  if (dims.qk == 64) return {3, 128, 3, 4, 4, false};
+  if (dims.qk <= 64) return {3, 128, 3, 4, 4, false};
   if (dims.qk == 96) return {3, 96, 2, 3, 3, false};
   if (dims.qk == 128) return {2, 128, 1, 2, 3, tier == Tier::kPlain};
   if (dims.v == 128) return {2, 128, 1, 2, 2, false};
   if (dims.qk == 192) return {2, tier == Tier::kPlain ? 112 : 96, 1, 2, 2, false};
   return {2, tier == Tier::kPlain ? 80 : 64, 1, 2, 2, false};
+}
+
+// Where those have three consumers, the ordinary plain kernel is also built with two, for lengths that would
+// leave its blocks partly empty.
+constexpr bool has_low_blocks(HeadDims dims, Tier tier) {
+  return tier == Tier::kPlain && (dims.qk == 64 || dims.qk == 96);
+}
+constexpr Tiles low_forward_tiles(HeadDims dims) {
+  return dims.qk == 64 ? Tiles{2, 128, 3, 4, 4, false} : Tiles{2, 128, 2, 3, 3, false};
 }
 
 // Past this width a thread has no room for its share of both dK and dV.
@@ -66,12 +79,13 @@ constexpr bool can_sum_dq(HeadDims dims, Tier tier) {
 constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
   const bool plain = tier == Tier::kPlain;
   if (gradients == Gradients::kAll) {
-    if (dims.qk == 64) return plain ? Tiles{2, 128, 2, 2, 2, false} : Tiles{2, 64, 2, 4, 4, false};
+    if (dims == kNarrowDims && plain) return {2, 128, 2, 4, 4, false};
+    if (dims.qk <= 64) return plain ? Tiles{2, 128, 2, 2, 2, false} : Tiles{2, 64, 2, 4, 4, false};
     return dims.qk == 96 ? Tiles{2, 64, 2, 3, 2, plain} : Tiles{2, 64, 1, 3, 2, false};
   }
   if (gradients == Gradients::kQueryAndKey) return {2, 64, 1, 2, 2, true};
   if (gradients == Gradients::kKeyAndValue) {
-    if (dims.qk == 64) return {2, plain ? 128 : 96, 2, 4, 4, false};
+    if (dims.qk <= 64) return {2, plain ? 128 : 96, 2, 4, 4, false};
     if (dims.qk == 96) return {2, plain ? 96 : 64, 1, 4, 3, false};
     if (dims.qk == 128) return {2, 64, 1, 4, 3, false};
     return {2, plain ? 48 : 32, 1, 4, 4, false};
@@ -79,7 +93,7 @@ constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
   if (gradients == Gradients::kValue) {  // Its steps overlap, so one buffer of dO would stall them.
     return dims.qk == 192 ? Tiles{2, 64, 1, 4, 3, false} : Tiles{2, 64, 1, 2, 2, false};
   }
-  if (dims.qk == 64) return {3, plain ? 96 : 64, 2, 4, 4, false};
+  if (dims.qk <= 64) return {3, plain ? 96 : 64, 2, 4, 4, false};
   if (dims.qk == 96) return {2, plain ? 128 : 96, 1, 3, 3, false};
   if (dims.qk == 128) return plain ? Tiles{2, 128, 1, 2, 2, false} : Tiles{2, 96, 1, 3, 2, false};
   if (dims.v == 128) return {2, 64, 1, 4, 3, false};

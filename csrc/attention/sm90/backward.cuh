@@ -164,7 +164,7 @@ struct SummedDqLoop {
     if (owes_dq) {
       Share share;
       dq.start(share, consumer.held_reader.stage);
-      dq.template finish<0>(share);
+      dq.template finish<0>(share, consumer.block());
     } else {
       // In a block without steps, the producer could overwrite the task before its read is done.
       finish_shared_accesses();
@@ -176,13 +176,13 @@ struct SummedDqLoop {
     Rounded p, ds;
     Share share;
     Step::make_p_and_ds(consumer, p, ds);
-    dq.write(ds, consumer.ds_piece);
+    dq.write(ds, consumer.ds_piece, consumer.block());
     // Each branch runs to the end of the step: ptxas serializes products that are pending at a join.
     if (owes_dq) {
       dq.start(share, consumer.held_reader.stage);
       start_dv_and_dk(p, ds);
       dq.publish();
-      dq.template finish<1 + kMakesDv>(share);
+      dq.template finish<1 + kMakesDv>(share, consumer.block());
       finish_dv_and_dk();
     } else {
       start_dv_and_dk(p, ds);

@@ -126,7 +126,7 @@ struct BackwardConsumer {
   }
 
   FLASH_EXT_DEVICE ScoreTile<Shared::kHoldsQueries> score_tile() const {
-    const Range clear = has_mask() ? Shared::clear_cols(block(), rows_of(block(), index)) : task.clear;
+    const Range clear = has_mask() ? block().seen_by_all(rows_of(block(), index)) : task.clear;
     return {tile,
             args.params.options,
             args.schedule.mask,

@@ -34,8 +34,7 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
   constexpr int kCols = Config::kTiles.cols;
   const Problem& problem = params.problem;
 
-  BackwardArgs args{
-      {}, {}, {}, {}, {}, params, plan.schedule_in(params.workspace), tensors, problem.group_size()};
+  BackwardArgs args{{}, {}, {}, {}, {}, params, plan.schedule_in(params.workspace), tensors};
   FLASH_EXT_RETURN_IF_ERROR(describe_side(args.held, params, kHoldsQueries, box_of<typename Shared::HeldQk>(),
                                           box_of<typename Shared::HeldV>()));
   FLASH_EXT_RETURN_IF_ERROR(describe_side(args.streamed, params, !kHoldsQueries,
@@ -64,7 +63,13 @@ Status launch_backward(const BackwardParams& params, const BackwardLaunchPlan& p
     static constexpr Tier kTier = decltype(tier)::value;
     return with_gradients<makes_dk_and_dv_together(kDims), can_sum_dq(kDims, kTier)>(
         plan.gradients, [&](auto made) {
-          using Config = BackwardConfig<kType, kQkWidth, kVWidth, kTier, decltype(made)::value>;
+          constexpr Gradients kMade = decltype(made)::value;
+          if constexpr (kQkWidth == 2 * kNarrowDims.qk && kMade != Gradients::kDeltas) {
+            using Narrow = BackwardConfig<kType, kNarrowDims.qk, kNarrowDims.v, kTier, kMade>;
+            if (params.problem.dims.fits_in(kNarrowDims))
+              return launch_gradients<Narrow>(params, plan, tensors, stream);
+          }
+          using Config = BackwardConfig<kType, kQkWidth, kVWidth, kTier, kMade>;
           return launch_gradients<Config>(params, plan, tensors, stream);
         });
   });

@@ -18,35 +18,28 @@ struct BackwardProducer {
   RingWriter<Config::kTiles.qk_stages> qk_writer;
   RingWriter<Config::kTiles.v_stages> v_writer;
 
+  static FLASH_EXT_DEVICE void find_blocks(const BackwardArgs& args, Shared& shared) {
+    sm90::find_blocks<Config, false>(args.schedule, shared.blocks, [&](const Block& block) {
+      return !Shared::kSumsDeltas ||
+             has_sensitive_rows<Config::kTiles.rows()>(args.params.problem, args.tensors, block,
+                                                       Shared::query_head({}, block, args));
+    });
+  }
+
   FLASH_EXT_DEVICE void run() {
-    if (Shared::kSumsDeltas && args.schedule.is_idle()) return dismiss_consumers();
-    for_each_block<Config>(args.schedule, shared.blocks, [&](const Block& block, int slot) {
-      if (!is_needed(block)) return false;
-      Steps steps = steps_of(block);
+    for (BlockReader blocks(shared.blocks); blocks.next();) {
+      const Block& block = shared.blocks[blocks.slot];
+      Steps steps = Steps::of<Shared::kHoldsQueries, kCols>(block, args.schedule);
       // The first streamed tiles go ahead, since their buffers come free before the held ones do.
       if constexpr (Config::kTiles.row_stages == 1) prefetch_held(block);
       for (bool first = true; first || steps.left > 0;
            first = false, --steps.left, Shared::advance(steps, args)) {
+        blocks.near_end(steps.left);
         if (steps.left > 0) stream(block, steps);
-        if (first) hand_over(block, slot, steps);
+        if (first) hand_over(block, blocks.slot, steps);
       }
-      return true;
-    });
+    }
     dismiss_consumers();
-  }
-
-  FLASH_EXT_DEVICE bool is_needed(const Block& block) const {
-    return !Shared::kSumsDeltas ||
-           has_sensitive_rows<Config::kTiles.rows()>(args.params.problem, args.tensors, block,
-                                                     Shared::query_head({}, block, args));
-  }
-
-  FLASH_EXT_DEVICE Steps steps_of(const Block& block) const {
-    if constexpr (Shared::kHoldsQueries) return {block.span.count, block.span.last(kCols), 0};
-    const Range share =
-        share_of(block.span.count * args.group_size, block.split.index, args.schedule.order.splits);
-    return {share.end - share.begin, block.span.last(kCols) - share.begin / args.group_size * kCols,
-            share.begin % args.group_size};
   }
 
   // Loads a step's two operands, each once all consumers have released its buffer.
@@ -100,7 +93,7 @@ struct BackwardProducer {
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Range rows = rows_of(block, consumer);
       const BackwardTask task{steps, block_slot, seen_positions(block, rows),
-                              Shared::clear_cols(block, rows) & block.unmasked};
+                              block.seen_by_all(rows) & block.unmasked};
       const int slot = Shared::held_slot(consumer, held_writer.stage);
 
       held_writer.acquire(shared.held_ring[consumer]);

@@ -1,6 +1,7 @@
 // What the roles of the Hopper backward kernel have in common. backward.cuh describes the method.
 #pragma once
 
+#include "attention/model/steps.h"
 #include "attention/plan/tiles.h"
 #include "attention/sm90/staged_store.cuh"
 
@@ -19,15 +20,6 @@ struct BackwardArgs {
   BackwardParams params;
   Schedule schedule;
   BackwardTensors tensors;
-  int group_size;
-};
-
-// A walk through a block's tiles from last to first and, when queries are streamed, through the heads of the
-// group within each tile.
-struct Steps {
-  int left;
-  int position;
-  int member;
 };
 
 // A consumer's share of a block.
@@ -91,16 +83,7 @@ struct BackwardLoads {
   }
 
   static FLASH_EXT_DEVICE void advance(Steps& steps, const BackwardArgs& args) {
-    if (kHoldsQueries || ++steps.member == args.group_size) {
-      steps.member = 0;
-      steps.position -= kTiles.cols;
-    }
-  }
-
-  // Keys of padding must add nothing to dQ, so a consumer that has some masks every tile.
-  static FLASH_EXT_DEVICE Range clear_cols(const Block& block, Range rows) {
-    return kSumsDq && (rows.begin < 0 || rows.end > block.band.rows) ? Range::none()
-                                                                     : block.seen_by_all(rows);
+    steps.advance<kHoldsQueries, kTiles.cols>(args.schedule);
   }
 
   static FLASH_EXT_DEVICE int query_head(const Steps& steps, const Block& block, const BackwardArgs& args) {

@@ -75,11 +75,11 @@ struct BackwardStep {
   static constexpr int kSumRegisters = (Config::kDims.qk + (Shared::kMakesDv ? Config::kDims.v : 0)) / 2;
   static constexpr bool kReadsEarly =
       kPlain && !Shared::kHoldsQueries && !Consumer::kHeldVInRegisters && kSumRegisters + kCols <= 192;
-  static constexpr bool kDeltasFit = kCols <= 64;
+  static constexpr int kRoomForTerms = kSumRegisters + kCols <= 160 ? 32 : 16;
 
   static FLASH_EXT_DEVICE auto terms_of(const Consumer& consumer) {
     if constexpr (kReadsEarly) {
-      return TermsReadEarly<kCols, kDeltasFit>{consumer.terms()};
+      return TermsReadEarly<kCols, kRoomForTerms>{consumer.terms()};
     } else {
       return consumer.terms();
     }

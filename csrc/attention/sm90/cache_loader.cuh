@@ -124,7 +124,7 @@ struct CacheLoaders {
       CacheLoader<typename Shared::KTile, Config::kTiles.qk_stages>{
           args, args.k, params.k, params.problem.dims.qk, shared.k, shared.k_ring}
           .run(shared.requests);
-    } else if (warp == 2) {
+    } else {
       CacheLoader<typename Shared::VTile, Config::kTiles.v_stages>{
           args, args.v, params.v, params.problem.dims.v, shared.v, shared.v_ring}
           .run(shared.requests);

@@ -62,6 +62,11 @@ struct ForwardConsumer {
     while (task.tiles >= 0) {
       skip_steps(task.skipped_before);
       task.skipped_before = 0;
+      if (kPlain && task.tiles == 0) {  // The block has no rows for this consumer.
+        release_unused_queries();
+        take_task();
+        continue;
+      }
       Finished finished;
       if constexpr (kPlain) {
         finished = run_chain();
@@ -102,10 +107,7 @@ struct ForwardConsumer {
     out.clear();
     softmax.clear();
     for (bool more = task.tiles > 0; more; more = is_within_leg()) whole_step();
-    if (task.tiles == 0) {
-      finish_shared_accesses();
-      q_reader.release(shared.q_ring[consumer]);
-    }
+    if (task.tiles == 0) release_unused_queries();
     return {task.block, task.skipped_after, task.tiles > 0, false};
   }
 
@@ -196,6 +198,12 @@ struct ForwardConsumer {
     }
   }
 
+  // If no product has run since the task's read, the producer could overwrite it before that read is done.
+  FLASH_EXT_DEVICE void release_unused_queries() {
+    finish_shared_accesses();
+    q_reader.release(shared.q_ring[consumer]);
+  }
+
   FLASH_EXT_DEVICE void start_scores(Accumulator<kCols>& scores) {
     k_reader.wait(shared.k_ring);
     turns.wait();
@@ -209,7 +217,7 @@ struct ForwardConsumer {
   template <int kNewerProducts>
   FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores, bool first) {
     wait_for<kNewerProducts>(scores);
-    if constexpr (Config::kCaps) cap_scores(scores, args.params.options.cap_factor);
+    if constexpr (Config::kCaps) cap_scores_on_both_units(scores, args.params.options.cap_factor);
     if (!task.clear.holds({task.position, task.position + kCols})) apply_masks(scores, own());
     pin(scores);  // Or ptxas moves some aside in every step, to make room for the masks.
     task.position -= kCols;

@@ -17,6 +17,11 @@ struct ForwardConfig {
   static constexpr Tiles kTiles = forward_tiles(kDims, kTier);
 };
 
+template <class Config>
+struct WithLowBlocks : Config {
+  static constexpr Tiles kTiles = low_forward_tiles(Config::kDims);
+};
+
 // Of the keys or the values.
 template <class Tile>
 Status describe_streamed(CUtensorMap& map, const HalfTensor& tensor, int width, const ForwardParams& params) {
@@ -62,6 +67,16 @@ Status launch_forward(const ForwardParams& params, const Schedule& schedule, int
       return launch_output<Capped>(params, schedule, ctas, stream);
   }
   return with_tier(params.problem.tier, [&](auto tier) {
+    if constexpr (has_low_blocks({kQkWidth, kVWidth}, decltype(tier)::value)) {
+      using Low = WithLowBlocks<ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>>;
+      if (!schedule.flexible && schedule.block_rows == Low::kTiles.rows())
+        return launch_output<Low>(params, schedule, ctas, stream);
+    }
+    if constexpr (kQkWidth == 2 * kNarrowDims.qk) {
+      using Narrow = ForwardConfig<kType, kNarrowDims.qk, kNarrowDims.v, decltype(tier)::value>;
+      if (params.problem.dims.fits_in(kNarrowDims) && !schedule.flexible)
+        return launch_output<Narrow>(params, schedule, ctas, stream);
+    }
     return with_flag(schedule.flexible, [&](auto flexible) {
       using Config =
           ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, decltype(flexible)::value>;

@@ -25,17 +25,27 @@ struct ForwardProducer {
   TileAddress behind;  // V runs one tile behind K, across blocks too, as the consumers free them
   bool owes_values = false;
 
-  FLASH_EXT_DEVICE void run() {
-    for_each_block<Config, kFlexible>(args.schedule, shared.blocks, [&](Block& block, int slot) {
+  static FLASH_EXT_DEVICE void find_blocks(const ForwardArgs& args, Shared& shared) {
+    sm90::find_blocks<Config, kFlexible>(args.schedule, shared.blocks, [](Block& block) {
       // In the plain tier, queries that see nothing get their zeros from a tile past the last key.
       if (kPlain && block.span.count == 0) block.span = {block.band.cols, 1}, block.gaps = {};
-      if constexpr (Config::kTiles.row_stages == 1) prefetch_queries(block);
-      int position = block.span.last(kCols);
-      stream(block, position);
-      hand_over(block, slot);
-      for (position -= kCols; position >= block.span.origin; position -= kCols) stream(block, position);
       return true;
     });
+  }
+
+  FLASH_EXT_DEVICE void run() {
+    for (BlockReader blocks(shared.blocks); blocks.next();) {
+      const Block& block = shared.blocks[blocks.slot];
+      int position = block.span.last(kCols), left = block.span.count;
+      blocks.near_end(left);
+      if constexpr (Config::kTiles.row_stages == 1) prefetch_queries(block);
+      stream(block, position);
+      hand_over(block, blocks.slot);
+      while (--left > 0) {
+        blocks.near_end(left);
+        stream(block, position -= kCols);
+      }
+    }
     if (owes_values) load_values(behind);
     dismiss_consumers();
     if (reads_cache()) request({{0, 0}, 0, 0, -1});
@@ -71,7 +81,7 @@ struct ForwardProducer {
     owes_values = has_tile;
   }
 
-  FLASH_EXT_DEVICE Eviction eviction() const { return kFlexible ? args.eviction : Eviction::EVICT_NORMAL; }
+  FLASH_EXT_DEVICE Eviction eviction() const { return args.eviction; }
 
   FLASH_EXT_DEVICE void load_keys(TileAddress from, Tile tile) {
     k_writer.acquire(shared.k_ring);
@@ -110,10 +120,10 @@ struct ForwardProducer {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Range queries = queries_of(block, consumer), seen = seen_positions(block, queries);
-      // Counted from the origin. The plain tier always computes a tile.
-      const int origin = block.span.origin;
-      const int end = min_of(ceil_div(max_of(seen.end - origin, int{kPlain}), kCols), block.span.count);
-      const int begin = min_of(max_of(seen.begin - origin, 0) / kCols, end - kPlain);
+      // Counted from the origin. In the plain tier, real queries always compute a tile.
+      const int origin = block.span.origin, least = kPlain && queries.overlaps({0, block.band.rows});
+      const int end = min_of(ceil_div(max_of(seen.end - origin, least), kCols), block.span.count);
+      const int begin = min_of(max_of(seen.begin - origin, 0) / kCols, end - least);
       const ForwardTask task{slot,
                              end - begin,
                              block.span.count - end,

@@ -4,9 +4,7 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/model/schedule.h"
-#include "attention/plan/tiles.h"
-#include "attention/sm90/pipeline.cuh"
+#include "attention/sm90/block_finder.cuh"
 #include "attention/sm90/wgmma.cuh"
 #include "common/launch.cuh"
 
@@ -29,8 +27,8 @@ FLASH_EXT_DEVICE Range seen_positions(const Block& block, Range rows) {
   return block.gaps.data == nullptr || seen.empty() ? seen : Range{0, seen.end};
 }
 
-// One thread runs the Producer, which gets more registers if it is busy. The other warps of its warpgroup run
-// the Helpers, if there are any.
+// One thread runs the Producer, which gets more registers if it is busy, and one of its warpgroup's last warp
+// finds the blocks for it. The two warps between run the Helpers, if there are any.
 template <int kConsumers, class Producer, class Consumer, bool kBusyProducer = false, class Helpers = void>
 struct Roles {
   static_assert(kConsumers == 2 || kConsumers == 3);
@@ -47,6 +45,7 @@ struct Roles {
 
     if (threadIdx.x == 0) {
       shared.init_barriers();
+      shared.blocks.init_barriers();
       cutlass::arch::fence_barrier_init();
     }
     __syncthreads();  // Nobody touches a barrier before it is set up.
@@ -60,6 +59,10 @@ struct Roles {
     if (uniform(threadIdx.x / kWarpgroupThreads) == 0) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       const int warp = uniform(threadIdx.x / 32);
+      if (warp == 3) {
+        if (cute::elect_one_sync()) Producer::find_blocks(args, shared);
+        return;
+      }
       if constexpr (!std::is_void_v<Helpers>) {
         if (warp > 0) return Helpers{args, shared}.run(warp);
       }
@@ -73,34 +76,5 @@ struct Roles {
     }
   }
 };
-
-// The blocks that a CTA is working on. Every role reads them here, which saves it the registers. No barrier
-// guards them: a consumer is done with one before it hands back the rows of the second after it, and the
-// producer is never more than row_stages + 1 blocks past the rows last handed back.
-template <int kRowStages>
-struct BlockRing {
-  static constexpr int kSlots = kRowStages + 3;
-
-  Block blocks[kSlots];
-  int index, slot;  // of the producer's work item
-
-  FLASH_EXT_DEVICE Block& operator[](int slot) { return blocks[slot]; }
-};
-
-// Calls visit(block, its slot in the ring), which returns whether it gave the block to the consumers. A CTA's
-// first item is its own index. Later ones come by a fixed stride, or from a counter that starts at 0.
-template <class Config, bool kFlexible = false, class Ring, class Visit>
-FLASH_EXT_DEVICE void for_each_block(const Schedule& schedule, Ring& ring, Visit visit) {
-  constexpr Tiles kTiles = Config::kTiles;
-  auto& [blocks, index, slot] = ring;
-  for (slot = 0, index = blockIdx.x; index < schedule.order.size();
-       index = gridDim.x + (schedule.order.draws_tickets ? atomicAdd(schedule.ticket_counter, 1) : index)) {
-    Block& block = blocks[slot];
-    schedule.find<kTiles.rows(), kTiles.cols, kFlexible>(index, block);
-    if (block.sequence == Block::kPastTheEnd) return;
-    if (!block.exists() || !visit(block, slot)) continue;
-    slot = slot + 1 == Ring::kSlots ? 0 : slot + 1;
-  }
-}
 
 }  // namespace flash_ext::attention::sm90

@@ -13,7 +13,8 @@ template <int kWidth, class ScoreTile>
 FLASH_EXT_DEVICE void add_from_table(Fragment<16, kWidth>& scores, const ScoreTile& tile,
                                      const BiasTable& table, float factor) {
   static_assert(kWidth <= BiasTable::kSpareColumns);
-  const float* const first = table.at(tile.block.sequence, tile.head, tile.warp_row, tile.col);
+  const float* const first =
+      table.data + table.index_of(tile.block.sequence, tile.head, tile.warp_row, tile.col);
   const float4* const own = opaque(reinterpret_cast<const float4*>(first) + threadIdx.x % 32);
 #pragma unroll
   for (int eight = 0; eight < kWidth / 8; ++eight) {

@@ -5,6 +5,23 @@
 
 namespace flash_ext::attention {
 
+// Each instruction adds adjacent bytes. Whatever padding adds is never read.
+template <int kHeight, int kWidth, class ScoreTile>
+FLASH_EXT_DEVICE void add_like_table(const Fragment<kHeight, kWidth>& gradient, const ScoreTile& tile) {
+  const BiasTable& table = tile.options.bias.by_key;
+#pragma unroll
+  for (int row = 0; row < kHeight; row += 16) {
+    if (static_cast<unsigned>(tile.warp_row + row) >= tile.block.band.rows) continue;
+    float* const own = static_cast<float*>(tile.options.bias_gradient.data) + threadIdx.x % 32 * 4 +
+                       table.index_of(tile.block.sequence, tile.head, tile.warp_row + row, tile.col);
+#pragma unroll
+    for (int eight = 0; eight < kWidth / 8; ++eight) {
+      if (eight % 2 == 0 && tile.col + 8 * eight >= tile.block.band.cols) break;
+      add_four(own + 128 * eight, gradient.blocks[row / 16][eight]);
+    }
+  }
+}
+
 template <int kHeight, int kWidth, class ScoreTile>
 FLASH_EXT_DEVICE void store_bias_gradient(const Fragment<kHeight, kWidth>& gradient, const ScoreTile& tile) {
   const BiasGradient& to = tile.options.bias_gradient;
@@ -27,7 +44,9 @@ FLASH_EXT_DEVICE void store_bias_gradient(const Fragment<kHeight, kWidth>& gradi
   };
 
   float* const floats = static_cast<float*>(to.data);
-  if (to.is_summed && col_stride == 0) {
+  if (!ScoreTile::kRowsAreQueries && to.like_table) {
+    add_like_table(gradient, tile);
+  } else if (to.is_summed && col_stride == 0) {
 #pragma unroll
     for (int r = 0; r < gradient.kRows; ++r) {
       float sum = 0.f;

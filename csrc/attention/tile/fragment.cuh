@@ -13,6 +13,18 @@ inline constexpr unsigned kWholeWarp = 0xffffffffu;
 // The same value in every lane, said in a way that lets the compiler keep it in a uniform register.
 FLASH_EXT_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// To sums in global memory, which are aligned to 16 bytes.
+FLASH_EXT_DEVICE void add_four(float* sums, const float (&values)[4]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) atomicAdd(sums + i, values[i]);
+#endif
+}
+
 // A value that stays in its register. One made from threadIdx would be made again for each use, and reading
 // that waits in the same queue as shared memory.
 FLASH_EXT_DEVICE int kept(int value) { return __shfl_sync(kWholeWarp, value, threadIdx.x % 32); }

@@ -3,29 +3,9 @@
 
 #include "attention/tile/bias.cuh"
 #include "attention/tile/mask.cuh"
-#include "attention/tile/softmax.cuh"
+#include "attention/tile/softcap.cuh"
 
 namespace flash_ext::attention {
-
-// Scores become tanh(score * factor). The hardware's tanh has 11 bits, too few for a logit of 30.
-template <class Scores>
-FLASH_EXT_DEVICE void cap_scores(Scores& scores, float factor) {
-  float largest = 0.f;
-  scores.for_each([&](float& x, int, int) {
-    x *= factor;
-    largest = fmaxf(largest, fabsf(x));
-  });
-  if (__any_sync(kWholeWarp, largest > 0.5f)) {
-    scores.for_each(
-        [](float& x, int, int) { x = 1.f - 2.f * fast_reciprocal(1.f + fast_exp2(2.f / kLn2 * x)); });
-  } else {
-    // A minimax fit, within a rounding of fp32. It keeps small logits exact under a cap far above them.
-    scores.for_each([](float& x, int, int) {
-      const float u = x * x;
-      x = fmaf(x * u, fmaf(fmaf(fmaf(0.01725542f, u, -0.05305229f), u, 0.13325979f), u, -0.3333315f), x);
-    });
-  }
-}
 
 // It first multiplies the scores by `factor`.
 template <class Scores, class ScoreTile>

@@ -59,14 +59,13 @@ struct TermsByColumn {
   }
 };
 
-// The same, but the first offsets, and maybe deltas, are read before they are needed.
-template <int kQueries, bool kDeltasToo>
+// The same, but the first kRoom offsets are read before they are needed, and so are the deltas if all fit.
+template <int kQueries, int kRoom>
 struct TermsReadEarly : TermsByColumn<kQueries> {
-  static constexpr int kRoom = 16;
   float early[kShift][kRoom];
 
   static FLASH_EXT_DEVICE constexpr bool is_early(RowTerm term, int c) {
-    return c < kQueries / 4 && c < kRoom && (term == kOffset || (term == kDelta && kDeltasToo));
+    return c < kQueries / 4 && c < kRoom && (term == kOffset || (term == kDelta && kQueries / 4 <= kRoom));
   }
 
   FLASH_EXT_DEVICE void read(RowTerm term) {
