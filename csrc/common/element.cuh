@@ -46,6 +46,12 @@ FLASH_EXT_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
+FLASH_EXT_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 FLASH_EXT_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -89,10 +89,17 @@ ops = getattr(torch.ops, NAMESPACE)
 _library = torch.library.Library(NAMESPACE, "IMPL")
 
 
-def register(op: Any, on_cpu: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """Gives an op its CPU implementation and its fake, and without CUDA kernels, the error that says why."""
+def register(
+    op: Any, on_cpu: Callable[..., Any], fake: Callable[..., Any], also_on_cuda: bool = False
+) -> None:
+    """Gives an op its CPU implementation and its fake, and without CUDA kernels, the error that says why.
+
+    `also_on_cuda` is for an implementation that only calls other ops.
+    """
     torch.library.register_fake(op, fake)
     # Dynamo must not trace into an op's body when the op is called from a frame that it skipped.
     _library.impl(op, torch._disable_dynamo(on_cpu), "CPU")
     if not cuda_library_loaded:
         _library.impl(op, lambda *_: raise_no_cuda_kernels(), "CUDA")
+    elif also_on_cuda:
+        _library.impl(op, torch._disable_dynamo(on_cpu), "CUDA")

@@ -12,7 +12,13 @@ from .report import Entry, PatchReport
 
 
 def patch(
-    model: Any, *, attention: bool = True, norms: bool = True, rope: bool = True, mlp: bool = True
+    model: Any,
+    *,
+    attention: bool = True,
+    norms: bool = True,
+    rope: bool = True,
+    mlp: bool = True,
+    loss: bool = False,
 ) -> PatchReport:
     """Makes a model, a pipeline, or a trainer's model and reference model run on flash_ext, in place.
 
@@ -24,11 +30,18 @@ def patch(
         norms: replace RMSNorms, and LTX-Video's modulation.
         rope: replace the rotary embedding in attention layers.
         mlp: fuse the activation and the product of gated MLPs, and GELU into diffusers' projections.
+        loss: fuse a language model's head and loss when it trains with labels. Its result then has no logits.
 
     Returns:
         A report of what was replaced, and what was left and why. Its `undo()` restores the model.
     """
-    for name, value in (("attention", attention), ("norms", norms), ("rope", rope), ("mlp", mlp)):
+    for name, value in (
+        ("attention", attention),
+        ("norms", norms),
+        ("rope", rope),
+        ("mlp", mlp),
+        ("loss", loss),
+    ):
         as_flag(name, value)
     root = _as_module(model)
     report = PatchReport([], [], [])
@@ -36,6 +49,8 @@ def patch(
         if attention:
             _switch_libraries_attention(root, report)
         _replace_row_operations(root, report, norms, rope, mlp)
+        if loss:
+            _replace_loss(root, report)
         if attention:
             _redirect_plain_attention(root, report)
         if report.replaced and _holds(root, "transformers"):
@@ -92,6 +107,15 @@ def _redirect_plain_attention(root: nn.Module, report: PatchReport) -> None:
     if not any(entry.part == "attention" for entry in (*report.replaced, *report.left)):
         reason = "no call of scaled_dot_product_attention was found in it"
         report.left.append(Entry("attention", "", type(root).__name__, reason))
+
+
+def _replace_loss(root: nn.Module, report: PatchReport) -> None:
+    from .layers import head_loss
+
+    _replace_layers(root, "loss", head_loss, report)
+    if not any(entry.part == "loss" for entry in (*report.replaced, *report.left)):
+        reason = "no language model of transformers that takes labels was found in it"
+        report.left.append(Entry("loss", "", type(root).__name__, reason))
 
 
 def _replace_row_operations(root: nn.Module, report: PatchReport, norms: bool, rope: bool, mlp: bool) -> None:

@@ -16,9 +16,19 @@ enum class Caller : int16_t {
   kVarlen,
   kFlashVarlen,            // on pages, with the differences of cu_seqlens_k as lengths
   kFlashVarlenByUsedKeys,  // on pages, with seqused_k as lengths
+  kLinearCrossEntropy,
 };
 
-enum class IndexKind : int16_t { kNone, kLength, kStart, kPage, kSharedSlot, kQueryOffset, kKeyOffset };
+enum class IndexKind : int16_t {
+  kNone,
+  kLength,
+  kStart,
+  kPage,
+  kSharedSlot,
+  kQueryOffset,
+  kKeyOffset,
+  kTarget
+};
 
 // One store writes all of it, so the records of several threads never mix.
 struct alignas(16) WrongIndex {

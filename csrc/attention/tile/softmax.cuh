@@ -6,14 +6,9 @@
 
 #include "attention/model/params.h"
 #include "attention/tile/fragment.cuh"
+#include "common/element.cuh"
 
 namespace flash_ext::attention {
-
-FLASH_EXT_DEVICE float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
 
 // score * scale - max * scale is one instruction, but it is off by the rounding of max * scale. Past this
 // size that matters, and the maximum is subtracted first. An empty row's -inf counts as huge too.

@@ -63,6 +63,8 @@ std::string describe_index(const WrongIndex& wrong) {
     case IndexKind::kSharedSlot:
       return page + " must give each new token a slot of its own, but sequence " + value +
              " uses the same one";
+    case IndexKind::kTarget:
+      return "target" + out_of_range + ", or ignore_index, got " + value;
     default:
       return (wrong.kind == IndexKind::kQueryOffset ? "cu_seqlens_q" : "cu_seqlens_k") + out_of_range +
              " and no less than the offsets before it, got " + value;
@@ -70,6 +72,7 @@ std::string describe_index(const WrongIndex& wrong) {
 }
 
 const char* name_of(Caller caller) {
+  if (caller == Caller::kLinearCrossEntropy) return "linear_cross_entropy";
   if (caller == Caller::kVarlen) return "attn_varlen";
   if (is_flash_varlen(caller)) return "flash_attn_varlen_func";
   return caller == Caller::kKvcache ? "attn_kvcache" : "flash_attn_with_kvcache";
@@ -88,10 +91,12 @@ void raise_wrong_index() {
   std::atomic_thread_fence(std::memory_order_acquire);
   const WrongIndex wrong = std::exchange(*record, {});
   if (!wrong.exists()) return;  // Another thread has raised it.
+  const char* outcome = wrong.kind == IndexKind::kTarget
+                            ? ". Its loss and gradients got NaN."
+                            : ". The sequences that use it got NaN, and changed no cache.";
   // Not a ValueError, which callers would take for a refusal of the present call's arguments.
   throw std::runtime_error(std::string("an earlier call of ") + name_of(wrong.caller) +
-                           " had a wrong index on the GPU: " + describe_index(wrong) +
-                           ". The sequences that use it got NaN, and changed no cache.");
+                           " had a wrong index on the GPU: " + describe_index(wrong) + outcome);
 }
 
 FLASH_EXT_OPS_WITHOUT_TENSORS(m) { m.impl("raise_wrong_index", TORCH_BOX(&raise_wrong_index)); }
