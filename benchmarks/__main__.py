@@ -24,6 +24,7 @@ MEASUREMENTS = {
     "decode": ("attention.decode", "one query on a KV cache"),
     "serving": ("attention.serving", "few queries, pages, ragged batches and merge_attn"),
     "rows": ("row_ops.command", "the row operations and INT4"),
+    "loss": ("loss", "a language model's head and its loss"),
     "models": ("models.command", "whole models, patched and not"),
 }
 # These have add_arguments(parser) and main(args), which returns the exit status.

@@ -1,4 +1,4 @@
-"""Times a Qwen3-8B training step beside stock and Liger, and an LTX-Video step beside stock and compiled."""
+"""Times training steps of Qwen3 beside stock and Liger, and an LTX-Video step beside stock and compiled."""
 
 import argparse
 import gc
@@ -9,17 +9,28 @@ from .. import timing
 from ..harness import positive_integer
 from ..reporting import markdown_table
 from ..results import OURS, Ratio, Run, Table
-from .measure import checked_steps, slowest_kernels, time_in_turns
+from .measure import checked_steps, gpu_times, slowest_kernels, time_in_turns
 from .workloads import LIGER, OURS_COMPILED, STOCK, STOCK_COMPILED, WORKLOADS
 
 TIME_GOALS = {
     "qwen3": [Ratio("Over Liger", [LIGER], least_row=1.0), Ratio("Over stock", [STOCK])],
+    "qwen3_8b_loss": [Ratio("Over Liger", [LIGER]), Ratio("Over stock", [STOCK])],
+    "qwen3_0.6b_loss": [Ratio("Over Liger", [LIGER]), Ratio("Over stock", [STOCK])],
     "ltx_video": [
         Ratio("Over stock", [STOCK], least_row=1.4),
         Ratio("Compiled, over stock", [STOCK], OURS_COMPILED, least_row=1.5),
     ],
 }
-MEMORY_GOALS = {"qwen3": [Ratio("Liger's over ours", [LIGER], least_row=1.0)]}
+# A small model waits for the host, which hides what its kernels gain.
+GPU_TIME_GOALS = {
+    "qwen3_8b_loss": [Ratio("Over Liger", [LIGER], least_row=1.15)],
+    "qwen3_0.6b_loss": [Ratio("Over Liger", [LIGER], least_row=1.6)],
+}
+MEMORY_GOALS = {
+    "qwen3": [Ratio("Liger's over ours", [LIGER], least_row=1.0)],
+    "qwen3_8b_loss": [Ratio("Liger's over ours", [LIGER], least_row=0.87)],
+    "qwen3_0.6b_loss": [Ratio("Liger's over ours", [LIGER], least_row=0.87)],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +66,8 @@ def _measure_model(name: str, args: argparse.Namespace, run: Run, device: str) -
 
     names = [OURS, OURS_COMPILED], [STOCK, STOCK_COMPILED, LIGER]
     run.add(Table("Time of a step", "ms", *names, TIME_GOALS[name]), times)
+    if name in GPU_TIME_GOALS and device == "cuda":
+        run.add(Table("GPU time of a step", "ms", *names, GPU_TIME_GOALS[name]), gpu_times(label, steps))
     if peaks.costs:
         run.add(Table("Peak memory, weights included", "GB", *names, MEMORY_GOALS.get(name, [])), peaks)
     run.add(Table("Relative L2 difference from stock", "%", *names), differences)

@@ -54,6 +54,27 @@ def time_in_turns(label: str, steps: Mapping[str, Call], rounds: int, on_cuda: b
     return Row(label, costs={name: statistics.median(seconds) for name, seconds in samples.items()}), peaks
 
 
+def gpu_times(label: str, steps: Mapping[str, Call], rounds: int = 3) -> Row:
+    """The time in which some kernel of a step runs, without the gaps in which the GPU waits for the host."""
+    samples = [{name: _busy_seconds(step) for name, step in steps.items()} for _ in range(rounds)]
+    return Row(label, costs={name: statistics.median(each[name] for each in samples) for name in steps})
+
+
+def _busy_seconds(step: Call) -> float:
+    step()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    microseconds = covered = 0.0
+    # On Hopper a kernel may start before the last one ends, so their times cannot just be added.
+    for start, end in sorted((event.time_range.start, event.time_range.end) for event in on_gpu):
+        microseconds += max(end - max(start, covered), 0.0)
+        covered = max(covered, end)
+    return microseconds / 1e6
+
+
 def slowest_kernels(step: Call, on_cuda: bool, count: int = 16) -> list[list[str]]:
     """Rows of name, calls and milliseconds. On the CPU, ops stand in for kernels."""
     activity = torch.profiler.ProfilerActivity

@@ -55,6 +55,44 @@ def qwen3(device: str, tiny: bool) -> Contenders:
     }
 
 
+def qwen3_with_loss(
+    device: str, tiny: bool, *, layers: int, width: int, heads: int, tied: bool
+) -> Contenders:
+    """Forward and backward of a Qwen3 from its tokens to its loss."""
+    import transformers
+
+    words, batch, length = 151936, 4, 2048
+    if tiny:
+        layers, width, heads, words, batch, length = 2, 64, 8, 96, 2, 16
+    config = transformers.Qwen3Config(
+        vocab_size=words,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        head_dim=128,
+        tie_word_embeddings=tied,
+    )
+    with torch.device(device):
+        stock = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+        ).train()
+        ids = torch.randint(words, (batch, length))
+
+    def step(model: Any) -> Tensor:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        gradient = model.model.norm.weight.grad
+        model.zero_grad()
+        return gradient
+
+    return {
+        STOCK: lambda: partial(step, stock),
+        LIGER: lambda: _with_liger(step, _twin(stock), loss=True),
+        OURS: lambda: partial(step, _patched(_twin(stock), loss=True)),
+    }
+
+
 def ltx_video(device: str, tiny: bool) -> Contenders:
     """One denoising step of LTX-Video's 2B transformer with guidance: 161 frames of 704 x 512."""
     import diffusers
@@ -83,15 +121,20 @@ def ltx_video(device: str, tiny: bool) -> Contenders:
     }
 
 
-WORKLOADS = {"qwen3": qwen3, "ltx_video": ltx_video}
+WORKLOADS: dict[str, Callable[[str, bool], Contenders]] = {
+    "qwen3": qwen3,
+    "qwen3_8b_loss": partial(qwen3_with_loss, layers=6, width=4096, heads=32, tied=False),
+    "qwen3_0.6b_loss": partial(qwen3_with_loss, layers=28, width=1024, heads=16, tied=True),
+    "ltx_video": ltx_video,
+}
 
 
 def _twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _patched(model: nn.Module) -> nn.Module:
-    flash_ext.patch(model)
+def _patched(model: nn.Module, loss: bool = False) -> nn.Module:
+    flash_ext.patch(model, loss=loss)
     return model
 
 
@@ -100,13 +143,13 @@ def _compiled(model: Any) -> nn.Module:
     return model
 
 
-def _with_liger(step: Callable[[nn.Module], Tensor], model: nn.Module) -> Step:
+def _with_liger(step: Callable[[nn.Module], Tensor], model: nn.Module, loss: bool = False) -> Step:
     """Liger also replaces globals of the model's source file. They hold during its own steps only."""
     from liger_kernel.transformers import apply_liger_kernel_to_qwen3
 
     source = vars(sys.modules[type(model).__module__])
     before = dict(source)
-    apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False)
+    apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=loss)
     changed = {name: value for name, value in source.items() if value is not before.get(name)}
     source.update(before)
     return mock.patch.multiple(type(model).__module__, **changed)(partial(step, model))

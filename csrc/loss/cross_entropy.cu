@@ -137,17 +137,17 @@ FLASH_EXT_DEVICE void write_gradient(const Row<T>& row, const Kept<T>* kept, con
       Vector gradient = make_vector([&](int i) {
         return fast_exp2((scores[i] - summary.max) * p.base2_factor) * per_weight - at_every_word;
       });
-      const bool is_special = column == target / kVectorSize * kVectorSize || column + kVectorSize > p.words;
-      if (is_special) {
+      if (column == target / kVectorSize * kVectorSize) {
 #pragma unroll
-        for (int i = 0; i < kVectorSize; ++i) {
-          if (column + i == target) gradient[i] -= at_target;
-          if (column + i >= p.words) gradient[i] = 0.0f;
-        }
+        for (int i = 0; i < kVectorSize; ++i) gradient[i] -= column + i == target ? at_target : 0.0f;
       }
       if constexpr (kCapped) {
 #pragma unroll
         for (int i = 0; i < kVectorSize; ++i) gradient[i] *= 1.0f - scores[i] * scores[i];
+      }
+      if (column + kVectorSize > p.words) {
+#pragma unroll
+        for (int i = 0; i < kVectorSize; ++i) gradient[i] = column + i < p.words ? gradient[i] : 0.0f;
       }
       row.store(column, gradient);
     }

@@ -57,7 +57,10 @@ def test_generate_video(tmp_path):
         generate_video.main(argv)
 
 
-@pytest.mark.parametrize(("model", "op"), [("qwen3", "glu_bwd"), ("ltx_video", "ada_norm")])
+@pytest.mark.parametrize(
+    ("model", "op"),
+    [("qwen3", "glu_bwd"), ("qwen3_0.6b_loss", "linear_cross_entropy"), ("ltx_video", "ada_norm")],
+)
 def test_the_benchmark(model, op, tmp_path):
     if model == "ltx_video":
         pytest.importorskip("diffusers")
@@ -70,6 +73,16 @@ def test_the_benchmark(model, op, tmp_path):
     assert 0 < differences[OURS] < 0.03
     with pytest.raises(SystemExit, match="already exists"):
         benchmark.main(argv)
+
+
+def test_the_benchmark_of_the_loss(device, tmp_path):
+    sizes = ["--tokens=40", "--words=99", "--widths=16"]
+    assert (
+        benchmark.main(["loss", *sizes, "--no-compile", "--rounds=1", f"--out={tmp_path}/a.json"], device)
+        == 0
+    )
+    times, *_, differences = (table.rows[0].costs for table in Run.load(tmp_path / "a.json").tables)
+    assert times[STOCK] > 0 and times[OURS] > 0 and differences[OURS] < 0.01
 
 
 @pytest.mark.parametrize("wrong", [2.0, torch.nan])

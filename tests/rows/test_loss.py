@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flash_ext
 from flash_ext._ops import loss_chunks
-from flash_ext.reference import loss as reference
 from tests.support.accuracy import GRADIENT_FACTOR, assert_accurate, assert_identical, relative_error
 from tests.support.memory import Guarded, peak_gpu_bytes, poison_free_memory
 
@@ -80,20 +79,22 @@ def test_the_row_kernel(cuda, dtype, words, options):
     logits = functional.pad(torch.randn(6, words) * 3, (0, -words % 8), value=math.nan).to(dtype)
     target = torch.tensor([0, words - 1, words // 2, -100, words * 7 // 8, words // 3])
     gains, rest = torch.randn(6) * 2**12, (words, 0, -100, *options)
-    expected = logits.to(torch.float32, copy=True)
-    expected[3] = 0
-    losses = reference.cross_entropy_rows(expected, target, gains, *rest)
+    smoothing, softcap, scale = options
+    scaled = (logits[:, :words].double() * scale).requires_grad_()
+    capped = softcap * torch.tanh(scaled / softcap) if softcap else scaled
+    losses = functional.cross_entropy(capped, target, reduction="none", label_smoothing=smoothing)
+    expected = functional.pad(torch.autograd.grad(losses, scaled, gains.double())[0], (0, -words % 8))
 
-    guarded = Guarded(logits.cuda())
-    loss_only = loss_chunks.cross_entropy_rows(guarded.tensor, target.cuda(), None, *rest)
+    guarded = Guarded(logits.to(cuda))
+    loss_only = loss_chunks.cross_entropy_rows(guarded.tensor, target.to(cuda), None, *rest)
     guarded.assert_intact()
-    actual = loss_chunks.cross_entropy_rows(guarded.tensor, target.cuda(), gains.cuda(), *rest)
+    actual = loss_chunks.cross_entropy_rows(guarded.tensor, target.to(cuda), gains.to(cuda), *rest)
     assert_identical("losses", loss_only, actual)
-    torch.testing.assert_close(actual.cpu(), losses, rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(actual.cpu().double(), losses.detach(), rtol=1e-5, atol=2e-5)
     # Where the softmax cancels against the smoothing, fp32's errors are relative to those two.
     rtol, atol = max(torch.finfo(dtype).eps, 1e-4), 1e-4 * 2**13 / words
-    torch.testing.assert_close(guarded.tensor.cpu().float(), expected, rtol=rtol, atol=atol)
-    guarded.tensor.copy_(logits.cuda())
+    torch.testing.assert_close(guarded.tensor.cpu().double(), expected, rtol=rtol, atol=atol)
+    guarded.tensor.copy_(logits.to(cuda))
     guarded.assert_intact("the margins")
 
 

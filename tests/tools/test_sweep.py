@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import flash_ext
+from flash_ext.integrations.layers import deferred_logits
 from tools.sweep import comparison, transformers_cases
 from tools.sweep.__main__ import main
 from tools.sweep.case import ERROR, MISMATCH, SKIPPED
@@ -33,6 +34,7 @@ def test_a_sample_passes(device, capsys):
     printed = capsys.readouterr().out
     assert status == 0, printed
     assert "passed: 10, of which 10 with gradients, 7 with generation, 8 with attention replaced" in printed
+    assert "7 with a fused loss" in printed
 
 
 def test_an_unknown_name_is_refused(capsys):
@@ -42,7 +44,7 @@ def test_an_unknown_name_is_refused(capsys):
 
 
 def compare_with(monkeypatch, hook):
-    def faulty_patch(model):
+    def faulty_patch(model, loss):
         model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: hook(out))
         return flash_ext.integrations.PatchReport([], [], [])
 
@@ -62,6 +64,13 @@ def compare_with(monkeypatch, hook):
 def test_a_wrong_result_is_a_mismatch(monkeypatch, kind, hook):
     result = compare_with(monkeypatch, hook)
     assert result.status == MISMATCH and result.detail.startswith(f"{kind} off by")
+
+
+def test_a_wrong_loss_is_a_mismatch(monkeypatch):
+    right = deferred_logits.linear_cross_entropy
+    monkeypatch.setattr(deferred_logits, "linear_cross_entropy", lambda *x, **y: right(*x, **y) * 1.01)
+    result = comparison.compare("transformers", "llama", "cpu", lambda: None)
+    assert result.status == MISMATCH and result.detail.startswith("loss off by")
 
 
 def test_only_an_error_that_stock_lacks_is_ours(monkeypatch):

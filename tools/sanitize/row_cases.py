@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import flash_ext
+from flash_ext._ops import loss_chunks
 
 from .tensors import Case, Maker, both_passes
 
@@ -31,6 +32,11 @@ def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
         yield f"merge, {parts} parts of width {width}", partial(_merge, make, parts, width)
     for width, group_size in ((37, 32), (517, 128), (256, 64), (264, 128), (40000, None)):
         yield f"INT4, width {width}", partial(_int4, make, width, group_size)
+    for width in (37, 64):
+        yield f"head and loss, width {width}", partial(_head_and_loss, make, width)
+    # Within a vector; several warps; and more than shared memory keeps.
+    for words in (5, 9001, 100003):
+        yield f"rows of the loss, {words} words", partial(_loss_rows, make, words)
 
 
 def _norms(make: Maker, rows: int, width: int) -> list[Tensor]:
@@ -90,4 +96,27 @@ def _int4(make: Maker, width: int, group_size: int | None) -> list[Tensor]:
         quantized = flash_ext.quantize_int4(make.randn(3, width), group_size, symmetric=symmetric)
         results += [flash_ext.dequantize_int4(quantized, dtype) for dtype in (torch.float16, torch.bfloat16)]
         results.append(flash_ext.dequantize_int4(quantized, torch.float32))
+    return results
+
+
+def _head_and_loss(make: Maker, width: int) -> list[Tensor]:
+    hidden, weight, bias = make.leaf(4, width), make.leaf(43, width), make.leaf(43)
+    target = make.indices([0, 42, -100, 7]).long()
+
+    def loss(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return flash_ext.linear_cross_entropy(hidden, weight, target, bias=bias, reduction="none")
+
+    return both_passes(loss, hidden, weight, bias)
+
+
+def _loss_rows(make: Maker, words: int) -> list[Tensor]:
+    """The two kernels alone, since wide products would spend the sanitizer's time on cuBLAS."""
+    target, gains = make.indices([0, words - 1, -100]).long(), make.randn(3, dtype=torch.float32)
+    results = [loss_chunks.scale_sums(make.randn(words, dtype=torch.float32), gains[0], make.dtype)]
+    for softcap, wanted in product((0.0, 3.0), (None, gains)):
+        logits = make.randn(3, words + -words % 8)
+        results += [
+            loss_chunks.cross_entropy_rows(logits, target, wanted, words, 0, -100, 0.1, softcap, 1.0),
+            logits,
+        ]
     return results

@@ -52,6 +52,11 @@ def _line(result: Result) -> str:
     return f"{result.status:<8} {result.seconds:4.1f} s  {result.name}: {' '.join(filter(None, parts))}"
 
 
+def _has_fused_loss(result: Result) -> bool:
+    handed_back = any(each.startswith("the loss:") for each in result.handed_back)
+    return "loss" in result.compared and "loss" in result.ours and not handed_back
+
+
 def _summary(library: str, results: list[Result]) -> str:
     passed = [result for result in results if result.status == PASSED]
     lines = [
@@ -60,6 +65,7 @@ def _summary(library: str, results: list[Result]) -> str:
         f"{sum('gradients' in result.compared for result in passed)} with gradients, "
         f"{sum('generation' in result.compared for result in passed)} with generation, "
         f"{sum('attention' in result.ours for result in passed)} with attention replaced, "
+        f"{sum(map(_has_fused_loss, passed))} with a fused loss, "
         f"{sum(bool(result.detail) for result in passed)} on a later draw",
     ]
     for status in (SKIPPED, MISMATCH, ERROR):

@@ -27,6 +27,7 @@ class Case:
     forward: Run = call  # Every floating-point tensor in its result is compared, and differentiated.
     generate: Run | None = None  # likewise, without gradients
     make_eager: Callable[[Any], None] = lambda model: None  # changes a copy of the model in place
+    loss: Run | None = None  # what a language model returns when it trains with labels
 
 
 class Result(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs one case as stock and patched, and judges the difference."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +58,7 @@ def _compare_once(library: str, name: str, device: str, announce_patching: Calla
     announce_patching()
     handing_back._warned.clear()
     try:
-        ours = tuple(sorted({entry.part for entry in flash_ext.patch(model).replaced}))
+        ours = tuple(sorted({entry.part for entry in flash_ext.patch(model, loss=True).replaced}))
         actual = _measure(case, model, device, dtype, kinds)
     except Exception as error:
         return Result(library, name, ERROR, describe(error))
@@ -80,7 +81,7 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
 def _measure(
     case: Case, model: nn.Module, device: str, dtype: torch.dtype, required: tuple[str, ...] | None = None
 ) -> Values:
-    """Without `required`, gradients and generation are left out if they raise."""
+    """Without `required`, all but the outputs are left out if they raise."""
 
     def run(function: Any) -> Tensor:
         inputs = tree_map_only(
@@ -93,6 +94,9 @@ def _measure(
     steps = {"gradients": lambda: _gradients(model, outputs)}
     if case.generate is not None:
         steps["generation"] = torch.no_grad()(lambda: run(case.generate))
+    if case.loss is not None:
+        loss = functools.cache(lambda: run(case.loss))
+        steps |= {"loss": lambda: loss().detach(), "loss's gradients": lambda: _gradients(model, loss())}
     values = {"outputs": outputs.detach()}
     for kind, step in steps.items():
         try:

@@ -60,7 +60,8 @@ def _build(model_class: Any, config: Any) -> Case:
         except Exception as error:
             first_error = first_error or error
         else:
-            return Case(model, inputs, _forward, _generate if model.can_generate() else None, _make_eager)
+            generate, loss = (_generate, _loss) if model.can_generate() else (None, None)
+            return Case(model, inputs, _forward, generate, _make_eager, loss)
     raise first_error or Skip("the sweep cannot make its inputs")
 
 
@@ -79,6 +80,17 @@ def _forward(model: Any, inputs: dict[str, Any]) -> list[Tensor]:
     if not float_tensors(output):
         raise Skip("it returns no floating-point tensor")
     return float_tensors(output)
+
+
+def _loss(model: Any, inputs: dict[str, Any]) -> Tensor:
+    """Only the outermost module trains, since dropout in attention would draw other numbers."""
+    labels = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"].clone()
+    labels[0, :2] = -100
+    model.training = True
+    try:
+        return model(**inputs, labels=labels).loss
+    finally:
+        model.training = False
 
 
 def _generate(model: Any, inputs: dict[str, Any]) -> Any:

@@ -42,15 +42,15 @@ class FusedLoss(Replacement):
         sharded = any(isinstance(module, FSDPModule) for module in head.modules())
         replaced = [(layer, slot_of(layer), vars(layer).get(slot_of(layer))) for layer in _last_layers(head)]
         for layer, slot, _ in replaced:
-            setattr(layer, slot, partial(_defer, layer, outcome, sharded, _scope()))
+            vars(layer)[slot] = partial(_defer, layer, outcome, sharded, _scope())
         try:
             output = forward(model, *args, **kwargs)
         finally:
             for layer, slot, before in replaced:
                 if before is None:
-                    delattr(layer, slot)
+                    del vars(layer)[slot]
                 else:
-                    setattr(layer, slot, before)
+                    vars(layer)[slot] = before
         if outcome.why_computed or not outcome.fused:
             reason = outcome.why_computed or "its loss is not the cross-entropy of its head's results"
             warn_once(self.operation, reason)
@@ -89,6 +89,12 @@ def _why_not_deferred(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> st
 def _why_no_product(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
         return "cuBLAS has no fp32 result for bf16 on this GPU"
+    if (
+        dtype == torch.float16
+        and device.type == "cuda"
+        and torch.backends.cuda.matmul.allow_fp16_accumulation
+    ):
+        return "cuBLAS has no fp32 result under allow_fp16_accumulation"
     return None
 
 
