@@ -30,7 +30,7 @@ class Forward:
 
     @staticmethod
     def installed_in(module: nn.Module, name: str = "forward") -> "Forward | None":
-        current = vars(module).get(slot_of(module, name))
+        current = vars(module).get(_slot(module, name))
         is_ours = isinstance(current, MethodType) and isinstance(current.__self__, Forward)
         return current.__self__ if is_ours else None  # type: ignore[union-attr, return-value]
 
@@ -41,7 +41,7 @@ class Forward:
         if forward is None:
             forward = Forward(module, name)
             forward.foreign = _foreign(module, name)
-            vars(module)[slot_of(module, name)] = forward.run
+            vars(module)[_slot(module, name)] = forward.run
             _Copier(module).install()
         return forward
 
@@ -49,7 +49,7 @@ class Forward:
         """After a library has reset the method. With `yielding`, another method that it has set stays."""
         module: Any = self.module()
         if not (yielding and _foreign(module, self.name)):
-            vars(module)[slot_of(module, self.name)] = self.run
+            vars(module)[_slot(module, self.name)] = self.run
 
     @property
     def run(self) -> MethodType:
@@ -200,11 +200,11 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 def _foreign(module: nn.Module, name: str) -> Any:
     """What hides the class's method, if anything does."""
-    current = vars(module).get(slot_of(module, name))
+    current = vars(module).get(_slot(module, name))
     return None if getattr(current, "__func__", None) is getattr(type(module), name) else current
 
 
-def slot_of(module: nn.Module, name: str = "forward") -> str:
+def _slot(module: nn.Module, name: str = "forward") -> str:
     """accelerate's hook moves the weights, and then calls _old_forward."""
     members = vars(module)
     return (

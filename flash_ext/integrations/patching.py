@@ -113,6 +113,9 @@ def _replace_loss(root: nn.Module, report: PatchReport) -> None:
     from .layers import head_loss
 
     _replace_layers(root, "loss", head_loss, report)
+    for entry in report.replaced:
+        if entry.part == "loss":
+            head_loss.prepare_head(root.get_submodule(entry.path), report)
     if not any(entry.part == "loss" for entry in (*report.replaced, *report.left)):
         reason = "no language model of transformers that takes labels was found in it"
         report.left.append(Entry("loss", "", type(root).__name__, reason))

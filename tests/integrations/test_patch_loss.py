@@ -110,8 +110,9 @@ def test_the_report_undo_and_copies():
     assert_same_step(stock, pickle.loads(pickle.dumps(model)), batch())
     with pytest.raises(ValueError, match=r"target\[0\] must be between"):
         model(batch()["input_ids"], labels=torch.full((4, LENGTH), VOCAB))
-    assert "forward" not in vars(model.lm_head)
+    assert type(model.lm_head(torch.ones(64))) is torch.Tensor
     report.undo()
+    assert "forward" not in vars(model.lm_head)
     assert model(**batch()).logits is not None
     assert "no language model" in flash_ext.patch(nn.Linear(2, 2), **ONLY_LOSS).left[0].detail
 
@@ -133,6 +134,7 @@ def rules_a_word_out(logits, labels):
         (lambda x, y: nn.CrossEntropyLoss()(x[y > 9], y[y > 9]), None),
         (lambda x, y: mean_loss(x, y, weight=torch.linspace(1, 2, VOCAB)), "cross_entropy"),
         (lambda x, y: x.logsumexp(-1).mean() + mean_loss(x, y), "logsumexp"),
+        (lambda x, y: mean_loss(x, y) + x.softmax(-1)[..., 0].mean(), "softmax"),
         (lambda x, y: mean_loss(torch.cat([x * 2, x]), torch.cat([y, y])), "cat"),
         (lambda x, y: mean_loss(x * -1, y), "__mul__"),
         (lambda x, y: mean_loss(torch.linspace(0, 1, VOCAB) + x, y), "add"),
@@ -208,7 +210,7 @@ def test_it_compiles_as_one_graph(device):
     output, gradients = step(torch.compile(model, fullgraph=True, backend=backend), batch(device))
     assert output.logits is None and "linear_cross_entropy" in graphs[0]
     torch.testing.assert_close((output.loss, gradients), (expected.loss, expected_gradients))
-    assert "forward" not in vars(model.lm_head)
+    assert type(model.lm_head(torch.ones(64, device=device))) is torch.Tensor
 
 
 def test_trainer_with_gradient_accumulation(device, tmp_path):

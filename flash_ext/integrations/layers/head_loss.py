@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn import functional
 
 from ..._unserved.handing_back import Unserved, checkpoint_scope, run_while_tracing, warn_once, why_not_plain
 from ...rows.loss import autocast_type
-from ..forwards import slot_of
+from ..forwards import Forward, has_foreign_forward
+from ..report import PatchReport
 from .assumptions import can_be_skipped
 from .calling import why_no_kernel
 from .deferred_logits import DeferredLogits, Outcome
@@ -40,17 +40,19 @@ class FusedLoss(Replacement):
 
         head, outcome = model.get_output_embeddings(), Outcome()
         sharded = any(isinstance(module, FSDPModule) for module in head.modules())
-        replaced = [(layer, slot_of(layer), vars(layer).get(slot_of(layer))) for layer in _last_layers(head)]
-        for layer, slot, _ in replaced:
-            vars(layer)[slot] = partial(_defer, layer, outcome, sharded, _scope())
+        # The compiler cannot give a layer a new forward, so it depends on `prepare_head`.
+        find = Forward.installed_in if torch.compiler.is_compiling() else Forward.of
+        switched = [(each, each.wrapper) for each in map(find, _last_layers(head)) if each is not None]
+        for each, _ in switched:
+            each.wrapper = partial(_defer, outcome, sharded, _scope())
         try:
             output = forward(model, *args, **kwargs)
         finally:
-            for layer, slot, before in replaced:
+            for each, before in switched:
                 if before is None:
-                    del vars(layer)[slot]
+                    each.remove("wrapper")
                 else:
-                    vars(layer)[slot] = before
+                    each.wrapper = _pass_on
         if outcome.why_computed or not outcome.fused:
             reason = outcome.why_computed or "its loss is not the cross-entropy of its head's results"
             warn_once(self.operation, reason)
@@ -60,17 +62,28 @@ class FusedLoss(Replacement):
         return "linear_cross_entropy, in training with labels"
 
 
+def prepare_head(model: Any, report: PatchReport) -> None:
+    """Gives the head's layers a wrapper that does nothing, for each call to exchange."""
+    for forward in map(Forward.of, _last_layers(model.get_output_embeddings())):
+        forward.wrapper = _pass_on
+        report.undo_steps.append(partial(forward.remove, "wrapper"))
+
+
+def _pass_on(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
+
+
 def _scope() -> Any:
     return None if torch.compiler.is_compiling() else checkpoint_scope()
 
 
-def _defer(layer: nn.Linear, outcome: Outcome, sharded: bool, scope: Any, input: Tensor) -> Any:
-    """The layer's forward. A checkpoint around it would repeat it after its own forward is back."""
+def _defer(outcome: Outcome, sharded: bool, scope: Any, method: Any, layer: nn.Linear, input: Tensor) -> Any:
+    """Wraps the layer's forward. A checkpoint around the layer would repeat it without this wrapper."""
     operands = input, layer.weight, layer.bias
     reason = _why_not_deferred(*operands) if scope == _scope() else "its head is inside a checkpoint"
     if reason or not torch.is_grad_enabled():
         outcome.why_computed = outcome.why_computed or reason
-        return functional.linear(*operands)
+        return method(layer, input)
     if sharded:  # FSDP may free the gathered weights as soon as the head returns.
         operands = tuple(x if x is None else x.clone() for x in operands)  # type: ignore[assignment]
     return DeferredLogits.of(*operands, outcome)
@@ -102,7 +115,7 @@ def _without_deferred(output: Any) -> Any:
     def settled(x: Any) -> Any:
         if not isinstance(x, DeferredLogits):
             return x
-        return None if x.outcome.fused else x.step.run()
+        return None if x.outcome.fused and not x.outcome.why_computed else x.step.run()
 
     if isinstance(output, dict):
         return type(output)(**{name: settled(value) for name, value in output.items()})
@@ -130,7 +143,7 @@ def _why_unsuited(model: Any) -> str | None:
 
 
 def _is_only_sharded(module: nn.Module) -> bool:
-    others = len(module._forward_hooks) > 1 or module._backward_hooks or "forward" in vars(module)
+    others = len(module._forward_hooks) > 1 or module._backward_hooks or has_foreign_forward(module)
     return isinstance(module, FSDPModule) and not others
 
 
