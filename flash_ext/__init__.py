@@ -14,7 +14,7 @@ from .attention import (
 )
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from .integrations import patch, register
-from .rows import ada_norm, add_rms_norm, geglu, rms_norm, rope, swiglu
+from .rows import ada_norm, add_rms_norm, geglu, layer_norm, qk_norm_rope, rms_norm, rope, swiglu
 
 __all__ = [
     "Int4Tensor",
@@ -28,9 +28,11 @@ __all__ = [
     "empty_int4",
     "explain",
     "geglu",
+    "layer_norm",
     "merge_attn",
     "nn",
     "patch",
+    "qk_norm_rope",
     "quantize_int4",
     "register",
     "rms_norm",

@@ -46,6 +46,7 @@ DIFFERENTIABLE = {
     "merge_attn": merged,
     "rms_norm": flash_ext.rms_norm,
     "add_rms_norm": lambda x: flash_ext.add_rms_norm(x, x)[0],
+    "layer_norm": flash_ext.layer_norm,
     "ada_norm": lambda x: flash_ext.ada_norm(x, x[:, :1].detach(), x[:, :1].detach()),
     "rope": lambda x: flash_ext.rope(x, *[x[:1, :, :1, :32].detach()] * 2),
     "swiglu": lambda x: flash_ext.swiglu(x, x),

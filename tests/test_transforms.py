@@ -29,6 +29,7 @@ OPERATIONS = {
     "attn_varlen": (attn_varlen, [PACKED, PACKED, PACKED, (2,)]),
     "rms_norm": (flash_ext.rms_norm, [ROWS, (64,)]),
     "add_rms_norm": (lambda *inputs: torch.add(*flash_ext.add_rms_norm(*inputs)), [ROWS, ROWS, (64,)]),
+    "layer_norm": (flash_ext.layer_norm, [ROWS, (64,), (64,)]),
     "ada_norm": (flash_ext.ada_norm, [ROWS, ROWS, ROWS]),
     "rope": (flash_ext.rope, [ROWS, (3, 32), (3, 32)]),
     "swiglu": (flash_ext.swiglu, [ROWS, ROWS]),

@@ -1,4 +1,4 @@
-"""Times a Qwen3-8B training step beside stock and Liger, and an LTX-Video step beside stock and compiled."""
+"""Times a Qwen3-8B training step beside stock and Liger, and diffusion steps beside stock and compiled."""
 
 import argparse
 import gc
@@ -15,9 +15,11 @@ from .workloads import LIGER, OURS_COMPILED, STOCK, STOCK_COMPILED, WORKLOADS
 TIME_GOALS = {
     "qwen3": [Ratio("Over Liger", [LIGER], least_row=1.0), Ratio("Over stock", [STOCK])],
     "ltx_video": [
-        Ratio("Over stock", [STOCK], least_row=1.4),
+        Ratio("Over stock", [STOCK], least_row=1.65),
         Ratio("Compiled, over stock", [STOCK], OURS_COMPILED, least_row=1.5),
     ],
+    "flux": [Ratio("Over compiled stock", [STOCK_COMPILED], least_row=1.0), Ratio("Over stock", [STOCK])],
+    "wan": [Ratio("Over compiled stock", [STOCK_COMPILED], least_row=1.0), Ratio("Over stock", [STOCK])],
 }
 MEMORY_GOALS = {"qwen3": [Ratio("Liger's over ours", [LIGER], least_row=1.0)]}
 

@@ -81,6 +81,11 @@ def add_rms_norm(*shape: int) -> Case:
     return Case("add_rms_norm", shape, inputs, flash_ext.add_rms_norm, formulas.add_rms_norm, 3, liger)
 
 
+def layer_norm(*shape: int) -> Case:
+    inputs = _random(shape, shape[-1:], shape[-1:])
+    return Case("layer_norm", shape, inputs, flash_ext.layer_norm, formulas.layer_norm, 3)
+
+
 def _with_options(name: str, **options: object) -> tuple[Function, Function]:
     return partial(getattr(flash_ext, name), **options), partial(getattr(formulas, name), **options)
 
@@ -94,6 +99,17 @@ def ada_norm(shape: Shape, kind: str, per_token: bool = False) -> Case:
 def rope(name: str, shape: Shape, table: Shape, dtype: torch.dtype, interleaved: bool = False) -> Case:
     functions = _with_options("rope", interleaved=interleaved, full_tables=table[-1] == shape[-1])
     return Case(f"rope, {name}", shape, _random(shape, table, table, others=dtype), *functions, 1)
+
+
+def qk_norm_rope(
+    name: str, q: Shape, k: Shape, table: Shape, dtype: torch.dtype, interleaved: bool = False
+) -> Case:
+    def make_inputs(device: str) -> list[Tensor]:
+        tables = (torch.randn(table, dtype=dtype, device=device) for _ in range(2))
+        return [*_random(q, k, q[-1:], k[-1:])(device), *tables]
+
+    functions = _with_options("qk_norm_rope", interleaved=interleaved, full_tables=table[-1] == q[-1])
+    return Case(f"qk_norm_rope, {name}", q, make_inputs, *functions, 4)
 
 
 def swiglu(*shape: int) -> Case:
@@ -164,12 +180,17 @@ def other_operations(tokens: int) -> list[Case]:
     batch, length = 8, tokens // 8
     return [
         add_rms_norm(*matrix),
+        layer_norm(*matrix),
         ada_norm(video, "rms"),
         ada_norm(video, "layer"),
         ada_norm(video, "rms", per_token=True),
         rope("fp32 tables", (batch, length, 32, 128), (length, 1, 64), torch.float32),
         rope("heads first", (batch, 32, length, 128), (batch, 1, length, 128), torch.bfloat16),
         rope("LTX-Video", video, video, torch.float32, interleaved=True),
+        qk_norm_rope(
+            "Qwen3", (batch, length, 32, 128), (batch, length, 8, 128), (length, 1, 128), torch.bfloat16
+        ),
+        qk_norm_rope("LTX-Video", video, video, (tokens, 1024), torch.float32, interleaved=True),
         swiglu(*matrix),
         geglu(matrix, "none"),
         geglu(matrix, "tanh"),

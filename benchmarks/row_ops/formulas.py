@@ -21,6 +21,10 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
     return rms_norm(total, weight), total
 
 
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], weight, bias)
+
+
 def ada_norm(x: Tensor, scale: Tensor, shift: Tensor, kind: str) -> Tensor:
     normalized = _normalize(x) if kind == "rms" else F.layer_norm(x, x.shape[-1:], eps=EPS)
     return normalized * (1 + scale) + shift
@@ -35,6 +39,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, full_tables: bo
         first, second = x.chunk(2, -1)
         turned = torch.cat([-second, first], -1)
     return (x * cos + turned * sin).to(x.dtype)
+
+
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, **options: bool
+) -> tuple[Tensor, Tensor]:
+    return rope(rms_norm(q, q_weight), cos, sin, **options), rope(rms_norm(k, k_weight), cos, sin, **options)
 
 
 def merge_attn(a: Tensor, b: Tensor, lse_a: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 // Norm forward: a team reads its row into registers, measures it and writes it.
 #include "common/launch.cuh"
-#include "norm/statistics.cuh"
+#include "norm/normalize.cuh"
 #include "norm/tiling.cuh"
 
 namespace flash_ext {
@@ -24,29 +24,6 @@ constexpr int min_blocks() {
   return 0;
 }
 
-template <int kVectors>
-FLASH_EXT_DEVICE float sum_of_squares(const Vector (&values)[kVectors], float factor) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int k = 0; k < kVectors; ++k) {
-    const Vector scaled = make_vector([&](int i) { return values[k][i] * factor; });
-    sum += dot(scaled, scaled);
-  }
-  return sum;
-}
-
-// A shrunk sum is reduced beside the plain one. repair_overflow would cost this kernel its occupancy.
-template <class T, int kVectors>
-FLASH_EXT_DEVICE float rstd_of(const NormProblem& p, const Vector (&values)[kVectors], TeamReducer& team) {
-  const float squares = sum_of_squares(values, 1.0f);
-  if constexpr (std::is_same_v<T, __half>) return statistics_of(p, 0.0f, team.sum(squares)).rstd;
-  Floats<2> sums = {squares, squares * kShrink * kShrink};
-  if (isinf(squares)) sums[1] = sum_of_squares(values, kShrink);
-  sums = team.reduce<Sum>(sums);
-  const float rstd = statistics_of(p, 0.0f, sums[0]).rstd;
-  return rstd != 0.0f ? rstd : rstd_from_shrunk(p, sums[1]);
-}
-
 template <class Config>
 __global__ void __launch_bounds__(kMaxNormThreads, min_blocks<Config>())
     norm_forward(const __grid_constant__ ForwardParams p) {
@@ -57,9 +34,10 @@ __global__ void __launch_bounds__(kMaxNormThreads, min_blocks<Config>())
   const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;
   const int width = row < p.space.count ? p.space.width : 0;
   const RowIndex index = p.space.locate(row);
-  const Row<T> x(p.x, index, width), out(p.out, index, width), shift(p.shift, index, width);
+  const Row<T> x(p.x, index, width), out(p.out, index, width);
   const Row<T> residual(p.residual, index, width), sum(p.sum, index, width);
-  const auto weight = Row<T>::optional(p.weight, index, width);
+  const auto weight = Row<T>::optional(p.weight, index, width),
+             shift = Row<T>::optional(p.shift, index, width);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 

@@ -1,6 +1,6 @@
 // RMSNorm and its variants, which are all
 //   out = normalize(x + residual) * (weight + weight_offset) + shift
-// with some operands absent. An absent weight reads as 0.
+// with some operands absent. An absent weight or shift reads as 0.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,7 +14,7 @@ namespace flash_ext {
 enum class NormForm {
   kPlain,
   kResidual,   // with residual and sum
-  kModulated,  // with shift, and possibly centered
+  kModulated,  // possibly with shift, and possibly centered
 };
 
 // What forward and backward have in common.

@@ -2,8 +2,8 @@
 
 #include "common/launch.cuh"
 #include "common/pieces.cuh"
-#include "common/vector.cuh"
 #include "rope/rope.h"
+#include "rope/rotation.cuh"
 
 namespace flash_ext {
 namespace {
@@ -12,67 +12,32 @@ constexpr int kMinBlocks = 4;  // Aiming for more, ptxas saves registers by dela
 
 using RopeParams = InPieces<Rope>;
 
-// Each argument holds the values of a pair's two channels.
-FLASH_EXT_DEVICE float2 rotate(float2 x, float2 cos, float2 sin, bool transposed) {
-  if (transposed) sin = {-sin.y, -sin.x};
-  return {x.x * cos.x - x.y * sin.x, x.y * cos.y + x.x * sin.y};
-}
-
-// A thread takes two vectors, `pairs` channels apart. They hold eight whole pairs under either pairing.
+// A thread takes one piece of a row.
 template <class T, class Table, bool kInterleaved, bool kFullTables>
 __global__ void __launch_bounds__(kPieceThreads, kMinBlocks)
     rope_vectors(const __grid_constant__ RopeParams p) {
   const uint32_t id = blockIdx.x * kPieceThreads + threadIdx.x;
-  const auto [row, piece] = p.pieces.per_row.divide(id);
+  const auto [row, piece_in_row] = p.pieces.per_row.divide(id);
   const int width = id < p.pieces.count ? p.space.width : 0;
   const RowIndex index = p.space.locate(row);
   const Row<T> x(p.x, index, width), out(p.out, index, width);
   const Row<Table> cos(p.cos, index, width), sin(p.sin, index, width);
-  const bool rotated = static_cast<int>(piece) * kVectorSize < p.pairs;
-  const int low = piece * (rotated ? kVectorSize : 2 * kVectorSize);
-  const int columns[2] = {low, low + (rotated ? p.pairs : kVectorSize)};
+  const Piece piece(piece_in_row, p.pairs);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
-  const RawVector<T> raw_x[2] = {x.load(columns[0]), x.load(columns[1])};
-  if (!rotated) {
-    out.store(columns[0], raw_x[0]);
-    out.store(columns[1], raw_x[1]);
+  const RawVector<T> raw_x[2] = {x.load(piece.columns[0]), x.load(piece.columns[1])};
+  if (!piece.rotated) {
+    out.store(piece.columns[0], raw_x[0]);
+    out.store(piece.columns[1], raw_x[1]);
     return;
   }
 
-  constexpr bool kSameEntries = !kInterleaved && !kFullTables;
-  RawVector<Table> raw_cos[2], raw_sin[2];
-#pragma unroll
-  for (int v = 0; v < 2; ++v) {
-    const int entry =
-        kInterleaved && !kFullTables ? columns[v] / (2 * kVectorSize) * kVectorSize : columns[v];
-    raw_cos[v] = kSameEntries && v == 1 ? raw_cos[0] : cos.load(entry);
-    raw_sin[v] = kSameEntries && v == 1 ? raw_sin[0] : sin.load(entry);
-  }
-
-  // One table entry for each of the vector's channels.
-  const auto by_channel = [&](const Vector& entries, int v) {
-    if (kFullTables || !kInterleaved) return entries;
-    const bool upper_half = columns[v] & kVectorSize;
-    return make_vector([&](int i) { return upper_half ? entries[(kVectorSize + i) / 2] : entries[i / 2]; });
-  };
+  const PieceRotation<Table, kInterleaved, kFullTables> rotation(cos, sin, piece);
   Vector values[2] = {x.unpack(raw_x[0]), x.unpack(raw_x[1])};
-  const Vector cosines[2] = {by_channel(cos.unpack(raw_cos[0]), 0), by_channel(cos.unpack(raw_cos[1]), 1)};
-  const Vector sines[2] = {by_channel(sin.unpack(raw_sin[0]), 0), by_channel(sin.unpack(raw_sin[1]), 1)};
-#pragma unroll
-  for (int pair = 0; pair < kVectorSize; ++pair) {
-    const int first = kInterleaved ? 2 * pair : pair, second = first + (kInterleaved ? 1 : kVectorSize);
-    const auto pair_of = [&](const Vector(&vectors)[2]) {
-      return float2{vectors[first / kVectorSize][first % kVectorSize],
-                    vectors[second / kVectorSize][second % kVectorSize]};
-    };
-    const float2 result = rotate(pair_of(values), pair_of(cosines), pair_of(sines), p.transposed);
-    values[first / kVectorSize][first % kVectorSize] = result.x;
-    values[second / kVectorSize][second % kVectorSize] = result.y;
-  }
-  out.store(columns[0], values[0]);
-  out.store(columns[1], values[1]);
+  rotation.apply(values, p.transposed);
+  out.store(piece.columns[0], values[0]);
+  out.store(piece.columns[1], values[1]);
 }
 
 // For every other alignment, type of table and number of pairs. A thread takes two runs of kRun channels, as
@@ -205,13 +170,11 @@ Status launch_runs(const Rope& p, cudaStream_t stream) {
 
 template <class T, class Table>
 Status launch_vectors(const Rope& p, cudaStream_t stream) {
-  constexpr int kChannels = 2 * kVectorSize;
-  if (p.interleaved) {
-    return p.full_tables ? launch_pieces<rope_vectors<T, Table, true, true>>(p, kChannels, stream)
-                         : launch_pieces<rope_vectors<T, Table, true, false>>(p, kChannels, stream);
-  }
-  return p.full_tables ? launch_pieces<rope_vectors<T, Table, false, true>>(p, kChannels, stream)
-                       : launch_pieces<rope_vectors<T, Table, false, false>>(p, kChannels, stream);
+  return with_pairing(p.interleaved, p.full_tables, [&](auto interleaved, auto full_tables) {
+    constexpr auto kKernel =
+        rope_vectors<T, Table, decltype(interleaved)::value, decltype(full_tables)::value>;
+    return launch_pieces<kKernel>(p, kPieceChannels, stream);
+  });
 }
 
 template <class T>

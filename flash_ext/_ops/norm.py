@@ -34,6 +34,13 @@ def _fake_ada_norm_bwd(_dout: Tensor, x: Tensor, scale: Tensor, *options: Any) -
     return fake_like(x), fake_like(scale), fake_like(scale, shift_dtype)
 
 
+def _fake_layer_norm_bwd(
+    _dout: Tensor, x: Tensor, weight: Tensor, _eps: float, weight_grad: bool, bias_dtype: torch.dtype | None
+) -> Gradients:
+    dweight = fake_like(weight) if weight_grad else x.new_empty(0)
+    return fake_like(x), dweight, x.new_empty(0 if bias_dtype is None else x.shape[-1], dtype=bias_dtype)
+
+
 def _save_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, ctx.eps, ctx.weight_offset, _, _ = inputs
     ctx.save_for_backward(x, weight)
@@ -67,6 +74,19 @@ def _add_rms_norm_backward(ctx: Any, dout: Tensor | None, dsum: Tensor | None) -
     return dx, dresidual, dweight if weight_grad else None, None, None, None, None
 
 
+def _save_layer_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, ctx.eps, _ = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(x, weight)
+
+
+def _layer_norm_backward(ctx: Any, dout: Tensor) -> Gradients:
+    weight_grad, bias_grad = ctx.needs_input_grad[1:3]
+    bias_dtype = ctx.bias_dtype if bias_grad else None
+    dx, dweight, dbias = layer_norm_bwd(dout, *ctx.saved_tensors, ctx.eps, weight_grad, bias_dtype)
+    return dx, dweight if weight_grad else None, dbias if bias_grad else None, None, None
+
+
 def _save_ada_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, scale, shift, ctx.eps, ctx.centered = inputs
     ctx.shift_dtype = shift.dtype
@@ -88,6 +108,10 @@ add_rms_norm = define(
     "add_rms_norm", reference.add_rms_norm, _fake_add_rms_norm, _save_add_rms_norm, _add_rms_norm_backward
 )
 rms_norm_bwd = define_backward("rms_norm_bwd", reference.rms_norm_bwd, _fake_rms_norm_bwd)
+layer_norm = define(
+    "layer_norm", reference.layer_norm, _fake_rms_norm, _save_layer_norm, _layer_norm_backward
+)
+layer_norm_bwd = define_backward("layer_norm_bwd", reference.layer_norm_bwd, _fake_layer_norm_bwd)
 ada_norm = define(
     "ada_norm", reference.ada_norm, lambda x, *_: fake_like(x), _save_ada_norm, _ada_norm_backward
 )

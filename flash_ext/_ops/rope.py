@@ -22,13 +22,13 @@ def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     dcos = dsin = None
     if cos_grad or sin_grad:  # First, so that their temporaries are gone when dx is made.
         outer, inner = (x, dout) if ctx.transposed else (dout, x)
-        of_cos, of_sin = _table_gradients(outer, inner, cos, ctx.interleaved, ctx.full_tables)
+        of_cos, of_sin = table_gradients(outer, inner, cos, ctx.interleaved, ctx.full_tables)
         dcos, dsin = of_cos.to(cos.dtype) if cos_grad else None, of_sin.to(sin.dtype) if sin_grad else None
     dx = rope(dout, cos, sin, ctx.interleaved, ctx.full_tables, not ctx.transposed) if x_grad else None
     return dx, dcos, dsin, None, None, None
 
 
-def _table_gradients(
+def table_gradients(
     dout: Tensor, x: Tensor, table: Tensor, interleaved: bool, full_tables: bool
 ) -> tuple[Tensor, Tensor]:
     """Tables are rarely trained, so these have no kernel of their own."""

@@ -27,6 +27,7 @@ class Forward:
         self.replacement: Any = None  # computes the method's result; see the layers package
         self.wrapper: Any = None  # wrapper(method, module, *args, **kwargs) runs the method in a context
         self.history = History()
+        self.skips = History()  # of why a caller could not compute the module in a kernel of its own
 
     @staticmethod
     def installed_in(module: nn.Module, name: str = "forward") -> "Forward | None":

@@ -24,16 +24,19 @@ def globals_of(function: Any) -> dict[str, Any]:
     return {name: known[name] for name in names_in(function) if name in known}
 
 
-def with_globals(function: Any, replacements: dict[str, Any]) -> FunctionType:
-    """A copy of a function, and of the decorators around it, that sees other values for some globals."""
+def with_globals(function: Any, replacements: dict[str, Any], edited: CodeType | None = None) -> FunctionType:
+    """A copy of a function, and of the decorators around it, that sees other values for some globals.
+
+    `edited` takes the place of the function's own code.
+    """
     inner = getattr(function, "__wrapped__", None)
     code, names, cells = function.__code__, function.__globals__, function.__closure__
     if inner is None:
-        code, names = _own_copy(code), {**names, **replacements}
+        code, names = _own_copy(edited or code), {**names, **replacements}
         names.pop("__name__", None)  # With it, torch.compile would read the original file's globals.
     else:
         index = [cell.cell_contents is inner for cell in cells].index(True)
-        inner = with_globals(inner, replacements)
+        inner = with_globals(inner, replacements, edited)
         cells = (*cells[:index], CellType(inner), *cells[index + 1 :])
     duplicate = FunctionType(code, names, function.__name__, function.__defaults__, cells)
     duplicate.__kwdefaults__ = function.__kwdefaults__

@@ -21,7 +21,7 @@ def patch(
 
     Args:
         attention: replace the attention of transformers and diffusers, and calls of PyTorch's function.
-        norms: replace RMSNorms, and LTX-Video's modulation.
+        norms: replace RMSNorms, LayerNorms, and the modulation in the blocks of LTX-Video, Flux and Wan.
         rope: replace the rotary embedding in attention layers.
         mlp: fuse the activation and the product of gated MLPs, and GELU into diffusers' projections.
 
@@ -96,11 +96,22 @@ def _redirect_plain_attention(root: nn.Module, report: PatchReport) -> None:
 
 def _replace_row_operations(root: nn.Module, report: PatchReport, norms: bool, rope: bool, mlp: bool) -> None:
     # They import Dynamo, which is slow to load.
-    from .layers import gated_mlp, gelu_projection, modulation, rms_norm, rotary, rotary_tables
+    from .layers import (
+        adaptive_norm,
+        flux_block,
+        flux_single_block,
+        gated_mlp,
+        gelu_projection,
+        modulation,
+        rms_norm,
+        rotary,
+        rotary_tables,
+        wan_block,
+    )
 
     if norms:
-        _replace_layers(root, "norms", modulation, report)
-        _replace_layers(root, "norms", rms_norm, report)
+        for layer in (modulation, wan_block, flux_block, adaptive_norm, rms_norm):
+            _replace_layers(root, "norms", layer, report)
     if rope:
         _replace_layers(root, "rope", rotary, report)
     if rope and _holds(root, "diffusers"):
@@ -111,6 +122,7 @@ def _replace_row_operations(root: nn.Module, report: PatchReport, norms: bool, r
     if mlp:
         _replace_layers(root, "mlp", gated_mlp, report)
         _replace_layers(root, "mlp", gelu_projection, report)
+        _replace_layers(root, "mlp", flux_single_block, report)
 
 
 def _replace_layers(root: nn.Module, part: str, layer: Any, report: PatchReport) -> None:

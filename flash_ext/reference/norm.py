@@ -40,6 +40,39 @@ def rms_norm_bwd(
     return dx, dweight, copy[0] if copy else x.new_empty(0)
 
 
+def layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, out_dtype: torch.dtype | None
+) -> Tensor:
+    def of_elements(
+        x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, rstd: Tensor
+    ) -> Tensor:
+        out = _weighted(_normalized(x, mean, rstd), weight, 0.0)
+        return (out if bias is None else out + bias).to(out_dtype or x.dtype)
+
+    def of_rows(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return map_elements(of_elements, x, weight, bias, *_statistics(x, eps, centered=True))
+
+    return map_rows(of_rows, x, weight, bias)
+
+
+def layer_norm_bwd(
+    dout: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_grad: bool,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dweight, dbias = x.new_empty(0), x.new_empty(0)
+    if weight is not None and weight_grad:
+        dweight = _weight_gradient(dout, x, weight, eps, centered=True)
+    if bias_dtype is not None:
+        dbias = _shift_gradient(dout, x.shape[-1:], bias_dtype)
+    of_rows = partial(_input_gradient, eps=eps, offset=0.0, centered=True, dtypes=(x.dtype,))
+    (dx,) = map_rows(of_rows, x, dout, weight, None)
+    return dx, dweight, dbias
+
+
 def ada_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float, centered: bool) -> Tensor:
     def of_elements(x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
         return (_normalized(x, mean, rstd) * (1 + scale.float()) + shift).to(x.dtype)
@@ -56,10 +89,7 @@ def ada_norm_bwd(
     dscale, dshift = x.new_empty(0), x.new_empty(0)
     if shift_dtype is not None:
         dscale = _weight_gradient(dout, x, scale, eps, centered)
-        if scale.shape == dout.shape:
-            dshift = dout.to(shift_dtype, copy=True, memory_format=torch.contiguous_format)
-        else:
-            dshift = dout.float().sum_to_size(scale.shape).to(shift_dtype)
+        dshift = _shift_gradient(dout, scale.shape, shift_dtype)
     of_rows = partial(_input_gradient, eps=eps, offset=1.0, centered=centered, dtypes=(x.dtype,))
     (dx,) = map_rows(of_rows, x, dout, scale, None)
     return dx, dscale, dshift
@@ -133,6 +163,12 @@ def _weight_gradient(dout: Tensor, x: Tensor, weight: Tensor, eps: float, center
         return map_elements(term, x, dout, *_statistics(x, eps, centered))
 
     return map_rows(of_rows, x, dout).contiguous().sum_to_size(weight.shape).to(weight.dtype)
+
+
+def _shift_gradient(dout: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    if shape == dout.shape:
+        return dout.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return dout.float().sum_to_size(shape).to(dtype)
 
 
 def _statistics(x: Tensor, eps: float, centered: bool) -> tuple[Tensor | None, Tensor]:

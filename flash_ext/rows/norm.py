@@ -1,4 +1,4 @@
-"""RMSNorm, with a residual or with adaptive modulation."""
+"""LayerNorm, and RMSNorm alone, with a residual or with adaptive modulation."""
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ def rms_norm(
         round_before_weight: round the normalized values to x's type first, as Llama does.
         out_dtype: by default x's type.
     """
-    options = _checked_rms_options(x, weight, eps, weight_offset, round_before_weight, out_dtype)
+    options = checked_rms_options(x, weight, eps, weight_offset, round_before_weight, out_dtype)
     return ops.rms_norm(x, weight, *options)
 
 
@@ -60,10 +60,36 @@ def add_rms_norm(
     The sum has the residual's type, and is rounded to it before it is normalized. The normalized sum has
     x's type unless `out_dtype` is given.
     """
-    options = _checked_rms_options(x, weight, eps, weight_offset, round_before_weight, out_dtype)
+    options = checked_rms_options(x, weight, eps, weight_offset, round_before_weight, out_dtype)
     check_operand("residual", residual, "x", x)
     check_same_shape("residual", residual, "x", x)
     return ops.add_rms_norm(x, residual, weight, *options)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias over the last dimension, computed in fp32.
+
+    Args:
+        x: fp16, bf16 or fp32, of any shape.
+        weight, bias: (width,), each of any of those types. Either may be left out.
+        eps: added under the root.
+        out_dtype: by default x's type.
+    """
+    check_rows("x", x)
+    if weight is not None:
+        _check_parameter("weight", weight, "x", x)
+    if bias is not None:
+        _check_parameter("bias", bias, "x", x)
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype)
+    return ops.layer_norm(x, weight, bias, _checked_eps(eps), out_dtype)
 
 
 def ada_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6, *, kind: str = "rms") -> Tensor:
@@ -96,6 +122,14 @@ def _expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
     return tensor if tensor.shape == shape else tensor.float().expand(shape)
 
 
+def _check_parameter(name: str, parameter: Tensor, x_name: str, x: Tensor) -> None:
+    check_operand(name, parameter, x_name, x)
+    if parameter.shape != (x.shape[-1],):
+        raise ValueError(
+            f"{name} must have shape ({x.shape[-1]},) to match {x_name}, not {tuple(parameter.shape)}"
+        )
+
+
 def _checked_eps(eps: float) -> float:
     eps = as_number("eps", eps)
     if not eps >= 0:
@@ -105,16 +139,18 @@ def _checked_eps(eps: float) -> float:
     return eps
 
 
-def _checked_rms_options(
+def checked_rms_options(
     x: Tensor,
     weight: Tensor | None,
     eps: float,
     weight_offset: float,
     round_before_weight: bool,
     out_dtype: torch.dtype | None,
+    x_name: str = "x",
+    weight_name: str = "weight",
 ) -> tuple[float, float, bool, torch.dtype | None]:
     """Checks all the arguments, and returns those after the tensors as the ops take them."""
-    check_rows("x", x)
+    check_rows(x_name, x)
     eps = _checked_eps(eps)
     weight_offset = as_number("weight_offset", weight_offset)
     if not -_LARGEST_WEIGHT_OFFSET <= weight_offset <= _LARGEST_WEIGHT_OFFSET:
@@ -123,9 +159,7 @@ def _checked_rms_options(
     if out_dtype is not None:
         check_dtype("out_dtype", out_dtype)
     if weight is not None:
-        check_operand("weight", weight, "x", x)
-        if weight.shape != (x.shape[-1],):
-            raise ValueError(f"weight must have shape ({x.shape[-1]},) to match x, not {tuple(weight.shape)}")
+        _check_parameter(weight_name, weight, x_name, x)
     elif weight_offset != 0:
         raise ValueError(f"weight_offset={weight_offset} needs a weight; without one, leave it at 0")
     return eps, weight_offset, round_before_weight, out_dtype

@@ -19,20 +19,28 @@ def rope(
         full_tables: the tables are (..., rotary_dim), with an entry for each channel.
     """
     check_rows("x", x)
-    check_operand("cos", cos, "x", x)
-    check_operand("sin", sin, "x", x)
+    options = checked_rotation(x, x.shape[-1], cos, sin, interleaved, full_tables)
+    return ops.rope(x, cos, sin, *options, False)
+
+
+def checked_rotation(
+    x: Tensor, channels: int, cos: Tensor, sin: Tensor, interleaved: bool, full_tables: bool, name: str = "x"
+) -> tuple[bool, bool]:
+    """Checks the tables against x, whose heads have `channels`, and returns the two options."""
+    check_operand("cos", cos, name, x)
+    check_operand("sin", sin, name, x)
     check_same_shape("sin", sin, "cos", cos)
     interleaved = as_flag("interleaved", interleaved)
     full_tables = as_flag("full_tables", full_tables)
-    entries, channels = cos.shape[-1], x.shape[-1]
+    entries = cos.shape[-1]
     if full_tables and (entries % 2 != 0 or entries > channels):
         raise ValueError(
-            f"with full_tables, cos must have an even width of at most x's {channels}, not {entries}"
+            f"with full_tables, cos must have an even width of at most {name}'s {channels}, not {entries}"
         )
     if not full_tables and 2 * entries > channels:
         raise ValueError(
-            f"cos has {entries} entries, but x has only {channels // 2} pairs of channels; "
+            f"cos has {entries} entries, but {name} has only {channels // 2} pairs of channels; "
             "pass full_tables=True if it holds an entry for each channel"
         )
     check_broadcasts("cos", cos, (*x.shape[:-1], entries))
-    return ops.rope(x, cos, sin, interleaved, full_tables, False)
+    return interleaved, full_tables

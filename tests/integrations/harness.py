@@ -35,7 +35,9 @@ class Calls(TorchDispatchMode):
         assert self.attention and not self.handed_back, self.handed_back
 
     def row_ops(self):
-        return tuple(self.counts[name] for name in ("rms_norm", "rope", "glu"))
+        """RMSNorms, rotations and gates. A call of qk_norm_rope makes two each of the first two."""
+        joined = 2 * self.counts["qk_norm_rope"]
+        return self.counts["rms_norm"] + joined, self.counts["rope"] + joined, self.counts["glu"]
 
 
 @contextlib.contextmanager
@@ -82,7 +84,8 @@ def assert_matches(model, eager, inputs=None, real=..., eager_forward=None, forw
     exact = results(widened(eager), inputs, real, eager_forward)
     # With PyTorch's default backend on Hopper, stock Flux's fp16 gradients are not always finite.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        yardstick = exact if eager.dtype == torch.float32 else results(eager, inputs, real, eager_forward)
+        is_exact = next(eager.parameters()).dtype == torch.float32
+        yardstick = exact if is_exact else results(eager, inputs, real, eager_forward)
     with watch() as calls:
         actual = results(model, inputs, real, forward)
     assert_close("logits", actual[0], exact[0], yardstick[0])

@@ -113,4 +113,4 @@ def test_types_that_follow_no_rule_are_handed_back(monkeypatch):
         x = torch.empty(3, WIDTH, dtype=torch.float16, device="cuda")
         model._parameters["weight"] = torch.empty(WIDTH, dtype=torch.float16, device="cuda")
         assert model(x).dtype == torch.float32
-    assert calls.handed_back == ["under autocast its result has a type that rms_norm would not give."]
+    assert calls.handed_back == ["under autocast its result has a type that our norm would not give."]

@@ -18,8 +18,8 @@ activations = pytest.importorskip("diffusers.models.activations")
 # Calls of attention, rms_norm, rope, glu and ada_norm in one forward pass.
 OPS = {
     "ltx": (4, 8, 4, 0, 4),
-    "flux": (2, 6, 4, 0, 0),
-    "wan": (4, 8, 0, 0, 0),
+    "flux": (2, 6, 4, 0, 5),
+    "wan": (4, 8, 4, 0, 4),
     "qwen_image": (2, 9, 8, 0, 0),
     "unet": (8, 0, 0, 4, 0),
 }
@@ -96,8 +96,8 @@ def test_patch_and_undo(device, name):
 
 
 def test_the_report_names_what_is_left():
-    assert "2 x WanAttnProcessor: its rotary" not in str(flash_ext.patch(build("wan"), rope=False))
-    assert "4 x WanAttnProcessor: its rotary embedding is local" in str(flash_ext.patch(build("wan")))
+    assert "rotary" not in str(flash_ext.patch(build("wan"), rope=False))
+    assert "2 x WanAttnProcessor: it is given no rotary tables" in str(flash_ext.patch(build("wan")))
     unet = build("unet")
     unet.set_attention_slice(1)
     assert "8 x SlicedAttnProcessor: it takes no backend" in str(flash_ext.patch(unet))
@@ -144,9 +144,11 @@ def test_ltx_under_autocast(device):
 def test_ltx_shares_its_tables_unless_samples_may_differ(changes, shared):
     model, stock = build("ltx"), build("ltx")
     flash_ext.patch(model)
-    with mock.patch("flash_ext.integrations.diffusers.rotary.rope", wraps=flash_ext.rope) as rope:
+    with mock.patch(
+        "flash_ext.integrations.layers.deferred_norms.qk_norm_rope", wraps=flash_ext.qk_norm_rope
+    ) as rope:
         torch.testing.assert_close(run("ltx", model, **changes), run("ltx", stock, **changes))
-    x, cos, _ = rope.call_args.args
+    x, *_, cos, _, _ = rope.call_args.args
     assert (len(cos), cos.shape[-1]) == ((1, x.shape[-1] // 2) if shared else (2, x.shape[-1]))
 
 
@@ -230,7 +232,7 @@ def test_a_hook_on_a_fused_norm_still_acts():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-@pytest.mark.parametrize("name", ["ltx", "unet"])
+@pytest.mark.parametrize("name", ["ltx", "wan", "unet"])
 def test_a_copy_stays_patched(name, duplicate):
     original = build(name)
     report = flash_ext.patch(original)
@@ -239,7 +241,7 @@ def test_a_copy_stays_patched(name, duplicate):
     assert ops(compare(model, name, "cpu")) == OPS[name]
 
 
-@pytest.mark.parametrize("name", ["ltx", "flux", "unet"])
+@pytest.mark.parametrize("name", ["ltx", "wan", "flux", "unet"])
 def test_blocks_compile_once_as_one_graph(device, name):
     model, stock = place(build(name), device), place(build(name), device)
     flash_ext.patch(model)
@@ -253,10 +255,12 @@ def test_blocks_compile_once_as_one_graph(device, name):
     model.compile_repeated_blocks(backend=backend, fullgraph=True, dynamic=False)
     with torch.no_grad():
         assert_close("output", run(name, model), run(name, widened(stock)), run(name, stock))
-    assert len(graphs) == (1 if name == "ltx" else 2)  # Flux has two kinds of block, and the UNet two sizes.
+    # Flux has two kinds of block, and the UNet two sizes.
+    assert len(graphs) == (1 if name in ("ltx", "wan") else 2)
     wanted = {
-        "ltx": ("attn_fwd", "ada_norm", "rope"),
-        "flux": ("attn_fwd", "rope"),
+        "ltx": ("attn_fwd", "ada_norm", "qk_norm_rope"),
+        "wan": ("attn_fwd", "ada_norm", "layer_norm", "qk_norm_rope"),
+        "flux": ("attn_fwd", "ada_norm"),
         "unet": ("attn_fwd", "glu"),
     }
     for targets in graphs:

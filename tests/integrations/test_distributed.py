@@ -186,6 +186,15 @@ def check_row_operations():
             whole_rows,
         )
         check(flash_ext.add_rms_norm, {"x": x, "residual": other, "weight": weight}, split, whole_rows)
+        check(flash_ext.layer_norm, {"x": x, "weight": weight, "bias": -weight}, split, whole_rows)
+        check(
+            lambda x, residual, weight, cos, sin: flash_ext.qk_norm_rope(
+                x, residual, weight, weight, cos, sin
+            ),
+            {"x": x, "residual": other, "weight": weight, "cos": cos, "sin": sin},
+            split,
+            whole_rows,
+        )
         check(flash_ext.ada_norm, {"x": x} | per_entry, split, whole_rows)
         check(flash_ext.rope, {"x": x, "cos": cos, "sin": sin}, split, whole_rows)
         check(flash_ext.geglu, {"gate": x, "up": other}, split)

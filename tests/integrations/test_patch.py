@@ -25,7 +25,7 @@ ROW_OPS = {
     "gemma2": (9, 4, 2),
     "gemma3_text": (13, 4, 2),
     "gpt_oss": (5, 4, 0),
-    "deepseek_v3": (9, 0, 2),
+    "deepseek_v3": (9, 4, 2),
     "phi3": (5, 4, 2),
     "cohere": (0, 4, 2),
     "bert": (0, 0, 0),
@@ -166,7 +166,7 @@ def test_compiles_as_one_graph(device, padding, use_cache):
     exact, yardstick = results(widened(eager), inputs, real), results(eager, inputs, real)
     for index, name in enumerate(("logits", "gradients")):
         assert_close(name, actual[index], exact[index], yardstick[index], factor=2 + index)
-    expected = ["rms_norm", "rope", "glu", "attn_fwd_train"]
+    expected = ["rms_norm", "qk_norm_rope", "glu", "attn_fwd_train"]
     assert {f"flash_ext.{op}.default" for op in expected} <= traced
 
 
@@ -300,7 +300,8 @@ def test_plain_modules_are_matched_by_behaviour(device):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.LayerNorm(16, bias=False),
+        lambda: nn.LayerNorm((4, 16)),
+        lambda: nn.GroupNorm(1, 16),
         lambda: nn.RMSNorm((4, 16)),
         lambda: Scaler(lambda square, eps: square.sqrt() + eps),
         lambda: Scaler(lambda square, eps: (square + eps).sqrt().detach()),

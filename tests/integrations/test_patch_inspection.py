@@ -83,7 +83,7 @@ def test_a_loaded_model_stays_patched_when_it_chooses_hub_kernels_again(tmp_path
 @pytest.mark.parametrize(
     ("name", "changes", "layers"),
     [
-        ("deepseek_v3", {}, []),
+        ("deepseek_v3", {}, [0, 1]),
         ("deepseek_v3", {"rope_interleave": False}, [0, 1]),
         ("smollm3", {"no_rope_layers": [0, 1]}, [1]),
         ("gemma4_text", {"vocab_size_per_layer_input": 96, "global_head_dim": 32}, [0, 1]),

@@ -57,9 +57,12 @@ def test_generate_video(tmp_path):
         generate_video.main(argv)
 
 
-@pytest.mark.parametrize(("model", "op"), [("qwen3", "glu_bwd"), ("ltx_video", "ada_norm")])
+@pytest.mark.parametrize(
+    ("model", "op"),
+    [("qwen3", "glu_bwd"), ("ltx_video", "ada_norm"), ("flux", "ada_norm"), ("wan", "qk_norm_rope")],
+)
 def test_the_benchmark(model, op, tmp_path):
-    if model == "ltx_video":
+    if model != "qwen3":
         pytest.importorskip("diffusers")
     argv = ["models", "--tiny", "--no-compile", "--rounds=1", f"--models={model}", f"--out={tmp_path}/a.json"]
     with watch() as calls:

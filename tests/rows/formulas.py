@@ -18,6 +18,11 @@ def add_rms_norm(x, residual, weight=None, eps=1e-6, **options):
     return rms_norm(total, weight, eps, **options), total
 
 
+def layer_norm(x, weight=None, bias=None, eps=1e-5, *, out_dtype=None):
+    out = rms_norm(x - x.mean(-1, keepdim=True), weight, eps)
+    return out if bias is None else out + bias
+
+
 def ada_norm(x, scale, shift, eps=1e-6, *, kind="rms"):
     if kind == "layer":
         x = x - x.mean(-1, keepdim=True)
@@ -34,6 +39,17 @@ def rope(x, cos, sin, *, interleaved=False, full_tables=False):
         first, second = rotary.chunk(2, -1)
         turned = torch.cat([-second, first], -1)
     return torch.cat([rotary * cos + turned * sin, rest], -1)
+
+
+def qk_norm_rope(
+    q, k, q_weight, k_weight, cos, sin, eps=1e-6, *, heads=1, interleaved=False, full_tables=False, **options
+):
+    def of_side(x, weight):
+        normed = rms_norm(x, weight, eps, **options).unflatten(-1, (heads, -1))
+        tables = cos.unsqueeze(-2), sin.unsqueeze(-2)
+        return rope(normed, *tables, interleaved=interleaved, full_tables=full_tables).flatten(-2)
+
+    return of_side(q, q_weight), of_side(k, k_weight)
 
 
 def swiglu(gate, up):

@@ -97,6 +97,7 @@ def _table(shape):
 OPERANDS = {
     "rms_norm": (_row,),
     "add_rms_norm": (_like_x, _row),
+    "layer_norm": (_row, _row),
     "ada_norm": (_per_sample, _per_sample),
     "rope": (_table, _table),
     "swiglu": (_like_x,),

@@ -15,6 +15,7 @@ from .harness import BF16, FP32, as_tuple, assert_same_results, case_id, make_in
 OPERATIONS = {
     "rms_norm": ("rms_norm", {"weight_offset": 1.0, "round_before_weight": True}),
     "add_rms_norm": ("add_rms_norm", {}),
+    "layer_norm": ("layer_norm", {}),
     "ada_rms": ("ada_norm", {}),
     "ada_layer": ("ada_norm", {"kind": "layer"}),
     "rope": ("rope", {}),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash_ext import ada_norm, add_rms_norm, geglu, nn, rms_norm, rope, swiglu
+from flash_ext import ada_norm, add_rms_norm, geglu, layer_norm, nn, qk_norm_rope, rms_norm, rope, swiglu
 
 # Each call takes x, which is fp32 (2, 3, 8).
 MISTAKES = {
@@ -46,6 +46,20 @@ MISTAKES = {
         lambda x: ada_norm(x, x[:, 0], x),
         ValueError,
         r"scale must broadcast to \(2, 3, 8\).*\(2, 8\)",
+    ),
+    "bias": (lambda x: layer_norm(x, None, x[0]), ValueError, r"bias must have shape \(8,\)"),
+    "layer_norm_eps": (lambda x: layer_norm(x, eps=-1), ValueError, "eps must be 0 or more"),
+    "k_width": (
+        lambda x: qk_norm_rope(x, x[..., :4], None, None, x, x),
+        ValueError,
+        "k must have the width of q",
+    ),
+    "k_weight": (lambda x: qk_norm_rope(x, x, None, x, x, x), ValueError, "k_weight must have shape"),
+    "heads": (lambda x: qk_norm_rope(x, x, None, None, x, x, heads=3), ValueError, "heads must .* divide"),
+    "tables_of_k": (
+        lambda x: qk_norm_rope(x, x[:1], None, None, x, x, full_tables=True),
+        ValueError,
+        r"cos must broadcast to \(1, 3, 8\)",
     ),
     "shift": (lambda x: ada_norm(x, x, x[None]), ValueError, "shift must broadcast"),
     "kind": (lambda x: ada_norm(x, x, x, kind="group"), ValueError, "kind must be .* not 'group'"),

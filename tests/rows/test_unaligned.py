@@ -21,7 +21,9 @@ from .harness import (
     run,
 )
 
-each_vector_operation = pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "ada_norm", "swiglu"])
+each_vector_operation = pytest.mark.parametrize(
+    "name", ["rms_norm", "add_rms_norm", "layer_norm", "ada_norm", "swiglu"]
+)
 
 
 def between_nans(tensor):

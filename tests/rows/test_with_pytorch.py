@@ -28,6 +28,9 @@ class Block(torch.nn.Module):
         x, total = flash_ext.add_rms_norm(self.norm(x), residual, weight, weight_offset=1.0)
         x = flash_ext.ada_norm(x, scale, shift, kind="layer")
         table = scale.detach()
+        x, up = flash_ext.qk_norm_rope(
+            flash_ext.layer_norm(x), up, None, None, table, table, full_tables=True
+        )
         x = flash_ext.rope(x.transpose(1, 2), table, table, full_tables=True).transpose(1, 2)
         return flash_ext.geglu(flash_ext.swiglu(x, up), other_up, approximate="tanh"), total
 
@@ -73,6 +76,18 @@ def test_autocast_changes_nothing(device):
 OP_ARGUMENTS = {
     "rms_norm": lambda x, row: (x, row, 1e-6, 1.0, True, FP32),
     "add_rms_norm": lambda x, row: (x, x.detach().float().requires_grad_(), row, 1e-6, 0.0, False, None),
+    "layer_norm": lambda x, row: (x, row, row.detach().float().requires_grad_(), 1e-5, FP32),
+    "qk_norm_rope": lambda x, row: (
+        *(
+            x,
+            x.detach()[:1].requires_grad_(),
+            row,
+            None,
+            row.detach()[:4].requires_grad_(),
+            row.detach()[4:8],
+        ),
+        *(1e-6, 0.0, True, True, False, 2),
+    ),
     "ada_norm": lambda x, row: (x, row, row.detach().float().requires_grad_(), 1e-6, True),
     "rope": lambda x, row: (x, row, row.detach().clone(), True, True, False),
     "glu": lambda x, row: (x, x.detach().clone(), 1),

@@ -26,6 +26,9 @@ def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
         yield f"rows with gaps, width {width}", partial(_rows_with_gaps, make, width)
     for pairs, table_dtype in product((5, 6, 12, 16), dict.fromkeys((make.dtype, torch.float32))):
         yield f"rope, {pairs} pairs in {table_dtype}", partial(_rope, make, pairs, table_dtype)
+    # A norm for each head; across heads, in a team with idle lanes; and heads that take two kernels.
+    for heads, head_dim in ((1, 48), (1, 128), (9, 64), (2, 40)):
+        yield f"qk_norm_rope, {heads} x {head_dim}", partial(_qk_norm_rope, make, heads, head_dim)
     # Unaligned; the usual; several loads for a row; and more parts than a kernel's parameters hold.
     for parts, width in ((3, 37), (2, 128), (1, 520), (17, 24)):
         yield f"merge, {parts} parts of width {width}", partial(_merge, make, parts, width)
@@ -36,6 +39,8 @@ def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
 def _norms(make: Maker, rows: int, width: int) -> list[Tensor]:
     x, weight = make.leaf(2, rows, width), make.leaf(width)
     results = both_passes(flash_ext.rms_norm, x, weight)
+    results += both_passes(flash_ext.layer_norm, x, weight, make.leaf(width))
+    results += both_passes(flash_ext.layer_norm, x)
     for dtype in dict.fromkeys((make.dtype, torch.float32)):
         results += both_passes(flash_ext.add_rms_norm, x, make.leaf(*x.shape, dtype=dtype), weight)
     for kind, modulated_rows in (("rms", 1), ("layer", rows)):
@@ -76,6 +81,22 @@ def _rope(make: Maker, pairs: int, table_dtype: torch.dtype) -> list[Tensor]:
         cos, sin = (make.randn(9, 1, pairs * (2 if full else 1), dtype=table_dtype) for _ in range(2))
         rotate = partial(flash_ext.rope, cos=cos, sin=sin, interleaved=interleaved, full_tables=full)
         results += both_passes(rotate, make.leaf(9, 3, 40))
+    return results
+
+
+def _qk_norm_rope(make: Maker, heads: int, head_dim: int) -> list[Tensor]:
+    results, width = [], heads * head_dim
+    for interleaved, full in product((False, True), repeat=2):
+        cos, sin = (
+            make.randn(9, 1, 32 if full else 16, dtype=torch.float32 if full else make.dtype)
+            for _ in range(2)
+        )
+        function = partial(
+            flash_ext.qk_norm_rope, cos=cos, sin=sin, interleaved=interleaved, full_tables=full, heads=heads
+        )
+        results += both_passes(
+            function, make.leaf(9, 5, width), make.leaf(9, 2, width), make.leaf(width), make.leaf(width)
+        )
     return results
 
 

@@ -1,10 +1,8 @@
-#include "norm/norm.h"
+#include "bindings/cuda/norm.h"
 
 #include <torch/csrc/stable/ops.h>
 
 #include <tuple>
-
-#include "bindings/cuda/row_layout.h"
 
 namespace flash_ext::bindings {
 namespace {
@@ -24,13 +22,11 @@ class Workspace {
   OptionalTensor tensor_;
 };
 
-void describe_rms(NormProblem& problem, RowLayout& layout, const Tensor& x, const OptionalTensor& weight,
-                  double eps, double weight_offset) {
-  require(!weight || weight->dim() == 1, "weight must have one dimension");
-  layout.add(problem.x, x);
-  layout.add_if_given(problem.weight, weight);
-  problem.eps = static_cast<float>(eps);
-  problem.weight_offset = weight ? static_cast<float>(weight_offset) : 1.0f;
+void describe_layer(NormProblem& problem, RowLayout& layout, const Tensor& x, const OptionalTensor& weight,
+                    double eps) {
+  describe_rms(problem, layout, x, weight, eps, 0.0);
+  problem.form = NormForm::kModulated;
+  problem.centered = true;
 }
 
 void describe_modulated(NormProblem& problem, RowLayout& layout, const Tensor& x, const Tensor& scale,
@@ -64,18 +60,6 @@ Tensor summed_gradient(const DeviceScope& scope, const RowLayout& layout, Rows& 
   rows = dense_rows(gradient.data_ptr(), dtype_of(gradient), layout.width());
   if (layout.empty()) torch::stable::zero_(gradient);
   return gradient;
-}
-
-Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double weight_offset,
-                bool round_before_weight, OptionalType out_dtype) {
-  const DeviceScope scope(x);
-  RowLayout layout(scope, x);
-  NormForward problem = {};
-  describe_rms(problem, layout, x, weight, eps, weight_offset);
-  problem.round_before_weight = round_before_weight;
-  Tensor out = layout.add_output(problem.out, out_dtype.value_or(x.scalar_type()));
-  run_forward(scope, layout, problem);
-  return out;
 }
 
 std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual, const OptionalTensor& weight,
@@ -149,13 +133,71 @@ Gradients ada_norm_bwd(const Tensor& dout, const Tensor& x, const Tensor& scale,
   return gradients;
 }
 
+Tensor layer_norm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                  OptionalType out_dtype) {
+  require(!bias || bias->dim() == 1, "bias must have one dimension");
+  const DeviceScope scope(x);
+  RowLayout layout(scope, x);
+  NormForward problem = {};
+  describe_layer(problem, layout, x, weight, eps);
+  layout.add_if_given(problem.shift, bias);
+  Tensor out = layout.add_output(problem.out, out_dtype.value_or(x.scalar_type()));
+  run_forward(scope, layout, problem);
+  return out;
+}
+
+Gradients layer_norm_bwd(const Tensor& dout, const Tensor& x, const OptionalTensor& weight, double eps,
+                         bool weight_grad, OptionalType bias_dtype) {
+  require(weight || !weight_grad, "weight_grad needs a weight");
+  const DeviceScope scope(x);
+  RowLayout layout(scope, x);
+  NormBackward problem = {};
+  describe_layer(problem, layout, x, weight, eps);
+  problem.segments = 1;
+  layout.add(problem.dout, dout);
+  const auto unused = [&] { return scope.empty({0}, x.scalar_type()); };
+  const auto gradient = [&](Rows& rows, ScalarType type) {
+    return summed_gradient(scope, layout, rows, {x.sizes().back()}, type);
+  };
+  const Tensor dx = layout.add_output(problem.dx, x.scalar_type());
+  // The kernel makes the bias's gradient only together with the weight's.
+  const Tensor dweight =
+      weight_grad || bias_dtype ? gradient(problem.dweight, (weight ? *weight : x).scalar_type()) : unused();
+  const Tensor dbias = bias_dtype ? gradient(problem.dshift, *bias_dtype) : unused();
+  run_backward(scope, layout, problem, {});
+  return {dx, weight_grad ? dweight : unused(), dbias};
+}
+
 }  // namespace
+
+void describe_rms(NormProblem& problem, RowLayout& layout, const Tensor& x, const OptionalTensor& weight,
+                  double eps, double weight_offset) {
+  require(!weight || weight->dim() == 1, "weight must have one dimension");
+  layout.add(problem.x, x);
+  layout.add_if_given(problem.weight, weight);
+  problem.eps = static_cast<float>(eps);
+  problem.weight_offset = weight ? static_cast<float>(weight_offset) : 1.0f;
+}
+
+Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double weight_offset,
+                bool round_before_weight, OptionalType out_dtype) {
+  const DeviceScope scope(x);
+  RowLayout layout(scope, x);
+  NormForward problem = {};
+  describe_rms(problem, layout, x, weight, eps, weight_offset);
+  problem.round_before_weight = round_before_weight;
+  Tensor out = layout.add_output(problem.out, out_dtype.value_or(x.scalar_type()));
+  run_forward(scope, layout, problem);
+  return out;
+}
 
 FLASH_EXT_CUDA_OPS(m) {
   m.impl("rms_norm", TORCH_BOX(&rms_norm));
   m.impl("rms_norm_no_grad", TORCH_BOX(&rms_norm));
   m.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
   m.impl("rms_norm_bwd", TORCH_BOX(&rms_norm_bwd));
+  m.impl("layer_norm", TORCH_BOX(&layer_norm));
+  m.impl("layer_norm_bwd", TORCH_BOX(&layer_norm_bwd));
   m.impl("ada_norm", TORCH_BOX(&ada_norm));
   m.impl("ada_norm_bwd", TORCH_BOX(&ada_norm_bwd));
 }

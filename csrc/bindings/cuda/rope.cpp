@@ -1,45 +1,108 @@
 #include "rope/rope.h"
 
-#include "bindings/cuda/row_layout.h"
+#include <torch/csrc/stable/ops.h>
+
+#include <tuple>
+
+#include "bindings/cuda/norm.h"
+#include "rope/qk_norm_rope.h"
 
 namespace flash_ext::bindings {
 namespace {
 
-DimSet last_of(DimSet dims) {
+// Heads that share a table row go to one block, which finds it in L1. From L2 it would cost more than x.
+DimSet innermost_dims(const RowLayout& layout, const Tensor& cos) {
+  const DimSet dims = layout.broadcast_dims(cos);
   for (size_t dim = dims.size(); dim-- > 0;) {
     if (dims[dim]) return DimSet().set(dim);
   }
   return dims;
 }
 
+int checked_pairs(const Tensor& cos, bool full_tables, int channels) {
+  require(cos.dim() > 0, "cos must have a dimension");
+  const int64_t entries = cos.sizes().back(), rotary_dim = full_tables ? entries : 2 * entries;
+  require(rotary_dim % 2 == 0 && rotary_dim <= channels, "the tables must cover whole pairs of x's channels");
+  return static_cast<int>(rotary_dim / 2);
+}
+
 Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, bool full_tables,
             bool transposed) {
   const DeviceScope scope(x);
   RowLayout layout(scope, x);
-  require(cos.dim() > 0, "cos must have a dimension");
-  const int64_t entries = cos.sizes().back(), rotary_dim = full_tables ? entries : 2 * entries;
-  require(rotary_dim % 2 == 0 && rotary_dim <= layout.width(),
-          "the tables must cover whole pairs of x's channels");
-
   Rope problem = {};
-  problem.pairs = static_cast<int>(rotary_dim / 2);
+  problem.pairs = checked_pairs(cos, full_tables, layout.width());
   problem.interleaved = interleaved;
   problem.full_tables = full_tables;
   problem.transposed = transposed;
   layout.add(problem.x, x);
-  layout.add(problem.cos, cos, entries);
-  layout.add(problem.sin, sin, entries);
+  layout.add(problem.cos, cos, cos.sizes().back());
+  layout.add(problem.sin, sin, cos.sizes().back());
   Tensor out = layout.add_output(problem.out, x.scalar_type());
   if (layout.empty()) return out;
 
-  // Heads that share a table row go to one block, which finds it in L1. From L2 it would cost more than x.
-  problem.space = layout.finish(last_of(layout.broadcast_dims(cos)));
+  problem.space = layout.finish(innermost_dims(layout, cos));
   throw_if_error(run_rope(problem, scope.stream()));
   return out;
 }
 
+// x is contiguous, and each of its rows holds several heads.
+Tensor rope_of_heads(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved,
+                     bool full_tables, int64_t heads) {
+  using torch::stable::unsqueeze, torch::stable::view;
+  std::vector<int64_t> sizes = with_last_size(x.sizes(), heads);
+  sizes.push_back(x.sizes().back() / heads);
+  const Tensor out = rope(view(x, sizes), unsqueeze(cos, cos.dim() - 1), unsqueeze(sin, sin.dim() - 1),
+                          interleaved, full_tables, false);
+  return view(out, x.sizes());
+}
+
+std::tuple<Tensor, Tensor> qk_norm_rope(const Tensor& q, const Tensor& k, const OptionalTensor& q_weight,
+                                        const OptionalTensor& k_weight, const Tensor& cos, const Tensor& sin,
+                                        double eps, double weight_offset, bool round_before_weight,
+                                        bool interleaved, bool full_tables, int64_t heads) {
+  const DeviceScope scope(q);
+  RowLayout q_layout(scope, q), k_layout(scope, k);
+  require(q_layout.width() == k_layout.width() && heads > 0 && q_layout.width() % heads == 0,
+          "q and k must have one width, of whole heads");
+  QkNormRope problem = {};
+  problem.head_dim = static_cast<int>(q_layout.width() / heads);
+  problem.pairs = checked_pairs(cos, full_tables, problem.head_dim);
+  problem.interleaved = interleaved;
+  problem.full_tables = full_tables;
+  problem.round_before_weight = round_before_weight;
+
+  if (!q_layout.empty() && !k_layout.empty()) {
+    const auto describe = [&](RotatedNorm& side, RowLayout& layout, const Tensor& x,
+                              const OptionalTensor& weight) {
+      describe_rms(side, layout, x, weight, eps, weight_offset);
+      layout.add(side.cos, cos, cos.sizes().back());
+      layout.add(side.sin, sin, cos.sizes().back());
+      Tensor out = layout.add_output(side.out, x.scalar_type());
+      side.space = layout.finish(innermost_dims(layout, cos));
+      return out;
+    };
+    const Tensor q_out = describe(problem.sides[0], q_layout, q, q_weight);
+    const Tensor k_out = describe(problem.sides[1], k_layout, k, k_weight);
+    if (has_kernel(problem)) {
+      throw_if_error(run_qk_norm_rope(problem, scope.stream()));
+      return {q_out, k_out};
+    }
+  }
+
+  const auto in_two_steps = [&](const Tensor& x, const OptionalTensor& weight) {
+    const Tensor normed = rms_norm(x, weight, eps, weight_offset, round_before_weight, {});
+    return heads == 1 ? rope(normed, cos, sin, interleaved, full_tables, false)
+                      : rope_of_heads(normed, cos, sin, interleaved, full_tables, heads);
+  };
+  return {in_two_steps(q, q_weight), in_two_steps(k, k_weight)};
+}
+
 }  // namespace
 
-FLASH_EXT_CUDA_OPS(m) { m.impl("rope", TORCH_BOX(&rope)); }
+FLASH_EXT_CUDA_OPS(m) {
+  m.impl("rope", TORCH_BOX(&rope));
+  m.impl("qk_norm_rope", TORCH_BOX(&qk_norm_rope));
+}
 
 }  // namespace flash_ext::bindings

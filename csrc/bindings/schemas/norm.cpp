@@ -19,6 +19,14 @@ FLASH_EXT_SCHEMAS(m) {
       "rms_norm_bwd(Tensor dout, Tensor? dsum, Tensor x, Tensor? weight, float eps, float weight_offset, "
       "bool weight_grad, ScalarType? copy_dtype) -> (Tensor, Tensor, Tensor)");
 
+  m.def("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, ScalarType? out_dtype) -> Tensor");
+
+  // -> (dx, dweight, dbias). The last is computed when bias_dtype is given.
+  m.def(
+      "layer_norm_bwd(Tensor dout, Tensor x, Tensor? weight, float eps, bool weight_grad, ScalarType? "
+      "bias_dtype) "
+      "-> (Tensor, Tensor, Tensor)");
+
   // scale and shift have one shape.
   m.def("ada_norm(Tensor x, Tensor scale, Tensor shift, float eps, bool centered) -> Tensor");
 

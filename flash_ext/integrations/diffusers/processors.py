@@ -12,6 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 from ..function_copies import globals_of, names_in, with_globals
+from ..layers import norm_joining
+from ..local_functions import MakeGlobal, local_names
+from ..source_edits import Edit, edited_code
 from . import backend
 
 Replacements = tuple[tuple[str, Any], ...]
@@ -99,7 +102,10 @@ def _copy_of(call: Any, replacements: dict[str, Any]) -> Any:
         for name, helper in _helpers(call).items()
         if replacements.keys() & names_in(helper)
     }
-    return with_globals(call, helpers | replacements)
+    lifted = tuple(name for name in replacements if name in local_names(call))
+    edits: list[Edit] = [MakeGlobal(lifted)] if lifted else []
+    edited = edited_code(call, *edits, *norm_joining.edits_for(call, replacements))
+    return with_globals(call, helpers | replacements | norm_joining.GLOBALS, edited)
 
 
 def _helpers(call: Any) -> dict[str, Any]:

@@ -8,34 +8,43 @@ import torch
 from torch import Tensor
 
 from ..._unserved.handing_back import Unserved, serve
-from ...rows import rope
-from ..layers.calling import run_kernel
 from ..layers.probing import agrees, attempt, rows
+from ..layers.turn import Turn, cos_and_sin
 
 _SIZE, _CHANNELS = 3, 32
+
+Reading = tuple[Tensor, Turn]
 
 
 @dataclass(frozen=True)
 class _Rotation:
-    """Stands in for a function. `rotate` has its signature."""
+    """Stands in for a function. `read` has its signature."""
+
+    takes_both = False
+    only_turns = True
 
     original: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        return serve("the rotary embedding", self.rotate, self.original, *args, **kwargs)  # type: ignore[attr-defined]
+        return serve("the rotary embedding", self.rotate, self.original, *args, **kwargs)
+
+    def rotate(self, *args: Any, **kwargs: Any) -> Tensor | Unserved:
+        reading = self.read(*args, **kwargs)  # type: ignore[attr-defined]
+        results = reading if isinstance(reading, Unserved) else reading[1].run(reading[0])
+        return results if isinstance(results, Unserved) else results[0]
 
 
 @dataclass(frozen=True)
 class TokenRotation(_Rotation):
     """LTX-Video's: x and both tables are (batch, seq, heads * dim)."""
 
-    def rotate(self, x: Tensor, freqs: tuple[Tensor, Tensor]) -> Tensor | Unserved:
+    def read(self, x: Tensor, freqs: tuple[Tensor, Tensor]) -> Reading:
         if by_pair := getattr(freqs, "by_pair", None):
-            return run_kernel(rope, x, by_pair[0], by_pair[1], interleaved=True)
+            return x, Turn(by_pair[0], by_pair[1], interleaved=True, full_tables=False)
         cos, sin = freqs
         if cos.dim() == 3 and cos.stride(0) == sin.stride(0) == 0:
             cos, sin = cos[:1], sin[:1]  # Told that the samples share them, the kernel reads them once.
-        return run_kernel(rope, x, cos, sin, interleaved=True, full_tables=True)
+        return x, Turn(cos, sin, interleaved=True, full_tables=True)
 
     def test_arguments(self) -> list[tuple[Any, ...]]:
         x, cos, sin = (rows(_SIZE, _CHANNELS, scales=(1.0, 1e3), seed=seed) for seed in range(3))
@@ -48,23 +57,21 @@ class HeadRotation(_Rotation):
 
     complex_head_axis: int
 
-    def rotate(
+    def read(
         self,
         x: Tensor,
         freqs_cis: Any,
         use_real: bool = True,
         use_real_unbind_dim: int = -1,
         sequence_dim: int = 2,
-    ) -> Tensor | Unserved:
+    ) -> Reading | Unserved:
         if use_real_unbind_dim not in (-1, -2) or sequence_dim not in (1, 2):
             return Unserved("it is asked to pair or order the channels in another way")
-        cos, sin = freqs_cis if use_real else torch.view_as_real(freqs_cis.resolve_conj()).unbind(-1)
+        cos, sin = freqs_cis if use_real else cos_and_sin(freqs_cis)
         if not use_real or sequence_dim == 1:
             cos, sin = (table.unsqueeze(1 if use_real else self.complex_head_axis) for table in (cos, sin))
         interleaved = not use_real or use_real_unbind_dim == -1
-        # Lumina's tables are fp64, which the kernel does not take. x is rounded to fp32 in any case.
-        cos, sin = (t.to(x.device, torch.float32 if t.dtype == torch.float64 else None) for t in (cos, sin))
-        return run_kernel(rope, x, cos, sin, interleaved=interleaved, full_tables=use_real)
+        return x, Turn(_usable(cos, x), _usable(sin, x), interleaved, full_tables=use_real)
 
     def test_arguments(self) -> list[tuple[Any, ...]]:
         x = rows(_SIZE, _SIZE, _CHANNELS, scales=(1.0, 1e3))
@@ -77,10 +84,32 @@ class HeadRotation(_Rotation):
         return cases
 
 
-def match_function(function: Any) -> TokenRotation | HeadRotation | None:
+@dataclass(frozen=True)
+class AlternateRotation(_Rotation):
+    """Wan's: the tables broadcast against x. A pair takes its first entry of cos and its second of sin."""
+
+    def read(self, hidden_states: Tensor, freqs_cos: Tensor, freqs_sin: Tensor) -> Reading:
+        cos, sin = (_usable(table, hidden_states) for table in (freqs_cos[..., 0::2], freqs_sin[..., 1::2]))
+        return hidden_states, Turn(cos.contiguous(), sin.contiguous(), interleaved=True, full_tables=False)
+
+    def test_arguments(self) -> list[tuple[Any, ...]]:
+        x = rows(_SIZE, _SIZE, _CHANNELS, scales=(1.0, 1e3))
+        return [(x, *(rows(_SIZE, 1, _CHANNELS, seed=seed) for seed in (1, 2)))]
+
+
+def _usable(table: Tensor, x: Tensor) -> Tensor:
+    """Some tables are fp64, which the kernel does not take. x is rounded to fp32 in any case."""
+    return table.to(x.device, torch.float32 if table.dtype == torch.float64 else None)
+
+
+Rotation = TokenRotation | HeadRotation | AlternateRotation
+
+
+def match_function(function: Any) -> Rotation | None:
     parameters = _parameters(function)
-    for rotation in (TokenRotation(function), HeadRotation(function, 1), HeadRotation(function, 2)):
-        if parameters == _parameters(rotation.rotate)[: max(2, len(parameters))] and all(
+    heads = HeadRotation(function, 1), HeadRotation(function, 2)
+    for rotation in (TokenRotation(function), *heads, AlternateRotation(function)):
+        if parameters == _parameters(rotation.read)[: max(2, len(parameters))] and all(
             _same_result(rotation, *arguments) for arguments in rotation.test_arguments()
         ):
             return rotation
@@ -92,7 +121,7 @@ def _parameters(function: Any) -> list[tuple[str, Any]]:
     return [(name, parameter.default) for name, parameter in parameters.items()]
 
 
-def _same_result(rotation: TokenRotation | HeadRotation, x: Tensor, *others: Any) -> bool:
+def _same_result(rotation: Rotation, x: Tensor, *others: Any) -> bool:
     in_half = attempt(rotation.original, x.bfloat16(), *others)
     keeps_type = getattr(in_half, "dtype", None) == torch.bfloat16
     ours = rotation.rotate(x, *others)

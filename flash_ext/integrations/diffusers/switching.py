@@ -5,6 +5,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..forwards import PATCHED_ALREADY
 from ..function_copies import names_in
 from ..layers.probing import argument_names, attempt, neutral_modes
 from ..layers.rotary import is_rotary_name, rotary_functions
+from ..local_functions import local_function, local_names
 from ..report import Entry, PatchReport
 from . import backend, processors
 from .rotary import match_function
@@ -95,7 +97,8 @@ def switch_rope(root: nn.Module, report: PatchReport) -> None:
     outcomes: dict[int, tuple[list[str], list[str]]] = {}  # Layers may share a processor.
     for path, layer in processors.layers_in(root):
         processor = layer.processor
-        if rotary_functions(processors.own_call(processor)) and _gets_no_tables(root, path):
+        call = processors.own_call(processor)
+        if (rotary_functions(call) or _local_rotations(call)) and _gets_no_tables(root, path):
             report.left.append(Entry("rope", path, type(processor).__name__, "it is given no rotary tables"))
             continue
         if id(processor) not in outcomes:
@@ -107,7 +110,11 @@ def switch_rope(root: nn.Module, report: PatchReport) -> None:
 def _switch_rope(processor: Any, undo_steps: UndoSteps) -> tuple[list[str], list[str]]:
     """What runs now, and the reasons for whatever is left."""
     call, rotations, reasons = processors.own_call(processor), {}, []
-    for name, function in rotary_functions(call).items():
+    inside = {name: attempt(local_function, call, name) for name in _local_rotations(call)}
+    if None in inside.values():
+        reasons.append("its rotary embedding is local to the processor, where it cannot be replaced")
+    functions = rotary_functions(call) | {name: each.function for name, each in inside.items() if each}
+    for name, function in functions.items():
         if name in processors.replacements_in_use(processor):
             reasons.append(PATCHED_ALREADY)
             continue
@@ -116,9 +123,7 @@ def _switch_rope(processor: Any, undo_steps: UndoSteps) -> tuple[list[str], list
         if rotation is None:
             reasons.append(f"{name} is not a rotation that rope computes")
         else:
-            rotations[name] = rotation
-    if _has_local_rotation(call):
-        reasons.append("its rotary embedding is local to the processor, where it cannot be replaced")
+            rotations[name] = replace(rotation, original=inside.get(name) or function)
     if not rotations:
         return [], reasons
     if not _redirect(processor, rotations, undo_steps):
@@ -139,12 +144,12 @@ def _gets_no_tables(root: nn.Module, path: str) -> bool:
     for call in calls:
         if any(isinstance(argument, ast.Starred) for argument in call.args):
             return False
-        given += argument_names(type(layer).forward)[: len(call.args)]
+        by_place = zip(argument_names(type(layer).forward), call.args, strict=False)
+        given += [parameter for parameter, value in by_place if ast.unparse(value) != "None"]
         given += [keyword.arg for keyword in call.keywords if ast.unparse(keyword.value) != "None"]
     takes_tables = any(map(_TABLES.search, argument_names(processors.own_call(layer.processor))))
     return bool(calls) and takes_tables and not any(each is None or _TABLES.search(each) for each in given)
 
 
-def _has_local_rotation(function: Any) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return any(name.startswith("apply") and is_rotary_name(name) for name in getattr(code, "co_varnames", ()))
+def _local_rotations(function: Any) -> list[str]:
+    return [name for name in local_names(function) if name.startswith("apply") and is_rotary_name(name)]

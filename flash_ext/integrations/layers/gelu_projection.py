@@ -23,16 +23,20 @@ class GeluProjection(Replacement):
     def __call__(self, module: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x, *others = (*args, *kwargs.values())
         linear = module.proj
-        if others or not _can_fuse(linear, x):
+        if others or not can_fuse(linear, x):
             return type(module).forward(module, *args, **kwargs)
-        out = torch._addmm_activation(linear.bias, x.reshape(-1, x.shape[-1]), linear.weight.T, use_gelu=True)
-        return out.view(*x.shape[:-1], out.shape[1])
+        return projected_gelu(linear, x)
 
     def __str__(self) -> str:
         return "GELU (tanh) inside the matrix product, for inference on Hopper"
 
 
-def _can_fuse(linear: Any, x: Tensor) -> bool:
+def projected_gelu(linear: Any, x: Tensor) -> Tensor:
+    out = torch._addmm_activation(linear.bias, x.reshape(-1, x.shape[-1]), linear.weight.T, use_gelu=True)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def can_fuse(linear: Any, x: Tensor) -> bool:
     """The fused op has no gradient, and tensor subclasses do not know it."""
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cuda") or not is_plain_linear(linear):
         return False

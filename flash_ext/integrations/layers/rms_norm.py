@@ -1,4 +1,4 @@
-"""RMSNorm. Classes of one name differ in their weight's offset, their rounding and their result's type."""
+"""RMSNorm and LayerNorm. Classes of one name differ in their weight's offset, rounding and result's type."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._unserved.handing_back import Unserved
-from ...rows import rms_norm
+from ...rows import layer_norm, rms_norm
 from ..function_copies import names_in
 from .assumptions import assumptions_about
 from .calling import MORE_THAN_ITS_INPUT, heads_are_inside, run_kernel
@@ -48,41 +48,66 @@ class FusedNorm(Replacement):
             return MORE_THAN_ITS_INPUT
         (x,) = args or kwargs.values()
         eps = eps_of(module, self.eps_name)
-        if self.weighted:
-            return run_kernel(self._normalize, x, module.weight, eps=eps)
-        return run_kernel(self._normalize, x, eps=eps)
+        return run_kernel(self._normalize, x, *self.parameters_of(module), eps=eps)
 
-    def _normalize(self, x: Tensor, weight: Tensor | None = None, *, eps: float) -> Any:
+    def parameters_of(self, module: Any) -> tuple[Tensor, ...]:
+        return (module.weight,) if self.weighted else ()
+
+    def _normalize(self, x: Tensor, *parameters: Tensor, eps: float) -> Any:
         rule, rounds = self.result_type, self.round_before_weight
         if self.autocast_type != rule and x.is_cuda and torch.is_autocast_enabled("cuda"):
             if self.autocast_type is None:
-                return Unserved("under autocast its result has a type that rms_norm would not give")
+                return Unserved("under autocast its result has a type that our norm would not give")
             rule, rounds = self.autocast_type, False
         reordered = self.keeps_order and not x.is_contiguous()
         if reordered and heads_are_inside(x):
-            return self._normalize(x.transpose(1, 2), weight, eps=eps).transpose(1, 2)
+            return self._normalize(x.transpose(1, 2), *parameters, eps=eps).transpose(1, 2)
         dtype = x.dtype
         if rule == "fp32":
             dtype = torch.float32
-        elif weight is not None and rule != "input":
-            dtype = weight.dtype if rule == "weight" else torch.promote_types(dtype, weight.dtype)
-        out = rms_norm(
-            x,
-            weight,
-            eps,
-            weight_offset=self.weight_offset,
-            round_before_weight=rounds,
-            out_dtype=dtype,
-        )
+        elif parameters and rule != "input":
+            dtype = (
+                parameters[0].dtype if rule == "weight" else torch.promote_types(dtype, parameters[0].dtype)
+            )
+        out = self._call_function(x, parameters, eps, rounds, dtype)
         if reordered and not (ordered := torch.empty_like(x, dtype=dtype)).is_contiguous():
             return ordered.copy_(out)
         return out
+
+    def _call_function(
+        self, x: Tensor, parameters: tuple[Tensor, ...], eps: float, rounds: bool, dtype: torch.dtype
+    ) -> Tensor:
+        weight = parameters[0] if parameters else None
+        return rms_norm(
+            x, weight, eps, weight_offset=self.weight_offset, round_before_weight=rounds, out_dtype=dtype
+        )
 
     def __str__(self) -> str:
         if not self.weighted:
             return "rms_norm without a weight"
         rounding = ", rounded before the weight" if self.round_before_weight else ""
         return f"rms_norm{' times 1 + weight' if self.weight_offset else ''}{rounding}"
+
+
+@dataclass(frozen=True)
+class FusedLayerNorm(FusedNorm):
+    operation = "LayerNorm"
+
+    biased: bool = False  # only with a weight
+
+    def parameters_of(self, module: Any) -> tuple[Tensor, ...]:
+        return (module.weight, module.bias) if self.biased else (module.weight,) if self.weighted else ()
+
+    def _call_function(
+        self, x: Tensor, parameters: tuple[Tensor, ...], eps: float, rounds: bool, dtype: torch.dtype
+    ) -> Tensor:
+        weight, bias = (*parameters, None, None)[:2]
+        return layer_norm(x, weight, bias, eps, out_dtype=dtype)
+
+    def __str__(self) -> str:
+        return "layer_norm" + (
+            "" if self.biased else " without a bias" if self.weighted else " without a weight"
+        )
 
 
 def eps_of(module: nn.Module, name: str) -> float:
@@ -100,36 +125,42 @@ def match(module: nn.Module) -> tuple[FusedNorm | None, list[str]]:
     weight = module._parameters.get("weight")
     if not takes_one_input(module):
         return None, ["its forward takes more than one input"]
-    if any(name != "weight" for name, _ in module.named_parameters()):
-        return None, ["it has parameters besides a weight"]
+    names = tuple(sorted((name for name, _ in module.named_parameters()), reverse=True))
+    if names not in ((), ("weight",), ("weight", "bias")):
+        return None, ["it has parameters other than a weight, or a weight and a bias"]
     if eps_name is None or not isinstance(eps_of(module, eps_name), (float, int)):
         return None, [f"it has no number named {' or '.join(_EPS_NAMES)}"]
     shape = getattr(module, "normalized_shape", None) if weight is None else weight.shape
     if isinstance(shape, int):
         shape = (shape,)
-    if shape is not None and len(shape) != 1:
+    if (shape is not None and len(shape) != 1) or (
+        "bias" in names and module._parameters["bias"].shape != shape
+    ):  # type: ignore[union-attr]
         return None, ["it has a shape of more than one dimension"]
 
-    assumptions = assumptions_about(module, live=(eps_name,) if weight is None else (eps_name, "weight"))
+    assumptions = assumptions_about(module, live=(eps_name, *names))
     if assumptions.hold_a_tensor():
         return None, ["it reads a tensor besides its weight"]
 
     widths = shape or _WIDTHS_WITHOUT_WEIGHT
-    for offset in (0.0,) if weight is None else (0.0, 1.0):
-        fused = FusedNorm(eps_name, weight is not None, offset, assumptions=assumptions)
+    weighted, biased = weight is not None, "bias" in names
+    offsets = () if biased else (0.0, 1.0) if weighted else (0.0,)
+    formulas = [FusedNorm(eps_name, weighted, offset, assumptions=assumptions) for offset in offsets]
+    for fused in (*formulas, FusedLayerNorm(eps_name, weighted, biased=biased, assumptions=assumptions)):
         if all(
             _same_formula(module, fused, width, training) for width in widths for training in (False, True)
         ):
             fused = replace(fused, keeps_order=_keeps_order(module, fused, widths[0]))
             typed = _with_same_types(module, fused, widths[0])
-            return typed, [] if typed else ["its result has a type that rms_norm would not give"]
-    return None, ["it does not compute RMSNorm"]
+            return typed, [] if typed else ["its result has a type that our norm would not give"]
+    return None, ["it computes neither RMSNorm nor LayerNorm"]
 
 
 def _twin(
     module: nn.Module, fused: FusedNorm, width: int, dtype: torch.dtype, training: bool = False
 ) -> nn.Module:
-    members = {"weight": rows(width, seed=2)[0].to(dtype)} if fused.weighted else {}
+    names = ("weight", "bias")[: len(fused.parameters_of(module))]
+    members = {name: rows(width, seed=2 + index)[0].to(dtype) for index, name in enumerate(names)}
     return stand_in(module, training, **members)
 
 
@@ -158,7 +189,16 @@ def _with_same_types(module: nn.Module, fused: FusedNorm, width: int) -> FusedNo
             attempt(call, _twin(module, fused, width, weight_type).forward, x.to(input_type))
             for input_type, weight_type in _TYPE_PAIRS
         )
-        return _TYPE_RULES.get(tuple(getattr(out, "dtype", None) for out in outs))
+        types = tuple(getattr(out, "dtype", None) for out in outs)
+        if types[0] is None:
+            return None
+        # What a layer rejects, as LayerNorm does some mixed types, fits any rule.
+        fitting = (
+            rule
+            for key, rule in _TYPE_RULES.items()
+            if all(a in (None, b) for a, b in zip(types, key, strict=True))
+        )
+        return next(fitting, None)
 
     result_type = type_rule(lambda layer, x: layer(x))
     if result_type is None or result_type == "fp32":

@@ -92,6 +92,21 @@ def _rms_norm_backward(call: Any) -> Description:
     )
 
 
+def _layer_norm_backward(call: Any) -> Description:
+    inputs = _rows(call, "dout", "x")
+    return Description(
+        inputs, [inputs["x"], {} if call.weight_grad else None, None if call.bias_dtype is None else {}]
+    )
+
+
+def _qk_norm_rope(call: Any) -> Description:
+    """Only an axis that both have is split. Along any other, one result would count as a partial sum."""
+    inputs = _rows(call, "q", "k", "cos", "sin")
+    shared = inputs["q"].keys() & inputs["k"].keys()
+    inputs = {name: {axis: axes[axis] for axis in axes if axis in shared} for name, axes in inputs.items()}
+    return Description(inputs, [inputs["q"], inputs["k"]])
+
+
 def _ada_norm_backward(call: Any) -> Description:
     inputs = _rows(call, "dout", "x", "scale")
     dscale = None if call.shift_dtype is None else inputs["scale"]
@@ -110,9 +125,12 @@ DESCRIPTIONS: dict[str, Callable[[Any], Description]] = {
     "rms_norm_no_grad": partial(_row_op, names=("x",)),
     "add_rms_norm": partial(_row_op, names=("x", "residual"), outputs=2),
     "rms_norm_bwd": _rms_norm_backward,
+    "layer_norm": partial(_row_op, names=("x",)),
+    "layer_norm_bwd": _layer_norm_backward,
     "ada_norm": partial(_row_op, names=("x", "scale", "shift")),
     "ada_norm_bwd": _ada_norm_backward,
     "rope": partial(_row_op, names=("x", "cos", "sin")),
+    "qk_norm_rope": _qk_norm_rope,
     "glu": partial(_row_op, names=("gate", "up"), elementwise=True),
     "glu_bwd": partial(_row_op, names=("dout", "gate", "up"), outputs=2, elementwise=True),
 }
