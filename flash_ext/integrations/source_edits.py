@@ -46,11 +46,10 @@ def _parse(code: CodeType) -> tuple[ast.Module, ast.FunctionDef] | None:
     if _compile(tree, code) != code:
         return None
     for node in ast.walk(tree):
-        if (
-            isinstance(node, ast.FunctionDef)
-            and (*node.decorator_list, node)[0].lineno == code.co_firstlineno
-        ):
-            return tree, node
+        if isinstance(node, ast.FunctionDef):
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if first_line == code.co_firstlineno:
+                return tree, node
     return None
 
 

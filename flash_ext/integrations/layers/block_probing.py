@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .probing import agrees_with_gradient, argument_names, rows, stand_in
+from .probing import agrees_with_gradient, argument_names, attempt, rows, stand_in
 
 TOKENS = 3
 
@@ -32,8 +32,9 @@ def same_forward(
             lambda x: _as_one(twin.forward(x, *others)), lambda x: _as_one(fused(twin, x, *others)), x
         )
 
+    twins = (stand_in(module, training, **members) for training in (False, True))
     same_arguments = argument_names(type(module).forward) == argument_names(fused)
-    return same_arguments and all(agrees(stand_in(module, training, **members)) for training in (False, True))
+    return same_arguments and all(attempt(agrees, twin) for twin in twins)
 
 
 def _as_one(result: Any) -> Tensor:

@@ -133,9 +133,8 @@ def match(module: nn.Module) -> tuple[FusedNorm | None, list[str]]:
     shape = getattr(module, "normalized_shape", None) if weight is None else weight.shape
     if isinstance(shape, int):
         shape = (shape,)
-    if (shape is not None and len(shape) != 1) or (
-        "bias" in names and module._parameters["bias"].shape != shape
-    ):  # type: ignore[union-attr]
+    shapes = {parameter.shape for parameter in module.parameters()}
+    if len(shapes) > 1 or (shape is not None and len(shape) != 1):
         return None, ["it has a shape of more than one dimension"]
 
     assumptions = assumptions_about(module, live=(eps_name, *names))

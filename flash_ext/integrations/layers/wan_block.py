@@ -32,8 +32,9 @@ class WanBlock(Replacement):
 
         attended = block.attn1(self.modulate.in_fp32(block.norm1, x, scale, shift), None, None, rotary_emb)
         x = torch.addcmul(x, attended, gate).type_as(x)
-        widens = type(block.norm2) is self.widening_norm and can_be_skipped(block.norm2)
-        normed = block.norm2(x if widens else x.float()).type_as(x)
+        cross_norm: nn.Module = block.norm2
+        widens = type(cross_norm) is self.widening_norm and can_be_skipped(cross_norm)
+        normed = cross_norm(x if widens else x.float()).type_as(x)
         x = x + block.attn2(normed, encoder_hidden_states, None, None)
         out = block.ffn(self.modulate.in_fp32(block.norm3, x, ff_scale, ff_shift))
         return torch.addcmul(x, out, ff_gate).type_as(x)
