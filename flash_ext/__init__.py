@@ -14,7 +14,17 @@ from .attention import (
 )
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from .integrations import patch, register
-from .rows import ada_norm, add_rms_norm, geglu, linear_cross_entropy, rms_norm, rope, swiglu
+from .rows import (
+    ada_norm,
+    add_rms_norm,
+    geglu,
+    layer_norm,
+    linear_cross_entropy,
+    qk_norm_rope,
+    rms_norm,
+    rope,
+    swiglu,
+)
 
 __all__ = [
     "Int4Tensor",
@@ -28,10 +38,12 @@ __all__ = [
     "empty_int4",
     "explain",
     "geglu",
+    "layer_norm",
     "linear_cross_entropy",
     "merge_attn",
     "nn",
     "patch",
+    "qk_norm_rope",
     "quantize_int4",
     "register",
     "rms_norm",

@@ -1,4 +1,4 @@
-"""Times training steps of Qwen3 beside stock and Liger, and an LTX-Video step beside stock and compiled."""
+"""Times training steps of Qwen3 beside stock and Liger, and diffusion steps beside stock and compiled."""
 
 import argparse
 import gc
@@ -17,9 +17,11 @@ TIME_GOALS = {
     "qwen3_8b_loss": [Ratio("Over Liger", [LIGER]), Ratio("Over stock", [STOCK])],
     "qwen3_0.6b_loss": [Ratio("Over Liger", [LIGER]), Ratio("Over stock", [STOCK])],
     "ltx_video": [
-        Ratio("Over stock", [STOCK], least_row=1.4),
+        Ratio("Over stock", [STOCK], least_row=1.65),
         Ratio("Compiled, over stock", [STOCK], OURS_COMPILED, least_row=1.5),
     ],
+    "flux": [Ratio("Over compiled stock", [STOCK_COMPILED], least_row=1.0), Ratio("Over stock", [STOCK])],
+    "wan": [Ratio("Over compiled stock", [STOCK_COMPILED], least_row=1.0), Ratio("Over stock", [STOCK])],
 }
 # A small model waits for the host, which hides what its kernels gain.
 GPU_TIME_GOALS = {

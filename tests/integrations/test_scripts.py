@@ -59,10 +59,16 @@ def test_generate_video(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "op"),
-    [("qwen3", "glu_bwd"), ("qwen3_0.6b_loss", "linear_cross_entropy"), ("ltx_video", "ada_norm")],
+    [
+        ("qwen3", "glu_bwd"),
+        ("qwen3_0.6b_loss", "linear_cross_entropy"),
+        ("ltx_video", "ada_norm"),
+        ("flux", "ada_norm"),
+        ("wan", "qk_norm_rope"),
+    ],
 )
 def test_the_benchmark(model, op, tmp_path):
-    if model == "ltx_video":
+    if not model.startswith("qwen3"):
         pytest.importorskip("diffusers")
     argv = ["models", "--tiny", "--no-compile", "--rounds=1", f"--models={model}", f"--out={tmp_path}/a.json"]
     with watch() as calls:
