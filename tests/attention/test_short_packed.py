@@ -1,4 +1,4 @@
-"""Many short packed sequences. On CUDA the short kernels take those that fit, and the tile kernels the rest."""
+"""Many short packed sequences. On CUDA the short kernels take those that fit, and the tiles the rest."""
 
 import itertools
 import random

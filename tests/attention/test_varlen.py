@@ -64,6 +64,12 @@ def test_options_apply_within_each_sequence(device, names):
     check(*make_tensors(device), True, through_lse=True, **offsets(device), **options)
 
 
+def test_queries_without_any_keys(device):
+    q, k, v, dout = make_tensors(device, True, lengths=(1000, 0), heads=(8, 8))
+    results = run(q, k, v, dout, function=packed, poison=True, **offsets(device, [0, 1000], [0, 0]))
+    assert not results["out"].any() and not results["dq"].any()
+
+
 def test_slopes_that_all_sequences_share(device):
     check(*make_tensors(device), True, alibi_slopes=randn(4, device=device).abs() / 8, **offsets(device))
 

@@ -55,6 +55,8 @@ def test_pairing_keeps_the_height_of_a_block_and_never_adds_blocks(gpu, dims):
     for queries, group in product([1, 3, 17, 64, 100, 129, 577], [2, 3, 7, 8, 71]):
         launch = launch_of(gpu, lengths=(queries, 64), heads=(group, 1), dims=dims)
         height = launch_of(gpu, batch=64, dims=dims, cached=launch.flexible).tile_rows
+        if not launch.flexible:
+            continue  # The ordinary kernel has two heights.
         assert launch.tile_rows * launch.heads_per_block == height
         assert len(launch.order) <= group * -(-queries // height)
 

@@ -107,7 +107,7 @@ def test_the_launch_for_deltas_has_the_tiles_of_dq_and_may_stay_idle(gpu):
 
 def test_three_consumers_take_no_turns_under_a_narrow_window():
     def takes_turns(dim, window, length=8192):
-        return plans(lengths=(length, length), dims=(dim, dim), window=window)[0].takes_turns
+        return plans(lengths=(length, length), dims=(dim, dim), window=window, general=True)[0].takes_turns
 
     assert not takes_turns(64, (127, 0))
     assert takes_turns(128, (127, 0)) and takes_turns(64, (2000, 0)) and takes_turns(64, (-1, -1), length=100)
@@ -157,7 +157,7 @@ def test_dq_is_summed_across_ctas_only_for_long_rows_that_need_not_repeat(dim):
         return len(backward.launches)
 
     assert launches() == launches(sequences=2) == 1
-    assert launches(deterministic=True) == launches(window=(100, 0)) == launches(sequences=500) == 2
+    assert launches(deterministic=True) == launches(window=(100, 0)) == launches(sequences=30) == 2
 
 
 @pytest.mark.parametrize(

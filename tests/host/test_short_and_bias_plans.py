@@ -22,6 +22,10 @@ BY_HEAD = [False, True, True, True]
         ({"dims": (136, 128)}, None),
         ({"gpu": T4}, None),
         ({"cached": True}, None),
+        ({"batch": 1, "lengths": (8000, 8000), "sequences": 1000}, (16, 32)),
+        ({"batch": 1, "lengths": (8000, 49000), "sequences": 1000}, (64, 32)),
+        ({"batch": 1, "lengths": (49000, 49000), "sequences": 1000, "heads": (4, 1)}, None),
+        ({"batch": 1, "lengths": (65000, 65000), "sequences": 1000}, None),
     ],
 )
 def test_both_passes_make_the_same_choice(change, length_and_width):

@@ -91,9 +91,10 @@ def family_flags(family: Family, archs: Sequence[int]) -> list[str]:
 def cuda_commands(settings: Settings, env: Mapping[str, str]) -> CudaCommands:
     nvcc = [require_nvcc(env).path, *([f"-ccbin={require_cxx(env)[-1]}"] if env.get("CXX") else [])]
     compile_any = [*compiler_launcher(env), *nvcc, *COMMON_FLAGS, _for_host_compiler(HOST_FLAGS)]
+    kernel_flags = [*KERNEL_FLAGS, *require_nvcc(env).compression_flags]
     return CudaCommands(
         [*compile_any, _for_host_compiler(WARNING_FLAGS)],
-        [*compile_any, *KERNEL_FLAGS, f"-I{require_cutlass(env).include}", *settings.nvcc_flags],
+        [*compile_any, *kernel_flags, f"-I{require_cutlass(env).include}", *settings.nvcc_flags],
         [*nvcc, "--cudart=static", "--no-device-link"],
     )
 

@@ -24,6 +24,11 @@ class Nvcc:
     def knows_blackwell(self) -> bool:
         return tuple(map(int, self.version.split("."))) >= OLDEST_CUDA_FOR_BLACKWELL
 
+    @property
+    def compression_flags(self) -> list[str]:
+        """This takes a quarter off the library. It came with the same release as Blackwell."""
+        return ["--compress-mode=size"] if self.knows_blackwell else []
+
 
 def find_nvcc(env: Mapping[str, str]) -> str | None:
     if home := env.get("CUDA_HOME"):

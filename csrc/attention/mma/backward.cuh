@@ -243,6 +243,12 @@ struct BackwardWarp {
     if (visible) accumulate<Config>(v_gradient, probabilities, shared.streamed_v[stage], dims.v);
   }
 
+  // A launch for deltas takes only the sensitive blocks.
+  FLASH_EXT_DEVICE bool is_needed() const {
+    return !Shared::kSumsDeltas ||
+           has_sensitive_rows<Config::kTiles.rows()>(params.problem, args.tensors, block, held_head());
+  }
+
   // `member` counts only when queries are streamed.
   FLASH_EXT_DEVICE int query_head(int member) const {
     return block.head + (Shared::kHoldsQueries ? 0 : member);

@@ -216,9 +216,10 @@ int BackwardCost::best_splits() const {
   constexpr int kMostWaves = 4;
   const BlockCensus& last = census_[launches_.size() - 1];
   const bool fits_indices = keys_of(problem_) * max_of(dims_.qk, dims_.v) < kMaxLength;
-  if (holds_queries(launches_.back().gradients) || last.blocks == 0 || !fits_indices) return 1;
+  if (holds_queries(launches_.back().gradients) || problem_.seqlen_k() == 0 || !fits_indices) return 1;
   const double per_wave = device_.sm_count / (last.blocks * problem_.heads_kv);
-  const double by_group = problem_.seqlen_q() >= problem_.seqlen_k() ? ceil_div(problem_.group_size(), 2) : 1;
+  const bool may_take_memory = !problem_.deterministic && problem_.seqlen_q() >= problem_.seqlen_k();
+  const double by_group = may_take_memory ? ceil_div(problem_.group_size(), 2) : 1;
   const double most =
       min_of(max_of(kMostWaves * per_wave, by_group), 1.0 * last.longest * problem_.group_size());
 
