@@ -36,9 +36,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2) qk_norm_rope(const __grid_cons
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
+  // The tables come first. Otherwise ptxas starts to unpack x, and so waits, before their last load.
+  const PieceRotation<AnyType, kInterleaved, kFullTables> rotation(cos, sin, piece);
   const RawVector<T> raw_x[2] = {x.load(column(0)), x.load(column(1))};
   const RawVector<T> raw_weight[2] = {weight.load(column(0)), weight.load(column(1))};
-  const PieceRotation<AnyType, kInterleaved, kFullTables> rotation(cos, sin, piece);
 
   Vector values[2] = {x.unpack(raw_x[0]), x.unpack(raw_x[1])};
   TeamReducer team;

@@ -24,7 +24,8 @@ def qk_norm_rope(
 ) -> tuple[Tensor, Tensor]:
     def of_side(x: Tensor, weight: Tensor | None) -> Tensor:
         normed = rms_norm(x, weight, eps, weight_offset, round_before_weight, None)
-        return rotate_heads(rope, normed, cos, sin, heads, interleaved, full_tables, False)
+        # The result is no view, since autograd would forbid changing that in place.
+        return normed.copy_(rotate_heads(rope, normed, cos, sin, heads, interleaved, full_tables, False))
 
     return of_side(q, q_weight), of_side(k, k_weight)
 

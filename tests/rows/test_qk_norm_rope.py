@@ -10,7 +10,7 @@ from support.memory import Guarded, peak_gpu_bytes
 import flash_ext
 
 from . import formulas
-from .harness import BF16, FP16, FP32, case_id, check, randn, run
+from .harness import BF16, FP16, FP32, assert_same_results, case_id, check, randn, run
 from .test_with_pytorch import gradients_of
 
 each_pairing = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
@@ -86,6 +86,16 @@ def test_one_side_may_be_empty_or_unused(device):
     empty, alone = flash_ext.qk_norm_rope(q[:0], k, *others)
     assert empty.shape == q[:0].shape
     assert_nearly_identical([alone], [k_out])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=case_id)
+def test_results_may_be_changed_in_place(device, dtype):
+    inputs = make_inputs(device, 64, 16, (dtype, FP32))
+    function = partial(flash_ext.qk_norm_rope, heads=2)
+    expected = run(lambda *inputs: tuple(2 * out for out in function(*inputs)), inputs)
+    assert_same_results(
+        run(lambda *inputs: tuple(out.mul_(2) for out in function(*inputs)), inputs, expected[2]), expected
+    )
 
 
 def test_double_backward(device):

@@ -26,8 +26,9 @@ int checked_pairs(const Tensor& cos, bool full_tables, int channels) {
   return static_cast<int>(rotary_dim / 2);
 }
 
-Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, bool full_tables,
-            bool transposed) {
+// Into `destination`, which is contiguous, or else a new tensor.
+Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, bool full_tables,
+              bool transposed, const OptionalTensor& destination) {
   const DeviceScope scope(x);
   RowLayout layout(scope, x);
   Rope problem = {};
@@ -38,7 +39,8 @@ Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interlea
   layout.add(problem.x, x);
   layout.add(problem.cos, cos, cos.sizes().back());
   layout.add(problem.sin, sin, cos.sizes().back());
-  Tensor out = layout.add_output(problem.out, x.scalar_type());
+  layout.add_if_given(problem.out, destination);
+  Tensor out = destination ? *destination : layout.add_output(problem.out, x.scalar_type());
   if (layout.empty()) return out;
 
   problem.space = layout.finish(innermost_dims(layout, cos));
@@ -46,15 +48,9 @@ Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interlea
   return out;
 }
 
-// x is contiguous, and each of its rows holds several heads.
-Tensor rope_of_heads(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved,
-                     bool full_tables, int64_t heads) {
-  using torch::stable::unsqueeze, torch::stable::view;
-  std::vector<int64_t> sizes = with_last_size(x.sizes(), heads);
-  sizes.push_back(x.sizes().back() / heads);
-  const Tensor out = rope(view(x, sizes), unsqueeze(cos, cos.dim() - 1), unsqueeze(sin, sin.dim() - 1),
-                          interleaved, full_tables, false);
-  return view(out, x.sizes());
+Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved, bool full_tables,
+            bool transposed) {
+  return rotate(x, cos, sin, interleaved, full_tables, transposed, {});
 }
 
 std::tuple<Tensor, Tensor> qk_norm_rope(const Tensor& q, const Tensor& k, const OptionalTensor& q_weight,
@@ -92,8 +88,15 @@ std::tuple<Tensor, Tensor> qk_norm_rope(const Tensor& q, const Tensor& k, const 
 
   const auto in_two_steps = [&](const Tensor& x, const OptionalTensor& weight) {
     const Tensor normed = rms_norm(x, weight, eps, weight_offset, round_before_weight, {});
-    return heads == 1 ? rope(normed, cos, sin, interleaved, full_tables, false)
-                      : rope_of_heads(normed, cos, sin, interleaved, full_tables, heads);
+    if (heads == 1) return rope(normed, cos, sin, interleaved, full_tables, false);
+    // The result is no view, since autograd would forbid changing that in place.
+    using torch::stable::unsqueeze, torch::stable::view;
+    std::vector<int64_t> by_head = with_last_size(x.sizes(), heads);
+    by_head.push_back(problem.head_dim);
+    Tensor out = scope.empty(x.sizes(), x.scalar_type());
+    rotate(view(normed, by_head), unsqueeze(cos, cos.dim() - 1), unsqueeze(sin, sin.dim() - 1), interleaved,
+           full_tables, false, view(out, by_head));
+    return out;
   };
   return {in_two_steps(q, q_weight), in_two_steps(k, k_weight)};
 }
