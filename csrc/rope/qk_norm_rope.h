@@ -19,7 +19,8 @@ struct QkNormRope {
   bool round_before_weight;
 };
 
-// The kernel exists for aligned rows of one 16-bit type that a team can hold, in heads of whole pieces.
+// The kernel exists for aligned rows of one 16-bit type that a team can hold, in heads of whole pieces,
+// with tables in that type or fp32.
 bool has_kernel(const QkNormRope& problem);
 
 Status run_qk_norm_rope(const QkNormRope& problem, cudaStream_t stream);
