@@ -35,27 +35,4 @@ FLASH_EXT_DEVICE void cap_scores(Scores& scores, float factor) {
 #endif
 }
 
-// The same for forward's plain kernel, which the unit that makes tanh and the exponentials would hold back. A
-// quarter of the scores take a series instead, as accurate as that unit, unless they lie too far out.
-template <class Scores>
-FLASH_EXT_DEVICE void cap_scores_on_both_units(Scores& scores, float factor) {
-  constexpr float kReach = 0.35f;
-  constexpr int kEvery = 4;
-  float arguments[Scores::kRows][ceil_div(int{Scores::kCols}, kEvery)], largest = 0.f;
-  scores.for_each([&](float& score, int r, int c) {
-    const float x = score * factor, u = x * x;
-    if (c % kEvery == 0) {
-      arguments[r][c / kEvery] = x, largest = fmaxf(largest, u);
-      score = x * fmaf(fmaf(0.12404672f, u, -0.33294815f), u, 1.f);
-    } else {
-      score = hardware_tanh(x);
-    }
-  });
-  if (__builtin_expect(!__any_sync(kWholeWarp, largest > kReach * kReach), true)) return;
-  scores.for_each([&](float& score, int r, int c) {
-    const float x = arguments[r][c / kEvery];
-    if (c % kEvery == 0 && x * x > kReach * kReach) score = hardware_tanh(x);
-  });
-}
-
 }  // namespace flash_ext::attention
