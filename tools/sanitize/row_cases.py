@@ -35,8 +35,8 @@ def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
         yield f"merge, {parts} parts of width {width}", partial(_merge, make, parts, width)
     for width, group_size in ((37, 32), (517, 128), (256, 64), (264, 128), (40000, None)):
         yield f"INT4, width {width}", partial(_int4, make, width, group_size)
-    for width in (37, 64):
-        yield f"head and loss, width {width}", partial(_head_and_loss, make, width)
+    # At an aligned width cuBLAS stores the logits by TMA, which initcheck does not see.
+    yield "head and loss", partial(_head_and_loss, make, 37)
     # Within a vector; several warps; and more than shared memory keeps.
     for words in (5, 9001, 100003):
         yield f"rows of the loss, {words} words", partial(_loss_rows, make, words)

@@ -19,7 +19,7 @@ struct ShortBackwardShared {
 
   ShortOperand<Config> q, k, v, dout;
   ScoresTile p, ds;
-  Block block;
+  Block block;  // There are no registers for it.
   // Each thread's own sums of dS over the CTA's sequences. Only a launch that keeps them has the memory.
   float bias_sums[2][kLength / 4][Config::kTiles.threads()];
 
@@ -49,7 +49,9 @@ struct ShortBackward {
     wait_for_earlier_kernels();
     for (int sequence = first; sequence < problem.sequences; sequence += gridDim.x / problem.heads_kv) {
       if (sequence > first) __syncthreads();  // The next block waits for every reader of this one.
-      if (find_sequence(shared.block, sequence, problem, listed)) run_sequence(kv_head);
+      if (threadIdx.x == 0) static_cast<BlockPlace&>(shared.block) = place_of(sequence, problem, listed);
+      __syncthreads();  // Everyone waits for that thread.
+      if (shared.block.band.rows > 0) run_sequence(kv_head);
     }
     if (!sums_bias) return;
     Scores sums;

@@ -9,7 +9,6 @@ namespace flash_ext::attention::mma {
 template <class Config>
 struct ShortForwardShared {
   ShortOperand<Config> q, k, v;
-  Block block;
 };
 
 template <class Config>
@@ -19,9 +18,10 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   const Problem& problem = params.problem;
   const int sequence = blockIdx.x / problem.heads_q, query_head = blockIdx.x % problem.heads_q;
   wait_for_earlier_kernels();
-  if (threadIdx.x == 0) shared.block.head = query_head;
-  if (!find_sequence(shared.block, sequence, problem, listed)) return;
-  const ShortHead<Config> head{params, shared.block, query_head, query_head / problem.group_size()};
+  Block block{place_of(sequence, problem, listed)};
+  if (block.band.rows == 0) return;
+  block.head = query_head;
+  const ShortHead<Config> head{params, block, query_head, query_head / problem.group_size()};
   head.load_by_query(shared.q, params.q, problem.dims.qk);
   head.load_by_key(shared.k, params.k, problem.dims.qk);
   head.load_by_key(shared.v, params.v, problem.dims.v);

@@ -14,15 +14,9 @@ namespace flash_ext::attention::mma {
 template <class Config>
 using ShortOperand = SharedTile<Config::kTiles.cols, Config::kWidth>;
 
-// By the whole CTA. The block lives in shared memory, since backward has no registers for it. `listed` is
-// null unless sequences are packed. Returns false for one of those that the tile kernels take.
-FLASH_EXT_DEVICE bool find_sequence(Block& block, int sequence, const Problem& problem,
-                                    const BlockPlace* listed) {
-  if (threadIdx.x == 0)
-    static_cast<BlockPlace&>(block) =
-        listed != nullptr ? listed[sequence] : BlockPlace{problem.band, sequence, 0, sequence, sequence};
-  __syncthreads();  // Everyone waits for that thread.
-  return block.band.rows > 0;
+// `listed` is null unless sequences are packed. Then one that the tile kernels take has no rows.
+FLASH_EXT_DEVICE BlockPlace place_of(int sequence, const Problem& problem, const BlockPlace* listed) {
+  return listed != nullptr ? listed[sequence] : BlockPlace{problem.band, sequence, 0, sequence, sequence};
 }
 
 // One head of a sequence, as a warp sees it. It takes the place of a schedule.

@@ -7,7 +7,7 @@ namespace flash_ext::attention {
 namespace {
 
 // Blocks of the band's rows, longest first. The last section has at least `items_to_balance`.
-void order_dense_blocks(const Problem& problem, Schedule& schedule, int items_to_balance) {
+void order_dense_blocks(const Problem& problem, Schedule& schedule, int sm_count, int items_to_balance) {
   WorkOrder& order = schedule.order;
   const Band& band = schedule.band;
   const int block_rows = schedule.block_rows;
@@ -27,7 +27,13 @@ void order_dense_blocks(const Problem& problem, Schedule& schedule, int items_to
   const bool uneven = !band.is_full() || has_tables;
   // A ticket costs more than a partly empty block saves, when blocks are very short.
   const bool ragged = order.blocks > 1 && padded_rows % block_rows != 0 && band.cols > 256;
-  order.draws_tickets = uneven || ragged;
+  // Over many waves CTAs would drift apart. Tickets keep neighbouring heads together, whose rows lie side by
+  // side in memory. That counts where memory bounds short blocks, or where heads share sectors.
+  constexpr int kManyWaves = 12;
+  const bool is_long = 1.0 * order.groups * order.members * order.blocks > kManyWaves * sm_count;
+  const bool wants_neighbours =
+      is_long && ((order.blocks == 1 && band.cols <= 256) || problem.dims.qk % 16 != 0);
+  order.draws_tickets = uneven || ragged || wants_neighbours;
   const int to_balance = ceil_div(items_to_balance, std::max(order.members * order.splits * order.blocks, 1));
   order.groups_per_section = uneven ? std::min(order.groups, to_balance) : 1;
   order.lone_groups = order.groups - order.groups_per_section;
@@ -127,7 +133,8 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
     order_slots(problem, order, cut.slots, run_of_slots(problem, schedule),
                 drifts(problem, shape, cut.rows_are_queries) ? 8 : 16);
   } else {
-    order_dense_blocks(problem, schedule, items_to_balance(problem, device, shape, cut.rows_are_queries));
+    order_dense_blocks(problem, schedule, device.sm_count,
+                       items_to_balance(problem, device, shape, cut.rows_are_queries));
   }
   order.batch_first = shares_large_bias(problem, device);
   order.make_divisors();

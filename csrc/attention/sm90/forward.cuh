@@ -15,7 +15,6 @@
 
 #include "attention/sm90/cache_loader.cuh"
 #include "attention/sm90/forward_producer.cuh"
-#include "attention/sm90/quick_cap.cuh"
 #include "attention/sm90/turns.cuh"
 #include "attention/tile/cache_prefetch.cuh"
 #include "attention/tile/dropout.cuh"
@@ -154,7 +153,7 @@ struct ForwardConsumer {
     start_scores(scores);
     start_output();
     turns.pass();
-    finish_scores<1, true>(scores, false);
+    finish_scores<1>(scores, false);
     const auto correction = softmax.update(scores, args.params.scale.base2);
     finish_output();
     weights.pack(scores);
@@ -215,12 +214,10 @@ struct ForwardConsumer {
     }
   }
 
-  template <int kNewerProducts, bool kIsInner = false>
+  template <int kNewerProducts>
   FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores, bool first) {
     wait_for<kNewerProducts>(scores);
-    // A task's first step lacks the registers for the quicker way.
-    if constexpr (Config::kCaps && kIsInner) cap_on_both_units(scores, args.params.options.cap_factor);
-    if constexpr (Config::kCaps && !kIsInner) cap_scores(scores, args.params.options.cap_factor);
+    if constexpr (Config::kCaps) cap_scores(scores, args.params.options.cap_factor);
     if (!task.clear.holds({task.position, task.position + kCols})) apply_masks(scores, own());
     pin(scores);  // Or ptxas moves some aside in every step, to make room for the masks.
     task.position -= kCols;

@@ -81,7 +81,7 @@ struct ForwardProducer {
     owes_values = has_tile;
   }
 
-  FLASH_EXT_DEVICE Eviction eviction() const { return args.eviction; }
+  FLASH_EXT_DEVICE Eviction eviction() const { return kFlexible ? args.eviction : Eviction::EVICT_NORMAL; }
 
   FLASH_EXT_DEVICE void load_keys(TileAddress from, Tile tile) {
     k_writer.acquire(shared.k_ring);
