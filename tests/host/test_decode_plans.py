@@ -126,7 +126,7 @@ def test_int4_decodes_any_number_of_queries(int4_caches, sequences):
         ({"lengths": (8192, 8192), "sequences": 4, "cached": True}, {"tiles", "decode"}),
         ({"lengths": (64, 8192), "sequences": 64, "cached": True, "heads": (32, 1)}, {"tiles"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_a_packed_batch_gets_each_kernel_that_some_sequence_may_suit(shape, kernels):
     assert kernels_of(gpu=A100, **shape) == kernels

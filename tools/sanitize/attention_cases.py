@@ -23,7 +23,7 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "narrow window", partial(_dense, make, narrow, (330, 200), window=(70, 9), precise_grad=True)
     # The next ones have shapes for which the planner takes another path.
     yield "summed dq", partial(dense, (70, 1600))
-    yield "summed dq, general", partial(dense, (70, 300), softcap=5.0)
+    yield "summed dq, general", partial(dense, (70, 1600), softcap=5.0)
     yield "softcap alone", partial(dense, (200, 330), (2, 2), softcap=5.0, causal=True)
     yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
     yield "more blocks than SMs", partial(dense, (70, 20), heads=(70, 70), batch=2, causal=True)
@@ -32,12 +32,9 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     if dims[0] <= 64:  # They are built with that head dim.
         narrowest = partial(_dense, make, (24, 16), (49, 49), (70, 70), 2, dropout_p=0.25)
         yield "short sequences, narrow heads", narrowest
-        for name, options in {"plain": {}, "general": {"softcap": 5.0}}.items():
-            for keys in (100, 200, 1600):
-                yield (
-                    f"narrow heads, {name}, {keys} keys",
-                    partial(_dense, make, (24, 16), (70, keys), (2, 2), **options),
-                )
+        for softcap, keys in product((None, 5.0), (100, 200, 1600)):
+            narrow_heads = partial(_dense, make, (24, 16), (70, keys), (2, 2), softcap=softcap)
+            yield f"narrow heads, softcap {softcap}, {keys} keys", narrow_heads
     yield "short sequences, packed", partial(_many_packed, make, dims, 0)
     yield "short sequences, packed with a long one", partial(_many_packed, make, dims, 150)
     yield "one block of keys", partial(dense, (330, 100), causal=True)
