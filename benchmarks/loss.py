@@ -12,8 +12,8 @@ import flash_ext
 
 from . import timing
 from .harness import positive_integer
+from .models.contenders import LIGER, STOCK, STOCK_COMPILED, Contenders
 from .models.measure import checked_steps, slowest_kernels, time_in_turns
-from .models.workloads import LIGER, STOCK, STOCK_COMPILED, Contenders
 from .reporting import markdown_table
 from .results import OURS, Ratio, Run, Table
 

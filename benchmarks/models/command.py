@@ -1,7 +1,9 @@
-"""Times training steps of Qwen3 beside stock and Liger, and diffusion steps beside stock and compiled."""
+"""Times Qwen3 beside stock and Liger, and steps of diffusion beside stock and compiled."""
 
 import argparse
 import gc
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -9,13 +11,27 @@ from .. import timing
 from ..harness import positive_integer
 from ..reporting import markdown_table
 from ..results import OURS, Ratio, Run, Table
+from .contenders import LIGER, OURS_COMPILED, STOCK, STOCK_COMPILED, Contenders
+from .diffusion import flux, ltx_video, wan
+from .language import SIX_LAYERS_OF_8B, WHOLE_0_6B, qwen3, qwen3_generating, qwen3_with_loss
 from .measure import checked_steps, gpu_times, slowest_kernels, time_in_turns
-from .workloads import LIGER, OURS_COMPILED, STOCK, STOCK_COMPILED, WORKLOADS
 
+WORKLOADS: dict[str, Callable[[str, bool], Contenders]] = {
+    "qwen3": qwen3,
+    "qwen3_8b_loss": partial(qwen3_with_loss, SIX_LAYERS_OF_8B, (4, 2048)),
+    "qwen3_0.6b_loss": partial(qwen3_with_loss, WHOLE_0_6B, (4, 2048)),
+    "qwen3_0.6b_short": partial(qwen3_with_loss, WHOLE_0_6B, (1, 512)),
+    "qwen3_0.6b_generate": partial(qwen3_generating, WHOLE_0_6B, 512, 16),
+    "ltx_video": ltx_video,
+    "flux": flux,
+    "wan": wan,
+}
 TIME_GOALS = {
     "qwen3": [Ratio("Over Liger", [LIGER], least_row=1.0), Ratio("Over stock", [STOCK])],
     "qwen3_8b_loss": [Ratio("Over Liger", [LIGER]), Ratio("Over stock", [STOCK])],
     "qwen3_0.6b_loss": [Ratio("Over Liger", [LIGER]), Ratio("Over stock", [STOCK])],
+    "qwen3_0.6b_short": [Ratio("Over Liger", [LIGER]), Ratio("Over stock", [STOCK], least_row=1.5)],
+    "qwen3_0.6b_generate": [Ratio("Over stock", [STOCK], least_row=1.5)],
     "ltx_video": [
         Ratio("Over stock", [STOCK], least_row=1.65),
         Ratio("Compiled, over stock", [STOCK], OURS_COMPILED, least_row=1.5),

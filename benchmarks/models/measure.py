@@ -14,7 +14,7 @@ from torch import Tensor
 from ..harness import checked_calls, relative_error
 from ..results import Row
 from ..timing import Call
-from .workloads import STOCK, Contenders
+from .contenders import STOCK, Contenders
 
 # Of the relative L2 difference from stock. It catches a wrong model; the tests hold the finer limits.
 LARGEST_DIFFERENCE = 0.1

@@ -6,7 +6,7 @@ import transformers
 
 from benchmarks import __main__ as benchmark
 from benchmarks.models import measure
-from benchmarks.models.workloads import STOCK
+from benchmarks.models.contenders import STOCK
 from benchmarks.results import OURS, Run
 
 from .harness import watch
@@ -62,6 +62,7 @@ def test_generate_video(tmp_path):
     [
         ("qwen3", "glu_bwd"),
         ("qwen3_0.6b_loss", "linear_cross_entropy"),
+        ("qwen3_0.6b_generate", "qk_norm_rope"),
         ("ltx_video", "ada_norm"),
         ("flux", "ada_norm"),
         ("wan", "qk_norm_rope"),
