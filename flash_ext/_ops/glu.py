@@ -14,7 +14,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    return *glu_bwd(dout, *ctx.saved_tensors, ctx.activation), None
+    inputs = vars(ctx).pop("unpacked", None) or ctx.saved_tensors
+    return *glu_bwd(dout, *inputs, ctx.activation), None
+
+
+def made(out: Tensor) -> bool:
+    """Whether autograd has recorded this as a result of `glu`."""
+    return type(out.grad_fn).__name__ == "gluBackward"
+
+
+def recompute(node: Any) -> Tensor:
+    """In backward, the result whose grad_fn is `node`."""
+    node.unpacked = node.saved_tensors  # Hooks that offload tensors give each back only once.
+    return glu(*(x.detach() for x in node.unpacked), node.activation)
 
 
 glu = define("glu", reference.glu, lambda gate, *_: fake_like(gate), _save, _backward)

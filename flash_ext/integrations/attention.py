@@ -42,8 +42,9 @@ def only_math_is_allowed() -> bool:
 
 
 def compute_type(q: Tensor, v: Tensor) -> torch.dtype:
-    if q.dtype != torch.float64 and not q.is_meta and torch.is_autocast_enabled(q.device.type):
-        return torch.get_autocast_dtype(q.device.type)
+    device_type = "cuda" if q.is_cuda else q.device.type  # The second takes a microsecond.
+    if device_type != "meta" and torch.is_autocast_enabled(device_type) and q.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
     return v.dtype  # Rotation with fp32 tables may have widened q and k.
 
 

@@ -42,11 +42,11 @@ def check_same_shape(name: str, tensor: Tensor, first_name: str, first: Tensor) 
 
 def check_broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     """`tensor` broadcasts to `shape` without enlarging it."""
-    missing = len(shape) - tensor.dim()
-    if missing < 0 or any(
-        size != shape[missing + dim] and size != 1 for dim, size in enumerate(tensor.shape)
-    ):
-        raise ValueError(f"{name} must broadcast to {tuple(shape)}, but has shape {tuple(tensor.shape)}")
+    sizes = tensor.shape
+    missing = len(shape) - len(sizes)
+    for dim, size in enumerate(sizes, missing):
+        if missing < 0 or (size != shape[dim] and size != 1):
+            raise ValueError(f"{name} must broadcast to {tuple(shape)}, but has shape {tuple(sizes)}")
 
 
 def as_number(name: str, value: Any) -> float:

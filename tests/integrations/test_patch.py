@@ -9,7 +9,10 @@ import torch
 import transformers
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import flash_ext
@@ -204,6 +207,63 @@ def test_the_mlp_keeps_no_product_and_repeats_no_matrix_product():
         kept.append(len(saved))
         flops.append(counter.get_total_flops())
     assert kept == [4, 2] and flops[0] == flops[1]
+
+
+def test_the_mlp_frees_its_product_and_unpacks_each_tensor_once():
+    mlp, offloaded, results = build("llama").model.layers[0].mlp, [], []
+    flash_ext.patch(mlp)
+    x = torch.randn(2, 5, 64, requires_grad=True)
+
+    def offload(tensor):
+        offloaded.append([tensor.clone()])
+        return offloaded[-1]
+
+    class WatchGates(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            if op._opname == "glu":
+                results.extend(StorageWeakRef(each.untyped_storage()) for each in (*args[:2], out))
+            return out
+
+    with WatchGates(), saved_tensors_hooks(offload, list.pop):
+        out = mlp(x)
+    assert [storage.expired() for storage in results] == [True] * 3
+    gradients = [torch.autograd.grad(y.sum(), (x, *mlp.parameters())) for y in (out, mlp(x))]
+    torch.testing.assert_close(*gradients)
+    assert not any(offloaded)
+
+
+def test_a_checkpointed_mlp_repeats_no_more_matrix_products_than_stock():
+    stock = build("llama").model.layers[0].mlp
+    patched = copy.deepcopy(stock)
+    flash_ext.patch(patched)
+    x, flops = torch.randn(5, 64, requires_grad=True), []
+    for mlp in (stock, patched):
+        with FlopCounterMode(display=False) as counter:
+            checkpoint(mlp, x, use_reentrant=False).sum().backward()
+        flops.append(counter.get_total_flops())
+    assert flops[0] == flops[1]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("shape", [(64,), (5, 64), (2, 5, 64), (0, 64)], ids=str)
+def test_an_mlp_with_a_bias_trains_and_its_result_may_change_in_place(device, shape, autocast):
+    stock = build("llama").model.layers[0].mlp.to(device)
+    stock.down_proj.bias = nn.Parameter(torch.randn(64, device=device))
+    patched = copy.deepcopy(stock)
+    flash_ext.patch(patched)
+    x, direction = torch.randn(2, *shape, device=device)
+
+    def outcome(mlp, autocast):
+        leaf = x.clone().requires_grad_()
+        with torch.autocast(device, torch.float16, enabled=autocast):
+            out = mlp(leaf)
+        out += 1
+        return out, *torch.autograd.grad((out * direction).sum(), (leaf, *mlp.parameters()))
+
+    tolerance = 1e-2 if autocast else 1e-5
+    for ours, theirs in zip(outcome(patched, autocast), outcome(stock, autocast), strict=True):
+        assert ours.dtype == theirs.dtype and (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
 @pytest.mark.parametrize("patch_first", [False, True])

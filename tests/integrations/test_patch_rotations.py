@@ -92,9 +92,10 @@ def joined_calls(model, stock):
     return calls.counts["qk_norm_rope"]
 
 
+@pytest.mark.parametrize("kv_heads", [1, 2])
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
-def test_norms_join_the_rotation(device, name):
-    assert joined_calls(*pair(device, name)) == 2
+def test_norms_join_the_rotation(device, name, kv_heads):
+    assert joined_calls(*pair(device, name, num_key_value_heads=kv_heads)) == 2
 
 
 @pytest.mark.parametrize(

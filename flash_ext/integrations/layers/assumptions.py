@@ -95,7 +95,7 @@ def can_be_skipped(module: nn.Module) -> bool:
         return False
     if "forward" not in module.__dict__:
         return True
-    hook = getattr(module, "_hf_hook", None)
+    hook = module.__dict__.get("_hf_hook")
     only_moves_tensors = hook is None or type(hook).__name__ == "AlignDevicesHook"
     return only_moves_tensors and not has_foreign_forward(module)
 

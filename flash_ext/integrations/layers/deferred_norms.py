@@ -33,6 +33,10 @@ class DeferredNorm:
         into_heads = dim in (-1, self.source.dim() - 1) and len(sizes) == 2
         return self._step(into_heads, "unflatten", dim, sizes)
 
+    @property
+    def is_transposed(self) -> bool:
+        return self.last_step is not None and self.last_step[0] == "transpose"
+
     def resolve(self) -> Tensor:
         if self.value is None:
             value = self.norm(self.source)
@@ -79,7 +83,8 @@ def rotate_both(stand_in: Any, q: Any, k: Any, /, *args: Any, **kwargs: Any) -> 
         reading = stand_in.read(*((q.view, k.view) if stand_in.takes_both else (q.view,)), *args, **kwargs)
         if not isinstance(reading, Unserved):
             turn, weights = reading[1], (*q.fused.parameters_of(q.norm), *k.fused.parameters_of(k.norm))
-            results = run_kernel(_joined, q.view, k.view, turn.cos, turn.sin, *weights, first=q, turn=turn)
+            tensors = (q.view, k.view, turn.cos, turn.sin, *weights)
+            results = run_kernel(_joined, *tensors, deferred=(q, k), turn=turn)
             if not isinstance(results, Unserved):
                 return results
     q, k = resolve(q), resolve(k)
@@ -109,18 +114,30 @@ def _are_alike(q: DeferredNorm, k: DeferredNorm) -> bool:
 
 
 def _joined(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *weights: Tensor, first: DeferredNorm, turn: Turn
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *weights: Tensor,
+    deferred: tuple[DeferredNorm, DeferredNorm],
+    turn: Turn,
 ) -> Any:
+    first, second = deferred
     across_heads, swaps = q.dim() > first.source.dim(), turn.swaps(q)
-    if turn.result_type(q) != q.dtype or turn.result_type(k) != k.dtype or swaps != turn.swaps(k):
-        return Unserved("the results need another type or order")
+    if turn.result_type(q) != q.dtype or turn.result_type(k) != k.dtype:
+        return Unserved("the results need another type")
+    if swaps != turn.swaps(k) and k.shape[1] != 1:  # A lone head is in both orders.
+        return Unserved("the results need different orders")
     heads = q.shape[-2] if across_heads else 1
     if across_heads:
         if swaps or cos.dim() < 2 or cos.shape[-2] != 1:
             return Unserved("the heads have tables of their own")
         q, k, cos, sin = q.flatten(-2), k.flatten(-2), cos.squeeze(-2), sin.squeeze(-2)
     elif swaps:
-        q, k, cos, sin = (x.transpose(1, 2) for x in (q, k, cos, sin))
+        # A second transpose would cost host time in both passes, only to undo the first.
+        q = first.source if first.is_transposed else q.transpose(1, 2)
+        k = second.source if second.is_transposed else k.transpose(1, 2)
+        cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
     q_weight, k_weight = weights or (None, None)
     results = qk_norm_rope(
         q,

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
-from ..._unserved.handing_back import PLAIN_TYPES, serve
+from ..._unserved.handing_back import serve
 from ...rows import geglu, swiglu
-from .assumptions import assumptions_about, is_plain_linear
+from .assumptions import assumptions_about
 from .calling import MORE_THAN_ITS_INPUT, run_kernel
 from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
+from .recomputed_gate import project
 from .replacement import Replacement
 
 # Our function, and PyTorch's activation.
@@ -43,22 +43,8 @@ class FusedMlp(Replacement):
         projected = [getattr(module, name)(x) for name in self.inner]
         first, second = projected if len(projected) == 2 else projected[0].chunk(2, -1)
         gate, up = (first, second) if self.gate_first else (second, first)
-        if self.down is None:
-            return self._gated(gate, up)
-        down = getattr(module, self.down)
-        if not _keeps_its_input(down, gate):
-            return down(self._gated(gate, up))
-        pending = [down]
-
-        def finish(gate: Tensor, up: Tensor, *weights: Tensor) -> Tensor:
-            # By backward, the module may have other weights or new hooks.
-            gated = self._gated(gate, up)
-            return pending.pop()(gated) if pending else functional.linear(gated, *weights)
-
-        # Backward repeats the gate alone, since a checkpoint stops at the last tensor that is needed.
-        return checkpoint(
-            finish, gate, up, down.weight, down.bias, use_reentrant=False, preserve_rng_state=False
-        )
+        gated = self._gated(gate, up)
+        return gated if self.down is None else project(getattr(module, self.down), gated)
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
         """The projections have run, and their hooks must not run twice. So only this is handed back."""
@@ -78,14 +64,6 @@ class FusedMlp(Replacement):
 
     def __str__(self) -> str:
         return self.activation
-
-
-def _keeps_its_input(down: Any, gate: Tensor) -> bool:
-    """Whether this is a plain linear layer in training, whose input would be a third of the MLP's memory."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not is_plain_linear(down):
-        return False
-    trained = all(type(x) in PLAIN_TYPES and x.requires_grad for x in (down.weight, gate))
-    return trained and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def _projections(module: nn.Module) -> list[str]:
