@@ -112,7 +112,7 @@ def test_dpo_starts_from_a_loss_of_ln_2(device, patched, parts, tmp_path):
         assert {entry.path.partition(".")[0] for entry in report.replaced} == {"model", "ref_model"}
     with watch() as calls:
         trainer.train()
-    assert calls.counts["rms_norm"] == 2 * 9 and not calls.handed_back
+    assert calls.row_ops()[0] == 2 * 9 and not calls.handed_back
     assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 

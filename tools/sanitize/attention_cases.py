@@ -26,7 +26,7 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "summed dq, general", partial(dense, (70, 1600), softcap=5.0)
     yield "softcap alone", partial(dense, (200, 330), (2, 2), softcap=5.0, causal=True)
     yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
-    yield "more blocks than SMs", partial(dense, (70, 20), heads=(70, 70), batch=2, causal=True)
+    yield "more blocks than SMs", partial(dense, (70, 20), heads=(70, 70), batch=4, causal=True)
     for length in (13, 27, 49):
         yield f"short sequences of {length}", partial(dense, (length, length - 2), (140, 70), 2, causal=True)
     if dims[0] <= 64:  # They are built with that head dim.

@@ -229,7 +229,7 @@ int BackwardCost::best_splits() const {
     if (splits < 2 || splits > most) return;
     if (const double own = time(splits); own < best_time) best = splits, best_time = own;
   };
-  for (int splits = 2; splits <= most; splits += splits < 8 ? 1 : splits) consider(splits);
+  for (int splits = 2; splits <= most; splits += splits < 8 ? 1 : splits / 2) consider(splits);
   consider(static_cast<int>(per_wave));
   return best;
 }
