@@ -12,8 +12,11 @@ from .block_probing import TOKENS, mix, same_forward, tokens
 from .modulated_norm import OPERATION, ModulatedNorm, match_norms, width_for
 from .probing import rows
 from .replacement import Replacement
+from .rms_norm import EPS_NAMES
 
 _CHILDREN = {"norm1", "attn1", "norm2", "attn2", "ff"}
+# Made ahead, because torch 2.11 cannot compile a call of an object that the compiled code made.
+_NORMS = {name: ModulatedNorm(name) for name in EPS_NAMES}
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class ModulatedBlock(Replacement):
         image_rotary_emb: Any = None,
         encoder_attention_mask: Tensor | None = None,
     ) -> Tensor:
-        x, text, modulate = hidden_states, encoder_hidden_states, ModulatedNorm(self.eps_name)
+        x, text, modulate = hidden_states, encoder_hidden_states, _NORMS[self.eps_name]
         terms = temb.unflatten(-1, (6, -1)) + block.scale_shift_table.to(temb.device)
         shift, scale, gate, ff_shift, ff_scale, ff_gate = terms.unbind(2)
 

@@ -17,7 +17,7 @@ from .cuda_autocast import under_cuda_autocast
 from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
 from .replacement import Replacement
 
-_EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 # A norm over groups of channels agrees with ours at one width only.
 _WIDTHS_WITHOUT_WEIGHT = (48, 1280)
 _HALF, _FULL = torch.bfloat16, torch.float32
@@ -116,12 +116,12 @@ def eps_of(module: nn.Module, name: str) -> float:
 
 
 def is_candidate(module: nn.Module) -> bool:
-    has_eps = any(name in vars(module) for name in _EPS_NAMES)
+    has_eps = any(name in vars(module) for name in EPS_NAMES)
     return not module._modules and (has_eps or "norm" in type(module).__name__.lower())
 
 
 def match(module: nn.Module) -> tuple[FusedNorm | None, list[str]]:
-    eps_name = next((name for name in _EPS_NAMES if name in vars(module)), None)
+    eps_name = next((name for name in EPS_NAMES if name in vars(module)), None)
     weight = module._parameters.get("weight")
     if not takes_one_input(module):
         return None, ["its forward takes more than one input"]
@@ -129,7 +129,7 @@ def match(module: nn.Module) -> tuple[FusedNorm | None, list[str]]:
     if names not in ((), ("weight",), ("weight", "bias")):
         return None, ["it has parameters other than a weight, or a weight and a bias"]
     if eps_name is None or not isinstance(eps_of(module, eps_name), (float, int)):
-        return None, [f"it has no number named {' or '.join(_EPS_NAMES)}"]
+        return None, [f"it has no number named {' or '.join(EPS_NAMES)}"]
     shape = getattr(module, "normalized_shape", None) if weight is None else weight.shape
     if isinstance(shape, int):
         shape = (shape,)
