@@ -77,7 +77,9 @@ def test_on_the_gpu_wrong_sequences_get_nan_and_the_others_stay_right(
 
     is_wrong = torch.ones(TOKENS, dtype=torch.bool, device=cuda)
     for begin, end in sound:
-        alone = run(*tensors, function=packed, cu_seqlens_q=torch.tensor([begin, end]), **options)
+        # With as many sequences, the others empty, the planner adds in the same order.
+        offsets = torch.tensor([begin] + [end] * (len(wrong) - 1))
+        alone = run(*tensors, function=packed, cu_seqlens_q=offsets, **options)
         assert_same(rows_of(results, slice(begin, end)), rows_of(alone, slice(begin, end)))
         is_wrong[begin:end] = False
     assert all(x.isnan().all() for x in rows_of(results, is_wrong).values())
