@@ -12,9 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from .._unserved.handing_back import History, Unserved, serve
+from .._unserved.handing_back import History, Unserved, warn_once, why_intercepted
 
 PATCHED_ALREADY = "it is patched already"
+_OTHER_FORWARD = "its class has been given another forward"
 
 
 class Forward:
@@ -57,23 +58,25 @@ class Forward:
         # torch.compile knows a method by its code. It would compile again for each callable object.
         return MethodType(_entry_point(self.stock), self)
 
-    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.replacement is None:
-            return self._call_stock(module, *args, **kwargs)
-        return serve(self.replacement.operation, self._call_ours, self._call_stock, module, *args, **kwargs)
-
-    def _call_ours(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if type(module).forward is self.stock:
-            reason = self.replacement.why_outdated(module)
-        else:
-            reason = "its class has been given another forward"
-        reason = self.history.reconcile(reason)
-        return Unserved(reason) if reason else self.replacement(module, *args, **kwargs)
-
-    def _call_stock(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `serve`, which would pack the arguments twice more."""
+        replacement = self.replacement
+        if replacement is not None:
+            reason = why_intercepted() or self.history.reconcile(
+                replacement.why_outdated(module) if type(module).forward is self.stock else _OTHER_FORWARD
+            )
+            if reason is None:
+                result = replacement(module, *args, **kwargs)
+                if type(result) is not Unserved:
+                    return result
+                reason = result.reason
+            warn_once(replacement.operation, reason)
         if self.foreign is not None:
             return self.foreign(*args, **kwargs)
         return getattr(type(module), self.name)(module, *args, **kwargs)
+
+    def method(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(module, args, kwargs)
 
     def remove(self, part: str) -> None:
         """A hook that has wrapped this object since may go on calling it."""
@@ -105,8 +108,8 @@ def _entry_point(stock: Any) -> FunctionType:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         forward, module = receivers(self, stock)
         if forward.wrapper is None:
-            return forward.call(module, *args, **kwargs)
-        return forward.wrapper(forward.call, module, *args, **kwargs)
+            return forward.call(module, args, kwargs)
+        return forward.wrapper(forward.method, module, *args, **kwargs)
 
     # torch.compile limits the graphs for one code object, so each class gets its own.
     entry = FunctionType(run.__code__.replace(), getattr(stock, "__globals__", {}), closure=run.__closure__)

@@ -12,17 +12,17 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
     They have one shape and one type: fp16, bf16 or fp32. The halves of one tensor need no copy.
     """
-    return _gated(gate, up, SILU)
+    return gated_by(SILU, gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor, *, approximate: str = "none") -> Tensor:
     """gelu(gate) * up, otherwise as `swiglu`. `approximate` is "none" or "tanh", as in PyTorch's GELU."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    return _gated(gate, up, GELU_TANH if approximate == "tanh" else GELU)
+    return gated_by(GELU_TANH if approximate == "tanh" else GELU, gate, up)
 
 
-def _gated(gate: Tensor, up: Tensor, activation: int) -> Tensor:
+def gated_by(activation: int, gate: Tensor, up: Tensor) -> Tensor:
     check_rows("gate", gate)
     check_operand("up", up, "gate", gate)
     check_same_shape("up", up, "gate", gate)

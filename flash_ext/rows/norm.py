@@ -17,7 +17,7 @@ from .checks import (
 # The kernels index this many dimensions, however broadcast and full ones alternate.
 _MAX_BROADCAST_DIMS = 5
 # The arithmetic is in fp32, where a smaller eps would vanish and a larger one be infinite.
-_SMALLEST_EPS, _LARGEST_EPS = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+SMALLEST_EPS, LARGEST_EPS = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 # This leaves half of fp32's range to the gradients that it multiplies.
 _LARGEST_WEIGHT_OFFSET = 1e19
 
@@ -134,7 +134,7 @@ def _checked_eps(eps: float) -> float:
     eps = as_number("eps", eps)
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
-    if eps != 0 and not _SMALLEST_EPS <= eps <= _LARGEST_EPS:
+    if eps != 0 and not SMALLEST_EPS <= eps <= LARGEST_EPS:
         raise ValueError(f"eps must be 0 or within fp32's range, 1.2e-38 to 3.4e38, not {eps}")
     return eps
 

@@ -91,7 +91,7 @@ def _mentioned_by(cls: type) -> set[str]:
 
 def can_be_skipped(module: nn.Module) -> bool:
     """Whether calling it would do nothing but what its class's forward computes."""
-    if _has_hooks(module):
+    if has_hooks(module):
         return False
     if "forward" not in module.__dict__:
         return True
@@ -103,10 +103,10 @@ def can_be_skipped(module: nn.Module) -> bool:
 def is_plain_linear(module: Any) -> bool:
     """Whether calling it does nothing but F.linear."""
     is_stock = type(module) is nn.Linear and nn.Linear.forward is _LINEAR_FORWARD
-    return is_stock and "forward" not in module.__dict__ and not _has_hooks(module)
+    return is_stock and "forward" not in module.__dict__ and not has_hooks(module)
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     if (
         module._forward_hooks
         or module._forward_pre_hooks

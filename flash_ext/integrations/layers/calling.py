@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._ops.library import build_info, why_no_cuda_kernels
-from ..._unserved.handing_back import Unserved, run_while_tracing, why_not_plain
+from ..._unserved.handing_back import PLAIN_TYPES, Unserved, run_while_tracing, why_not_plain
 from ...rows.checks import FLOAT_TYPES
 
 MORE_THAN_ITS_INPUT = Unserved("the layer was given more than its input")
+_NOT_TAKEN = Unserved("the kernel does not take these shapes, types or devices together")
 
 
 def run_kernel(function: Callable[..., Any], /, *tensors: Any, **options: Any) -> Any:
@@ -20,13 +21,36 @@ def run_kernel(function: Callable[..., Any], /, *tensors: Any, **options: Any) -
         if reason := why_not_plain(x):
             return Unserved(reason)
     # The function itself refuses a later tensor of another device or an unknown type.
-    reason = why_no_kernel(tensors[0].device, tensors[0].dtype)
-    if reason is None:
-        try:
-            return function(*tensors, **options)
-        except (TypeError, ValueError):
-            reason = "the kernel does not take these shapes, types or devices together"
-    return Unserved(reason)
+    if reason := why_no_kernel(tensors[0].device, tensors[0].dtype):
+        return Unserved(reason)
+    try:
+        return function(*tensors, **options)
+    except (TypeError, ValueError):
+        return _NOT_TAKEN
+
+
+def are_uniform(x: Any, *others: Any) -> bool:
+    """Whether all are plain tensors of one type on one device, for which there are kernels."""
+    if type(x) not in PLAIN_TYPES or x.is_nested:
+        return False
+    device, dtype = x.device, x.dtype
+    for other in others:
+        if (
+            type(other) not in PLAIN_TYPES
+            or other.dtype != dtype
+            or other.device != device
+            or other.is_nested
+        ):
+            return False
+    return why_no_kernel(device, dtype) is None
+
+
+def run_op(op: Callable[..., Any], *inputs: Any) -> Any:
+    """As `run_kernel`, for uniform tensors of the right shapes. Checking again would outlast a kernel."""
+    try:
+        return op(*inputs)
+    except ValueError:  # They are too large.
+        return _NOT_TAKEN
 
 
 @run_while_tracing

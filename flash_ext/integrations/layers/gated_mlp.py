@@ -10,19 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..._ops.glu import glu
 from ..._unserved.handing_back import serve
-from ...rows import geglu, swiglu
+from ...reference.glu import GELU, GELU_TANH, SILU
+from ...rows.glu import gated_by
 from .assumptions import assumptions_about
-from .calling import MORE_THAN_ITS_INPUT, run_kernel
+from .calling import MORE_THAN_ITS_INPUT, are_uniform, run_kernel, run_op
 from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
 from .recomputed_gate import project
 from .replacement import Replacement
 
-# Our function, and PyTorch's activation.
-_GATES: dict[str, tuple[Any, Any]] = {
-    "swiglu": (swiglu, functional.silu),
-    "geglu": (geglu, functional.gelu),
-    "geglu (tanh)": (partial(geglu, approximate="tanh"), partial(functional.gelu, approximate="tanh")),
+# Our op's activation, and PyTorch's.
+_GATES: dict[str, tuple[int, Any]] = {
+    "swiglu": (SILU, functional.silu),
+    "geglu": (GELU, functional.gelu),
+    "geglu (tanh)": (GELU_TANH, partial(functional.gelu, approximate="tanh")),
 }
 _WIDTH = 32
 
@@ -51,13 +53,15 @@ class FusedMlp(Replacement):
         return serve(self.operation, self._fused, self._written_out, gate, up)
 
     def _fused(self, gate: Tensor, up: Tensor) -> Any:
+        if are_uniform(gate, up) and gate.shape == up.shape and gate.dim() > 0:
+            return run_op(glu, gate, up, _GATES[self.activation][0])
         return run_kernel(self._gate_in_one_type, gate, up)
 
     def _gate_in_one_type(self, gate: Tensor, up: Tensor) -> Tensor:
         if gate.dtype != up.dtype:
             dtype = torch.promote_types(gate.dtype, up.dtype)
             gate, up = gate.to(dtype), up.to(dtype)
-        return _GATES[self.activation][0](gate, up)
+        return gated_by(_GATES[self.activation][0], gate, up)
 
     def _written_out(self, gate: Tensor, up: Tensor) -> Tensor:
         return _GATES[self.activation][1](gate) * up

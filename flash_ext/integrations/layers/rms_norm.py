@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._ops import norm as ops
 from ..._unserved.handing_back import Unserved
 from ...rows import layer_norm, rms_norm
+from ...rows.norm import LARGEST_EPS, SMALLEST_EPS
 from ..function_copies import names_in
 from .assumptions import assumptions_about
-from .calling import MORE_THAN_ITS_INPUT, heads_are_inside, run_kernel
+from .calling import MORE_THAN_ITS_INPUT, are_uniform, heads_are_inside, run_kernel, run_op
 from .cuda_autocast import under_cuda_autocast
 from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
 from .replacement import Replacement
@@ -47,8 +49,20 @@ class FusedNorm(Replacement):
         if len(args) + len(kwargs) != 1:
             return MORE_THAN_ITS_INPUT
         (x,) = args or kwargs.values()
-        eps = eps_of(module, self.eps_name)
-        return run_kernel(self._normalize, x, *self.parameters_of(module), eps=eps)
+        eps, parameters = eps_of(module, self.eps_name), self.parameters_of(module)
+        weight = parameters[0] if self.weighted else None
+        if self.suits_op(x, weight, eps) and (not self.keeps_order or x.is_contiguous()):
+            return run_op(ops.rms_norm, x, weight, eps, self.weight_offset, self.round_before_weight, None)
+        return run_kernel(self._normalize, x, *parameters, eps=eps)
+
+    def suits_op(self, x: Any, weight: Any, eps: float) -> bool:
+        """Whether this is an RMSNorm whose result has x's type, and whose arguments need no further check."""
+        if type(self) is not FusedNorm or not (are_uniform(x, weight) if self.weighted else are_uniform(x)):
+            return False
+        if self.autocast_type != self.result_type and x.is_cuda and torch.is_autocast_enabled("cuda"):
+            return False
+        fits = x.ndim > 0 and (weight is None or weight.shape == (x.shape[-1],))
+        return fits and type(eps) is float and SMALLEST_EPS <= eps <= LARGEST_EPS
 
     def parameters_of(self, module: Any) -> tuple[Tensor, ...]:
         return (module.weight,) if self.weighted else ()

@@ -41,7 +41,7 @@ class ForwardWithRope:
         for name, value in self.copied:
             if self.globals[name] is not value:
                 return f"the global {name} has changed since patch"
-            if isinstance(value, nn.Module) and name in self.forms and not can_be_skipped(value):
+            if name in self.forms and isinstance(value, nn.Module) and not can_be_skipped(value):
                 return f"{name} has a hook or another forward"
         return None
 

@@ -104,6 +104,7 @@ def _examples_by_axis(width: int) -> Examples:
     return [(*start, torch.ones(2, _SIZE, axes), dim) for axes, dim in ((2, 2), (4, 2), (2, 1))]
 
 
+HEADS_FIRST = (_both, _one, _with_unused_positions)  # unless they are given another unsqueeze_dim
 BOTH = Convention(_both, _examples_of_both)
 ONE = Convention(_one, _examples_of_one, takes_both=False)
 CONVENTIONS = (

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._unserved.handing_back import Unserved, serve
 from .probing import agrees, attempt
-from .rotary_conventions import CONVENTIONS, HEAD_DIM, Convention
+from .rotary_conventions import CONVENTIONS, HEAD_DIM, HEADS_FIRST, Convention
 from .turn import Turn
 
 OPERATION = "the rotary embedding"
@@ -53,6 +53,11 @@ class StandIn:
     def only_turns(self) -> bool:
         """Whether the Turn that `read` returns is all that it does."""
         return not (self.contiguous or self.rotation.unweaves or self.convention.splits_heads)
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it takes (batch, heads, seq, dim) and tables of (batch, seq, dim), as Llama's does."""
+        return self.rotation.full_tables and self.convention.read in HEADS_FIRST
 
     def read(self, *args: Any, **kwargs: Any) -> tuple[tuple[Tensor, ...], Turn]:
         form = self.rotation
