@@ -23,9 +23,9 @@ _SCALE_INPUT = _FIRST_OPTION + Options._fields.index("scale") - 2  # The tensors
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, deterministic: bool | None, precise_grad: bool
+    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], deterministic: bool | None, precise_grad: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns (out, lse) for arguments that have been validated."""
+    """Returns (out, lse) for arguments that have been validated. `options` has the fields of Options."""
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     return _dense(q, k, v, *options, deterministic, precise_grad)
@@ -64,9 +64,13 @@ def _gradients(
     if dout is None:
         out = saved[3]
         dout = out.new_zeros(()).expand(out.shape)
-    dq, dk, dv, dbias, dsinks = backward(dout, dlse, *saved, *ctx.scalars, needed[bias])
+    bias_grad = bias < len(needed) and needed[bias]
+    dq, dk, dv, dbias, dsinks = backward(dout, dlse, *saved, *ctx.scalars, bias_grad)
     by_input = [dq, dk, dv] + [None] * (len(needed) - 3)
-    by_input[bias], by_input[sinks] = dbias if needed[bias] else None, dsinks if needed[sinks] else None
+    if bias_grad:
+        by_input[bias] = dbias
+    if sinks < len(needed) and needed[sinks]:
+        by_input[sinks] = dsinks
     return tuple(by_input)
 
 
