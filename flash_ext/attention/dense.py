@@ -1,18 +1,21 @@
 """attn_fwd: attention over a batch of sequences of one length."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._ops.attention import Options, attend
 from .._unserved import context_parallel
 from . import checks, cuda_support
-from .checks import Sizes
+from .checks import LARGEST_FACTOR, SMALLEST_SCALE, Sizes
 
 Window = tuple[int | None, int | None]
 
 _SMALLEST_SOFTCAP = 1e-20
+_NO_TENSORS = Options()[: Options._fields.index("scale")]
 
 
 def attn_fwd(
@@ -64,6 +67,22 @@ def attn_fwd(
     Returns:
         out, or (out, lse). out is contiguous and shaped like q, with v_dim last.
     """
+    # Most calls need nothing but a few comparisons, and the full checks would outlast a small kernel.
+    if (
+        not is_compiling()
+        and key_range is mask is bias is alibi_slopes is sink_logits is dropout_seed is None
+        and softcap is deterministic is None
+        and type(causal) is type(precise_grad) is type(return_lse) is bool
+        and type(dropout_p) is float
+        and dropout_p == 0
+        and (scale is None or (type(scale) is float and SMALLEST_SCALE <= scale <= LARGEST_FACTOR))
+        and (head_dim := _ready_head_dim(q, k, v, layout))
+    ):
+        left, right = (-1, -1) if window is None else checks.window(window)
+        scalars = scale or 1 / math.sqrt(head_dim), left, 0 if causal else right, 0.0, 0.0, layout == "bhsd"
+        results = attend(q, k, v, _NO_TENSORS + scalars, None, precise_grad)
+        return results if return_lse else results[0]
+
     q, k, v, options, size = validate(
         q, k, v, causal, scale, window, key_range, mask, bias, alibi_slopes, softcap, sink_logits,
         dropout_p, dropout_seed, deterministic, precise_grad, layout, return_lse,
@@ -78,6 +97,37 @@ def attn_fwd(
     if on_cuda:
         out = cuda_support.unpadded(out, size)
     return (out, lse) if return_lse else out
+
+
+def _ready_head_dim(q: Any, k: Any, v: Any, layout: Any) -> int:
+    """Their one head dim, if these pass every check and need no cast or padding. 0 leaves that open."""
+    if not (type(q) is type(k) is type(v) is Tensor and type(layout) is str):
+        return 0
+    dtype, on_cuda = q.dtype, q.is_cuda
+    if not (dtype in checks.HALF_TYPES if on_cuda else q.is_cpu and dtype in checks.FLOAT_TYPES):
+        return 0
+    if not (k.dtype is dtype is v.dtype and k.device == q.device == v.device) or context_parallel.is_active():
+        return 0
+    device_type = "cuda" if on_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) is not dtype:
+        return 0
+    q_shape, k_shape = q.shape, k.shape
+    if len(q_shape) != 4 or len(k_shape) != 4 or v.shape != k_shape:
+        return 0
+    (batch, q_len, heads, head_dim), (k_batch, k_len, kv_heads, k_dim) = q_shape, k_shape
+    if layout == "bhsd":
+        q_len, heads, k_len, kv_heads = heads, q_len, kv_heads, k_len
+    elif layout != "bshd":
+        return 0
+    fits = (
+        k_batch == batch
+        and k_dim == head_dim <= checks.MAX_HEAD_DIM
+        and head_dim % cuda_support.HEAD_DIM_MULTIPLE == 0
+        and 0 < kv_heads <= heads
+        and heads % kv_heads == 0
+        and (batch * heads + 1) * (q_len + k_len) <= checks.MAX_TILES
+    )
+    return head_dim if fits else 0
 
 
 def seeded(options: Options, device: torch.device) -> Options:
@@ -167,9 +217,9 @@ def checked_options(
 def _checked_softcap(value: float, scale: float) -> float:
     """The kernels work with it, its ratio to the scale and the inverse of that in fp32. 0 is off."""
     cap = checks.number("softcap", value, low=0.0)
-    factor = abs(scale) if abs(scale) >= checks.SMALLEST_SCALE else 1.0
-    low = max(factor / checks.LARGEST_FACTOR, _SMALLEST_SOFTCAP)
-    high = min(factor, 1.0) * checks.LARGEST_FACTOR
+    factor = abs(scale) if abs(scale) >= SMALLEST_SCALE else 1.0
+    low = max(factor / LARGEST_FACTOR, _SMALLEST_SOFTCAP)
+    high = min(factor, 1.0) * LARGEST_FACTOR
     if cap and not low <= cap <= high:
         wanted = f"between {low:g} and {high:g} at this scale, or None for no cap"
         checks.refuse(ValueError, "softcap", wanted, value)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._ops import norm as ops
 from .checks import (
+    FLOAT_TYPES,
     as_flag,
     as_number,
     check_broadcasts,
@@ -150,6 +151,22 @@ def checked_rms_options(
     weight_name: str = "weight",
 ) -> tuple[float, float, bool, torch.dtype | None]:
     """Checks all the arguments, and returns those after the tensors as the ops take them."""
+    # Most calls pass here, where they need no further frame.
+    if (
+        type(eps) is type(weight_offset) is float
+        and SMALLEST_EPS <= eps <= LARGEST_EPS
+        and -_LARGEST_WEIGHT_OFFSET <= weight_offset <= _LARGEST_WEIGHT_OFFSET
+        and type(round_before_weight) is bool
+        and out_dtype is None
+        and isinstance(x, Tensor)
+        and isinstance(weight, Tensor)
+        and x.dtype in FLOAT_TYPES
+        and weight.dtype in FLOAT_TYPES
+        and weight.device == x.device
+        and x.ndim > 0
+        and weight.shape == (x.shape[-1],)
+    ):
+        return eps, weight_offset, round_before_weight, None
     check_rows(x_name, x)
     eps = _checked_eps(eps)
     weight_offset = as_number("weight_offset", weight_offset)

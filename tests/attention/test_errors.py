@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from flash_ext import attn_fwd
-from flash_ext.attention import cuda_support
+from flash_ext.attention import cuda_support, dense
 from flash_ext.attention.checks import Sizes
 from flash_ext.reference.attention import Options
 
@@ -88,9 +88,10 @@ WRONG = [
 
 
 @pytest.mark.parametrize(("changes", "error", "message"), WRONG, ids=[",".join(row[0]) for row in WRONG])
-def test_a_wrong_argument(device, changes, error, message):
+@pytest.mark.parametrize("v_dim", [8, 16])  # With q's, the call is first tried without the full checks.
+def test_a_wrong_argument(device, v_dim, changes, error, message):
     with pytest.raises(error, match=message):
-        call(device, **changes)
+        call(device, **{"v": Zeros(2, 7, 2, v_dim)} | changes)
 
 
 def test_options_that_are_off_are_accepted(device):
@@ -116,3 +117,50 @@ def test_fitting_inputs_to_the_kernels_keeps_the_result(scale):
     assert [x.shape[3] for x in fitted] == [8, 8, 16] and options.scale > 1e-38
     out, lse = formula.attention(*fitted, scale=options.scale)
     torch.testing.assert_close((out[..., :11], lse), formula.attention(q, k, v, scale=scale))
+
+
+def alike(*shape, names="qkv", **others):
+    return dict.fromkeys(names, Zeros(*shape, **others))
+
+
+NEARLY_PLAIN = [
+    {},
+    {"causal": True, "window": (3, 2), "scale": 0.5, "precise_grad": True},
+    {"window": (None, 2)},
+    *({"scale": scale} for scale in (0.0, -0.5, 1e-30, 1e38, 2)),
+    {"layout": "bhsd", **alike(2, 1, 7, 16, names="kv")},
+    *(alike(2, 5, 4, dim) for dim in (0, 12, 256, 264)),
+    *(alike(2, 5, 4, 16, dtype=dtype) for dtype in (torch.half, torch.float, torch.double, torch.int32)),
+    *(alike(*shape, names="kv") for shape in ((1, 7, 2, 16), (2, 7, 0, 16), (2, 7, 8, 16), (2, 7, 2, 8))),
+    alike(2, 7, 2, 16, names="k", device="meta"),
+    alike(2, 7, 2, 16, names="v", device="meta"),
+    alike(2, 5, 0, 16, names="q"),
+    alike(5, 4, 16),
+]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("changes", NEARLY_PLAIN, ids=",".join)
+def test_the_short_way_ends_as_the_full_checks_do(monkeypatch, device, changes, autocast):
+    seen = []
+
+    def attend(q, k, v, options, *flags):
+        seen.append(([(x.shape, x.dtype) for x in (q, k, v)], *options, *flags))
+        return q, q
+
+    monkeypatch.setattr(dense, "attend", attend)
+    for ready_head_dim in (dense._ready_head_dim, lambda *_: 0):
+        monkeypatch.setattr(dense, "_ready_head_dim", ready_head_dim)
+        try:
+            with torch.autocast(device, torch.float16, enabled=autocast):
+                call(device, **{"v": Zeros(2, 7, 2, 16)} | changes)
+        except (TypeError, ValueError) as error:
+            seen.append(repr(error))
+    short, full = seen
+    assert short == full
+
+
+def test_a_plain_call_takes_the_short_way(monkeypatch, device):
+    skip_unless_built(device, torch.bfloat16, (16, 16))
+    monkeypatch.delattr(dense, "validate")
+    assert call(device, v=Zeros(2, 7, 2, 16), causal=True, scale=0.5).shape == (2, 5, 4, 16)

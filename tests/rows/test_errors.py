@@ -37,6 +37,24 @@ MISTAKES = {
         TypeError,
         "out_dtype must be .* not torch.int8",
     ),
+    "weighted_fp64": (lambda x: rms_norm(x.double(), x[0, 0]), TypeError, "type of x must be"),
+    "weighted_scalar": (
+        lambda x: rms_norm(x.sum(), x.sum()),
+        ValueError,
+        "x must have at least one dimension",
+    ),
+    "weighted_eps": (lambda x: rms_norm(x, x[0, 0], 1e-40), ValueError, "eps must be 0 or within"),
+    "weighted_offset": (
+        lambda x: rms_norm(x, x[0, 0], weight_offset=1e20),
+        ValueError,
+        "weight_offset must be",
+    ),
+    "weighted_rounding": (lambda x: rms_norm(x, x[0, 0], round_before_weight=1), TypeError, "True or False"),
+    "weighted_out_dtype": (
+        lambda x: rms_norm(x, x[0, 0], out_dtype=torch.int8),
+        TypeError,
+        "out_dtype must be",
+    ),
     "residual": (
         lambda x: add_rms_norm(x, x[:1]),
         ValueError,
