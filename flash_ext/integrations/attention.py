@@ -17,15 +17,18 @@ def why_unserved(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return reason
     if context_parallel.is_active():
         return "under context_parallel it would see only its own rank's keys"
-    if not q.dim() == k.dim() == v.dim() == 4 or k.shape[:3] != v.shape[:3] or k.shape[0] != q.shape[0]:
+    qs, ks, vs = q.shape, k.shape, v.shape
+    if not (
+        len(qs) == len(ks) == len(vs) == 4 and qs[0] == ks[0] == vs[0] and ks[1] == vs[1] and ks[2] == vs[2]
+    ):
         return "query, key and value do not have the shapes that it takes"
-    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+    if ks[1] == 0 or qs[1] % ks[1]:
         return "the query's heads are no multiple of the key's"
     dtype = compute_type(q, v)
     if _needs_kernel(q) and dtype not in HALF_TYPES:
         return "the CUDA kernels take only fp16 and bf16 (cast the model, or use torch.autocast)"
     # operator.index makes a traced size a constant.
-    return why_no_kernel(q.device, dtype, operator.index(q.shape[3]), operator.index(v.shape[3]))
+    return why_no_kernel(q.device, dtype, operator.index(qs[3]), operator.index(vs[3]))
 
 
 def why_no_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, v_dim: int) -> str | None:
@@ -42,7 +45,9 @@ def only_math_is_allowed() -> bool:
 
 
 def compute_type(q: Tensor, v: Tensor) -> torch.dtype:
-    device_type = "cuda" if q.is_cuda else q.device.type  # The second takes a microsecond.
+    device_type = (
+        "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
+    )  # The last takes a microsecond.
     if device_type != "meta" and torch.is_autocast_enabled(device_type) and q.dtype != torch.float64:
         return torch.get_autocast_dtype(device_type)
     return v.dtype  # Rotation with fp32 tables may have widened q and k.

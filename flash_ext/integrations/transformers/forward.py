@@ -42,10 +42,13 @@ def _attend(
 ) -> tuple[Tensor, None] | Unserved:
     if q.shape[0] != k.shape[0]:
         q, k, v = _in_one_batch(q, k, v)
-    if reason := why_unserved(q, k, v) or _why_not_ours(facts, mask, q, k, kwargs):
+    if reason := why_unserved(q, k, v):
+        return Unserved(reason)
+    is_compact = isinstance(mask, KeyMask) and mask.built is None and _fits(mask, q, k)
+    if reason := _why_not_ours(facts, mask, is_compact, q, k, kwargs):
         return Unserved(reason)
 
-    options = _mask_options(mask, q, k) if mask is not None else _flag_options(facts, module, q, k, kwargs)
+    options = _flag_options(facts, module, q, k, kwargs) if mask is None else _mask_options(mask, is_compact)
     if packing is not None:
 
         def ranges() -> Tensor:
@@ -59,11 +62,13 @@ def _attend(
         options["dropout_p"] = kwargs["dropout"]
     options.update(score_options(kwargs))
 
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if not q.dtype == k.dtype == v.dtype:
         dtype = compute_type(q, v)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     try:
+        if q.shape[2] == 1 and WINDOWS not in kwargs:  # One token is in both orders, which spares two views.
+            return attn_fwd(q, k, v, layout="bhsd", **options).transpose(1, 2), None
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if WINDOWS not in kwargs:
             return attn_fwd(q, k, v, **options), None
         return attn_varlen(q.squeeze(0), k.squeeze(0), v.squeeze(0), kwargs[WINDOWS], **options)[None], None
@@ -77,7 +82,9 @@ def _in_one_batch(*tensors: Tensor) -> list[Tensor]:
     return [x.expand(batch, *x.shape[1:]) if x.shape[0] == 1 else x for x in tensors]
 
 
-def _why_not_ours(facts: Facts, mask: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> str | None:
+def _why_not_ours(
+    facts: Facts, mask: Any, is_compact: bool, q: Tensor, k: Tensor, kwargs: dict[str, Any]
+) -> str | None:
     if reason := why_weights_are_needed(facts, kwargs):
         return reason
     if only_math_is_allowed():
@@ -91,7 +98,7 @@ def _why_not_ours(facts: Facts, mask: Any, q: Tensor, k: Tensor, kwargs: dict[st
     # Eager attention adds even a bool mask to the scores.
     if not (mask.dtype.is_floating_point or (mask.dtype == torch.bool and facts.previous != "eager")):
         return f"it takes no mask of {mask.dtype}"
-    if isinstance(mask, KeyMask) and mask.built is None and _fits(mask, q, k):
+    if is_compact:
         return None
     scores = (*q.shape[:3], k.shape[2])
     if mask.ndim != 4 or any(mask.shape[i] != 1 and mask.shape[i] != scores[i] for i in range(4)):
@@ -103,12 +110,13 @@ def _fits(mask: KeyMask, q: Tensor, k: Tensor) -> bool:
     if mask.window is None and mask.key_range is None and mask.mask is None:
         return True
     batch, _, q_len, k_len = mask.shape
-    return q_len == q.shape[2] and k_len == k.shape[2] and (batch == q.shape[0] or batch == 1)
+    q_shape = q.shape
+    return q_len == q_shape[2] and k_len == k.shape[2] and (batch == q_shape[0] or batch == 1)
 
 
-def _mask_options(mask: KeyMask | Tensor, q: Tensor, k: Tensor) -> dict[str, Any]:
+def _mask_options(mask: KeyMask | Tensor, is_compact: bool) -> dict[str, Any]:
     if isinstance(mask, KeyMask):
-        if mask.built is None and _fits(mask, q, k):
+        if is_compact:
             return {"window": mask.window, "key_range": mask.key_range, "mask": mask.mask}
         mask = mask.additive()
     return {"mask" if mask.dtype == torch.bool else "bias": mask}

@@ -153,12 +153,11 @@ def _scan(rows: Callable[[int, int], Tensor], batch: int, q_len: int, k_len: int
 
 
 def _hide_padding(result: KeyMask, real: Tensor) -> None:
-    """`real` is (batch, Sk). Reading it costs the one synchronization that transformers' own masks cost."""
+    """`real` is (batch, Sk). Reading it waits for the GPU, as transformers' own masks do."""
     if can_read(result.device):
-        ranges, unbroken = _span(real)
-        no_padding, no_holes = torch.stack((real.all(), unbroken)).tolist()
-        if no_padding:
+        if real.all():
             return
+        ranges, no_holes = _span(real)
         if no_holes:
             result.real = real
             result.key_range = intersect(result.key_range, ranges[:, None].expand(-1, result.shape[2], 2))
