@@ -209,6 +209,16 @@ def test_the_mlp_keeps_no_product_and_repeats_no_matrix_product():
     assert kept == [4, 2] and flops[0] == flops[1]
 
 
+@pytest.mark.parametrize(("tokens", "recomputed"), [(4, 0), (5, 1)])
+def test_the_mlp_keeps_a_small_product(monkeypatch, tokens, recomputed):
+    monkeypatch.setattr("flash_ext.integrations.layers.recomputed_gate._FEWEST_ELEMENTS", 5 * 48)
+    mlp = build("llama").model.layers[0].mlp
+    flash_ext.patch(mlp)
+    with watch() as calls:
+        mlp(torch.randn(tokens, 64)).sum().backward()
+    assert (calls.counts["glu"], calls.counts["glu in backward"]) == (1, recomputed)
+
+
 def test_the_mlp_frees_its_product_and_unpacks_each_tensor_once():
     mlp, offloaded, results = build("llama").model.layers[0].mlp, [], []
     flash_ext.patch(mlp)

@@ -15,10 +15,15 @@ from ..._ops import glu
 from ..._unserved.handing_back import PLAIN_TYPES, checkpoint_scope
 from .assumptions import is_plain_linear
 
+# A smaller result saves a few megabytes, and its model is likely to wait for the host.
+_FEWEST_ELEMENTS = 1 << 22
+
 
 def project(linear: Any, gated: Tensor) -> Tensor:
     """linear(gated). Where backward will need `gated`, it computes it again from the gate's inputs."""
-    if not _would_keep_its_input(linear) or not glu.made(gated):
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not glu.made(gated):
+        return linear(gated)
+    if gated.numel() < _FEWEST_ELEMENTS or not _would_keep_its_input(linear):
         return linear(gated)
     # Autograd holds on to `pack`, so that must not hold the tensor.
     node, identity = gated.grad_fn, id(gated)
@@ -34,7 +39,7 @@ def project(linear: Any, gated: Tensor) -> Tensor:
 
 
 def _would_keep_its_input(linear: Any) -> bool:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not is_plain_linear(linear):
+    if not is_plain_linear(linear):
         return False
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return False
