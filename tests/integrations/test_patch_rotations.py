@@ -158,6 +158,35 @@ def test_code_between_norm_and_rotation_sees_the_norms_result(cls, case):
     assert calls.row_ops() == (2, 0 if case == "not rotated" else 2, 0)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "tables", "joined"),
+    [
+        *(((2, 3), tables, 1) for tables in ((2, 3, 32), (1, 3, 32), (2, 1, 32), (1, 1, 32))),
+        *(((2, 1), tables, 1) for tables in ((2, 1, 32), (1, 1, 32))),
+        # The stock function takes these too: it enlarges its result, or has the heads read them.
+        ((1, 3), (2, 3, 32), 0),
+        ((2, 1), (2, 3, 32), 0),
+        ((2, 3), (3, 32), 1),
+    ],
+    ids=str,
+)
+def test_joined_norms_broadcast_their_tables_as_stock_does(device, tokens, tables, joined):
+    layer = vary_constants(Normed()).to(device)
+    x, cos, sin = (
+        torch.randn(shape, device=device, requires_grad=True) for shape in ((*tokens, 3, 32), tables, tables)
+    )
+
+    def outcome():
+        out = layer(x, cos, sin, "plain")
+        return out, torch.autograd.grad(out.sin().mean(), (x, cos, sin, *layer.parameters()))
+
+    expected = outcome()
+    flash_ext.patch(layer)
+    with watch() as calls:
+        assert_same(outcome(), expected)
+    assert calls.counts["qk_norm_rope"] == joined
+
+
 def test_a_checkpoint_repeats_a_norm_whose_hook_has_gone():
     layer, tables = Normed(), torch.randn(2, 2, 3, 32)
     x = torch.randn(2, 3, 3, 32, requires_grad=True)

@@ -386,6 +386,25 @@ def test_a_tensor_subclass_is_handed_back(device):
     assert type(out) is Tagged and torch.equal(out, stock(x)) and not calls.counts
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda norm: setattr(norm, "weight", nn.Parameter(torch.rand(1))),
+        lambda norm: setattr(norm, "weight", nn.Parameter(torch.rand(5, 16))),
+        lambda norm: setattr(norm, "eps", -1e-3),
+        lambda norm: setattr(norm, "eps", torch.tensor(0.5)),
+    ],
+    ids=["one weight", "a weight for each row", "negative eps", "eps as a tensor"],
+)
+def test_a_norm_that_the_op_does_not_take_is_handed_back(device, change):
+    layer, x = Scaler(), torch.randn(5, 16, device=device)
+    flash_ext.patch(layer)
+    change(layer)
+    with watch() as calls:
+        assert torch.equal(layer.to(device)(x), Scaler.forward(layer, x))
+    assert calls.handed_back and not calls.counts
+
+
 def test_nested_tensors_are_handed_back():
     layer, x = (
         Gated(),

@@ -114,7 +114,9 @@ def _joined_by_token(first: DeferredNorm, second: DeferredNorm, cos: Any, sin: A
         return None
     if (tables[0] != 1 and tables[0] != batch) or tables[1] != length or tables[2] != width:
         return None
-    tensors = q, k, first.weight, second.weight, cos.unsqueeze(2), sin.unsqueeze(2)
+    if tables[0] != 1 or length != 1:
+        cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+    tensors = q, k, first.weight, second.weight, cos, sin
     results = run_op(ops.qk_norm_rope, *tensors, *first.options, interleaved, True, 1)
     return results if type(results) is Unserved else (results[0].transpose(1, 2), results[1].transpose(1, 2))
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._ops.glu import glu
-from ..._unserved.handing_back import serve
+from ..._unserved.handing_back import Unserved, warn_once
 from ...reference.glu import GELU, GELU_TANH, SILU
 from ...rows.glu import gated_by
 from .assumptions import assumptions_about
@@ -50,24 +50,23 @@ class FusedMlp(Replacement):
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
         """The projections have run, and their hooks must not run twice. So only this is handed back."""
-        return serve(self.operation, self._fused, self._written_out, gate, up)
-
-    def _fused(self, gate: Tensor, up: Tensor) -> Any:
-        if are_uniform(gate, up) and gate.shape == up.shape and gate.dim() > 0:
-            return run_op(glu, gate, up, _GATES[self.activation][0])
-        return run_kernel(self._gate_in_one_type, gate, up)
-
-    def _gate_in_one_type(self, gate: Tensor, up: Tensor) -> Tensor:
-        if gate.dtype != up.dtype:
-            dtype = torch.promote_types(gate.dtype, up.dtype)
-            gate, up = gate.to(dtype), up.to(dtype)
-        return gated_by(_GATES[self.activation][0], gate, up)
-
-    def _written_out(self, gate: Tensor, up: Tensor) -> Tensor:
-        return _GATES[self.activation][1](gate) * up
+        activation, written_out = _GATES[self.activation]
+        if are_uniform(gate, up) and gate.shape == up.shape and gate.ndim > 0:
+            result = run_op(glu, gate, up, activation)
+        else:
+            result = run_kernel(_in_one_type, gate, up, activation=activation)
+        if type(result) is not Unserved:
+            return result
+        warn_once(self.operation, result.reason)
+        return written_out(gate) * up
 
     def __str__(self) -> str:
         return self.activation
+
+
+def _in_one_type(gate: Tensor, up: Tensor, activation: int) -> Tensor:
+    dtype = torch.promote_types(gate.dtype, up.dtype)
+    return gated_by(activation, gate.to(dtype), up.to(dtype))
 
 
 def _projections(module: nn.Module) -> list[str]:
