@@ -20,15 +20,19 @@ _forward_op, _backward_op = ops.linear_cross_entropy.default, ops.linear_cross_e
 
 
 def _fake(
-    hidden: Tensor, weight: Tensor, _bias: Any, target: Tensor, summed: bool, _dtype: Any, *rest: Any
+    hidden: Tensor, weight: Tensor, _bias: Any, target: Tensor, summed: bool, dtype: Any, *rest: Any
 ) -> tuple[Tensor, ...]:
     wanted = zip((hidden.shape, weight.shape, weight.shape[:1]), rest[:3], strict=True)
     shapes = [() if summed else target.shape, *(shape if want else (0,) for shape, want in wanted)]
-    return tuple(hidden.new_empty(shape, dtype=torch.float32) for shape in shapes)
+    results = [hidden.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    if not loss_chunks.keeps_logits(hidden, dtype, rest[:3]):
+        return *results, target.new_empty(0)
+    results[2] = hidden.new_empty((hidden.shape[0], loss_chunks.padded_size(weight.shape[0])), dtype=dtype)
+    return *results, fake_like(target)
 
 
 def _fake_bwd(_dloss: Tensor, hidden: Tensor, weight: Tensor, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
-    wanted = zip((hidden, weight, bias), rest[5:8], strict=True)
+    wanted = zip((hidden, weight, bias), rest[6:9], strict=True)
     return tuple(fake_like(x) if want else hidden.new_empty(0) for x, want in wanted)
 
 
@@ -36,8 +40,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.dtype, made, ctx.options = inputs[5], inputs[6:9], inputs[9:]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    sums = (each if was_made else None for each, was_made in zip(output[1:], made, strict=True))
-    ctx.save_for_backward(*inputs[:4], *sums)
+    sums = (each if was_made else None for each, was_made in zip(output[1:4], made, strict=True))
+    ctx.save_for_backward(*inputs[:4], *sums, output[4])
 
 
 def _backward(ctx: Any, dloss: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
@@ -51,14 +55,15 @@ def _backward(ctx: Any, dloss: Tensor | None, *_: Any) -> tuple[Tensor | None, .
 
 # These count ignored tokens too, since they see only shapes.
 @register_flop_formula(ops.linear_cross_entropy)
-def _forward_flops(hidden: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
-    return 2 * hidden[0] * weight[0] * weight[1] * (1 + sum(rest[4:6]))
+def _forward_flops(hidden: torch.Size, weight: torch.Size, *rest: Any, out_shape: Any, **_: Any) -> int:
+    products_of_a_token, left_to_backward = 1 + sum(rest[4:6]), out_shape[4][0]
+    return 2 * (hidden[0] * products_of_a_token - left_to_backward) * weight[0] * weight[1]
 
 
 @register_flop_formula(ops.linear_cross_entropy_bwd)
 def _backward_flops(_dloss: torch.Size, hidden: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
-    repeats = loss_chunks.lacks_sums(rest[2:5], rest[6:9])
-    return 2 * hidden[0] * weight[0] * weight[1] * (1 + sum(rest[6:8])) if repeats else 0
+    repeats = loss_chunks.lacks_sums(rest[2:5], rest[7:10])
+    return 2 * (hidden[0] * (1 + sum(rest[7:9])) if repeats else rest[5][0]) * weight[0] * weight[1]
 
 
 register(_forward_op, loss_chunks.forward, _fake, also_on_cuda=True)

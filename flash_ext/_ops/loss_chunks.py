@@ -2,6 +2,9 @@
 
 A chunk takes one product for its logits. The row kernel overwrites them with their gradient, and two more
 products add that to fp32 sums. Those lack the loss's own gradient, which `scale_sums` applies at the end.
+
+With few tokens, the logits are smaller than the weight's sums. Their gradient is then kept in place of those,
+and backward makes the weight's gradient from it in one product.
 """
 
 from collections.abc import Sequence
@@ -40,25 +43,39 @@ def forward(
 ) -> tuple[Tensor, ...]:
     wanted, options = rest[:3], Options(*rest[3:])
     gains = target.new_full(target.shape, _GAIN, dtype=torch.float32) if any(wanted) else None
-    losses, *sums = _run(hidden, weight, bias, target, gains, dtype, wanted, options)
+    keeps = keeps_logits(hidden, dtype, wanted)
+    losses, *sums = _run(hidden, weight, bias, target, gains, dtype, wanted, options, keeps)
     return losses.sum() if summed else losses, *sums
 
 
 def backward(
     dloss: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    sums, dtype, wanted, options = rest[:3], rest[3], rest[4:7], Options(*rest[7:])
+    sums, rows, dtype, wanted, options = [*rest[:3]], rest[3], rest[4], rest[5:8], Options(*rest[8:])
     if lacks_sums(sums, wanted):
         # Relative to the largest, the tokens' gradients fit fp16 whatever the loss's scale is.
         each = dloss.where(target != options.ignore_index, 0)
         dloss = functional.pad(each.abs(), (0, 1), value=torch.finfo(torch.float32).tiny).max()
-        sums = _run(hidden, weight, bias, target, each / dloss * _GAIN, dtype, wanted, options)[1:]
+        *sums, rows = _run(hidden, weight, bias, target, each / dloss * _GAIN, dtype, wanted, options)[1:]
     factor = dloss * (options.scale / _GAIN)
-    inputs: tuple[Any, ...] = hidden, weight, bias
-    return tuple(
-        scale_sums(made, factor, x.dtype) if want else hidden.new_empty(0)
-        for want, made, x in zip(wanted, sums, inputs, strict=True)
-    )
+
+    def gradient(index: int, of: Any) -> Tensor:
+        if not wanted[index]:
+            return hidden.new_empty(0)
+        if index == 1 and len(rows) > 0:
+            return _weight_gradient(sums[1], rows, hidden, factor, weight.dtype)[: len(weight)]
+        return scale_sums(sums[index], factor, of.dtype)
+
+    return gradient(0, hidden), gradient(1, weight), gradient(2, bias)
+
+
+def keeps_logits(hidden: Tensor, dtype: torch.dtype, wanted: Sequence[bool]) -> bool:
+    tokens, width = hidden.shape
+    return wanted[1] and 0 < tokens * dtype.itemsize <= width * torch.float32.itemsize
+
+
+def padded_size(words: int) -> int:
+    return words + -words % _ALIGNMENT
 
 
 def lacks_sums(sums: Sequence[Any], wanted: Sequence[bool]) -> bool:
@@ -74,8 +91,9 @@ def _run(
     dtype: torch.dtype,
     wanted: Sequence[bool],
     options: Options,
+    keeps: bool = False,
 ) -> tuple[Tensor, ...]:
-    """The tokens' losses, and the sums for hidden, weight and bias."""
+    """What the forward op returns, with each token's loss."""
     (tokens, width), words = hidden.shape, len(weight)
     kept = _tokens_that_count(target, words, options.ignore_index)
     count = tokens if kept is None else len(kept)
@@ -89,14 +107,15 @@ def _run(
 
     losses = new_sums(target.shape, True, kept is None)
     dhidden = new_sums(hidden.shape, wanted[0], kept is None)
-    dweight = new_sums(weight.shape, wanted[1], count > 0)
+    sums_weight = wanted[1] and not keeps
+    dweight = new_sums(weight.shape, sums_weight, count > 0)
     dbias = new_sums(weight.shape[:1], wanted[2], False)
-    size = _chunk_size(count, width if wanted[1] else 0, weight)
-    room = weight.new_empty(min(size, count), len(weight))
+    size = max(count, 1) if keeps and weight.is_cuda else _chunk_size(count, width * sums_weight, weight)
+    room = weight.new_empty(tokens if keeps else min(size, count), len(weight))
     for first in range(0, count, size):
         chunk = slice(first, first + size) if kept is None else kept[first : first + size]
         x = hidden[chunk].to(dtype)
-        logits = room[: len(x)]
+        logits = room[first * keeps :][: len(x)]
         if bias is None:
             torch.mm(x, weight.T, out=logits)
         else:
@@ -109,11 +128,32 @@ def _run(
             _multiply_into(dhidden[chunk], logits, weight)
         elif wanted[0]:
             dhidden[chunk] = _multiply_into(dhidden.new_empty(x.shape), logits, weight)
-        if wanted[1]:
+        if sums_weight:
             _multiply_into(dweight, logits.T, x, add=first > 0)
         if wanted[2]:
             dbias += logits.sum(0, dtype=torch.float32)
-    return losses, dhidden, dweight[:words], dbias[:words]
+    if not keeps:
+        return losses, dhidden, dweight[:words], dbias[:words], target.new_empty(0)
+    room[count:].zero_()
+    rows = torch.arange(tokens, device=target.device) if kept is None else kept
+    return losses, dhidden, room, dbias[:words], functional.pad(rows, (0, tokens - count), value=-1)
+
+
+def _weight_gradient(
+    dlogits: Tensor, rows: Tensor, hidden: Tensor, factor: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """cuBLAS applies the factor if the host may wait for it. Its partial sums could overflow fp16."""
+    shape, may_wait = (dlogits.shape[1], hidden.shape[1]), not _is_captured(rows)
+    rows = rows[rows >= 0] if may_wait else rows
+    left, right = dlogits[: len(rows)].T, hidden[rows].to(dlogits.dtype)
+    if may_wait and rows.is_cuda and dtype == dlogits.dtype != torch.float16:
+        gradient = right.new_empty(shape)
+        return torch.addmm(gradient, left, right, beta=0, alpha=factor.item(), out=gradient)
+    return scale_sums(_multiply_into(right.new_empty(shape, dtype=torch.float32), left, right), factor, dtype)
+
+
+def _is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _tokens_that_count(target: Tensor, words: int, ignore_index: int) -> Tensor | None:
@@ -121,7 +161,7 @@ def _tokens_that_count(target: Tensor, words: int, ignore_index: int) -> Tensor 
 
     A CUDA graph cannot wait. There the row kernel leaves the ignored tokens out, and checks the targets.
     """
-    if target.is_cuda and torch.cuda.is_current_stream_capturing():
+    if _is_captured(target):
         return None
     on_host = target.cpu()
     counts = on_host != ignore_index
@@ -134,7 +174,7 @@ def _tokens_that_count(target: Tensor, words: int, ignore_index: int) -> Tensor 
 
 
 def _padded(x: Tensor) -> Tensor:
-    missing = -len(x) % _ALIGNMENT
+    missing = padded_size(len(x)) - len(x)
     return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x
 
 

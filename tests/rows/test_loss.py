@@ -72,6 +72,21 @@ def test_accuracy(device, small_chunks, dtype, reduction, plain):
 
 
 @TYPES
+@pytest.mark.parametrize("frozen", [(), ("hidden",)], ids=["all trained", "weight and bias"])
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "all options"])
+def test_few_tokens_keep_the_gradient_of_their_logits(device, dtype, frozen, plain):
+    head, target = problem(device, dtype, (150,), width=160, bias=not plain, ignored=None if plain else 5)
+    assert loss_chunks.keeps_logits(head["hidden"], dtype, [True] * 3)
+    assert_right(head, target, frozen=frozen, **{} if plain else ALL_OPTIONS)
+
+
+def test_few_tokens_need_no_sums_of_the_weight(cuda):
+    head, target = problem(cuda, torch.bfloat16, (256,), 32003, 2048)
+    _, peak = peak_gpu_bytes(lambda: results(ours, head, target))
+    assert peak < 1.5 * head["weight"].nbytes
+
+
+@TYPES
 @pytest.mark.parametrize("words", [1, 7, 8, 2049, 50257, 151936, 262147])
 @pytest.mark.parametrize("options", [(0.0, 0.0, 1.0), (0.1, 3.0, 0.7)], ids=["plain", "all options"])
 def test_the_row_kernel(cuda, dtype, words, options):
@@ -128,8 +143,9 @@ def test_frozen_inputs(device, small_chunks, reduction, frozen):
 @pytest.mark.parametrize(
     ("reduction", "frozen", "products"), [("mean", (), 3), ("sum", ("weight",), 2), ("none", (), 4)]
 )
-def test_ignored_tokens_and_a_frozen_weight_cost_no_product(reduction, frozen, products):
-    head, target = problem("cpu", torch.float32, words=200, ignored=-100)
+@pytest.mark.parametrize("width", [24, 320])
+def test_ignored_tokens_and_a_frozen_weight_cost_no_product(reduction, frozen, products, width):
+    head, target = problem("cpu", torch.float32, words=200, width=width, ignored=-100)
     run = partial(results, ours, head, target, reduction=reduction, frozen=frozen)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
         run()
@@ -243,8 +259,9 @@ def test_a_wrong_target_is_an_error(device, wrong):
         ours(target=target, **head)
 
 
-def test_a_graph_replays_other_targets_and_reports_wrong_ones(cuda, small_chunks):
-    head, target = problem(cuda, torch.bfloat16, (300,))
+@pytest.mark.parametrize("width", [24, 160])
+def test_a_graph_replays_other_targets_and_reports_wrong_ones(cuda, small_chunks, width):
+    head, target = problem(cuda, torch.bfloat16, (300,), width=width)
     leaves = [x.requires_grad_() for x in head.values()]
 
     def step():

@@ -7,16 +7,17 @@
 
 FLASH_EXT_SCHEMAS(m) {
   // These two are loops in Python, on every device. `dtype` is that of the products.
-  // -> (the tokens' losses or their sum, and for a sum the unscaled fp32 gradients of hidden, weight and
-  // bias)
+  // -> (the tokens' losses or their sum; for a sum, the unscaled fp32 gradients of hidden, weight and bias;
+  // rows) With few tokens, the logits' gradient takes the place of the weight's, and `rows` has each row's
+  // token or -1.
   m.def(
       "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, bool "
-      "summed, " FLASH_EXT_HEAD_ARGUMENTS ") -> (Tensor, Tensor, Tensor, Tensor)");
+      "summed, " FLASH_EXT_HEAD_ARGUMENTS ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   // It makes the logits again unless it is given the sums that forward returned. -> (dhidden, dweight, dbias)
   m.def(
       "linear_cross_entropy_bwd(Tensor dloss, Tensor hidden, Tensor weight, Tensor? bias, Tensor target, "
-      "Tensor? hidden_sums, Tensor? weight_sums, Tensor? bias_sums, " FLASH_EXT_HEAD_ARGUMENTS
+      "Tensor? hidden_sums, Tensor? weight_sums, Tensor? bias_sums, Tensor rows, " FLASH_EXT_HEAD_ARGUMENTS
       ") -> (Tensor, Tensor, Tensor)");
 
   // As CrossEntropy in loss/loss.h. -> losses
