@@ -14,6 +14,20 @@ struct InPieces : Problem {
   RowPieces pieces;
 };
 
+struct PiecePlace {
+  RowIndex index;
+  int column, width;
+};
+
+// For pieces of one vector. A thread past the last has a width of 0.
+template <class Params>
+FLASH_EXT_DEVICE PiecePlace place_of_thread(const Params& p) {
+  const uint32_t id = blockIdx.x * kPieceThreads + threadIdx.x;
+  const auto [row, piece] = p.pieces.per_row.divide(id);
+  return {p.space.locate(row), static_cast<int>(piece) * kVectorSize,
+          id < p.pieces.count ? p.space.width : 0};
+}
+
 template <auto kKernel, class Problem>
 Status launch_pieces(const Problem& problem, int piece_width, cudaStream_t stream) {
   const RowPieces pieces(problem.space.count, ceil_div(problem.space.width, piece_width));

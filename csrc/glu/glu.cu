@@ -8,19 +8,6 @@
 namespace flash_ext {
 namespace {
 
-struct Place {
-  RowIndex index;
-  int column, width;
-};
-
-template <class Params>
-FLASH_EXT_DEVICE Place place_of_thread(const Params& p) {
-  const uint32_t id = blockIdx.x * kPieceThreads + threadIdx.x;
-  const auto [row, piece] = p.pieces.per_row.divide(id);
-  return {p.space.locate(row), static_cast<int>(piece) * kVectorSize,
-          id < p.pieces.count ? p.space.width : 0};
-}
-
 template <class T, class Function>
 __global__ void __launch_bounds__(kPieceThreads) glu_forward(const __grid_constant__ InPieces<GluForward> p) {
   const auto [index, column, width] = place_of_thread(p);

@@ -25,6 +25,13 @@ struct GluBackward : GluProblem {
   Rows dout, dgate, dup;
 };
 
+// out = x + branch * gate, where the gate may be broadcast.
+struct GatedSum {
+  RowSpace space;
+  Rows x, branch, gate, out;
+};
+
+Status run_gated_sum(const GatedSum& problem, cudaStream_t stream);
 Status run_glu(const GluForward& problem, cudaStream_t stream);
 Status run_glu(const GluBackward& problem, cudaStream_t stream);
 

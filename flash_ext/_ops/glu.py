@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..reference import glu as reference
-from .rows import define, define_backward, fake_like
+from .rows import define, define_backward, fake_like, implement
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -33,3 +33,4 @@ glu = define("glu", reference.glu, lambda gate, *_: fake_like(gate), _save, _bac
 glu_bwd = define_backward(
     "glu_bwd", reference.glu_bwd, lambda _dout, gate, up, _: (fake_like(gate), fake_like(up))
 )
+add_gated = implement("add_gated", reference.add_gated, lambda x, *_: fake_like(x))

@@ -22,6 +22,10 @@ def glu_bwd(dout: Tensor, gate: Tensor, up: Tensor, activation: int) -> tuple[Te
     return map_elements(partial(_gradients, activation=activation), dout, gate, up)
 
 
+def add_gated(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
+    return torch.addcmul(x.float(), branch, gate).to(x.dtype)
+
+
 def _gated(gate: Tensor, up: Tensor, activation: int) -> Tensor:
     x = gate.double()
     cdf, _ = _distribution(x, activation)

@@ -117,3 +117,13 @@ def test_a_rotation_that_its_processor_imports(device, name):
     calls = assert_matches(model, stock, forward=forward)
     calls.assert_served()
     assert calls.counts["rope"] == calls.counts[norm] == 2
+
+
+@pytest.mark.parametrize(("name", "count"), [("ltx", 4), ("wan", 4), ("flux", 5)])
+def test_inference_adds_gated_branches_with_our_kernel(device, name, count):
+    model, stock = place(build(name), device), place(build(name), device)
+    flash_ext.patch(model)
+    with torch.no_grad(), watch() as calls:
+        actual = run(name, model)
+        assert_close("output", actual, run(name, widened(stock)), run(name, stock))
+    assert calls.counts["add_gated"] == count and not calls.handed_back

@@ -8,6 +8,7 @@ import torch
 from support.accuracy import assert_all, assert_within
 
 import flash_ext
+from flash_ext._ops.glu import add_gated
 
 from .harness import BF16, assert_same_results, case_id, check, each_dtype, randn, run
 
@@ -70,3 +71,15 @@ def test_nan_passes_through(device, name, options):
     gate = torch.full((8,), torch.nan, dtype=BF16, device=device)
     outputs, gradients, _ = run(partial(getattr(flash_ext, name), **options), [gate, torch.ones_like(gate)])
     assert all(result.isnan().all() for result in (*outputs, *gradients))
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [37, 264])
+@pytest.mark.parametrize("leading", [(1, 1), (3, 1), (3, 11)], ids=case_id)
+@pytest.mark.parametrize("wide_gate", [False, True], ids=["same type", "fp32 gate"])
+def test_a_gated_sum_is_rounded_once(device, dtype, width, leading, wide_gate):
+    x, branch = randn((3, 11, width), dtype, device), randn((11, 3, width), dtype, device).transpose(0, 1)
+    gate = randn((*leading, 6, width), torch.float32 if wide_gate else dtype, device)[:, :, 1]
+    actual, exact = add_gated(x, branch, gate), x.double() + branch.double() * gate.double()
+    assert actual.dtype == dtype and actual.is_contiguous()
+    assert_within("sum", actual, exact, exact.abs() * torch.finfo(dtype).eps / 2 + 1e-6)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import flash_ext
-from flash_ext._ops import loss_chunks
+from flash_ext._ops import glu, loss_chunks
 
 from .tensors import Case, Maker, both_passes
 
@@ -61,6 +61,10 @@ def _gates(make: Maker, width: int) -> list[Tensor]:
         *both_passes(flash_ext.swiglu, gate, up),
         *both_passes(flash_ext.geglu, gate, up),
         *both_passes(partial(flash_ext.geglu, approximate="tanh"), gate, up),
+        *(
+            glu.add_gated(make.randn(9, width), make.randn(9, width), make.randn(1, width, dtype=dtype))
+            for dtype in (make.dtype, torch.float32)
+        ),
     ]
 
 

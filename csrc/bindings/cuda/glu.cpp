@@ -45,11 +45,26 @@ std::tuple<Tensor, Tensor> glu_bwd(const Tensor& dout, const Tensor& gate, const
   return {dgate, dup};
 }
 
+Tensor add_gated(const Tensor& x, const Tensor& branch, const Tensor& gate) {
+  const DeviceScope scope(x);
+  RowLayout layout(scope, x);
+  GatedSum problem = {};
+  layout.add(problem.x, x);
+  layout.add(problem.branch, branch);
+  layout.add(problem.gate, gate);
+  Tensor out = layout.add_output(problem.out, x.scalar_type());
+  if (layout.empty()) return out;
+  problem.space = layout.finish();
+  throw_if_error(run_gated_sum(problem, scope.stream()));
+  return out;
+}
+
 }  // namespace
 
 FLASH_EXT_CUDA_OPS(m) {
   m.impl("glu", TORCH_BOX(&glu));
   m.impl("glu_bwd", TORCH_BOX(&glu_bwd));
+  m.impl("add_gated", TORCH_BOX(&add_gated));
 }
 
 }  // namespace flash_ext::bindings

@@ -6,4 +6,7 @@ FLASH_EXT_SCHEMAS(m) {
 
   // -> (dgate, dup)
   m.def("glu_bwd(Tensor dout, Tensor gate, Tensor up, int activation) -> (Tensor, Tensor)");
+
+  // x + branch * gate, in x's type. The gate broadcasts against x's leading dimensions. It has no gradient.
+  m.def("add_gated(Tensor x, Tensor branch, Tensor gate) -> Tensor");
 }

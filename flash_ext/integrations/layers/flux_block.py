@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .assumptions import assumptions_about
 from .block_probing import mix, same_forward, tokens
+from .gated_sum import add_gated
 from .modulated_norm import OPERATION, ModulatedNorm, match_norms, width_for
 from .probing import rows
 from .replacement import Replacement
@@ -46,8 +47,8 @@ class FluxBlock(Replacement):
 
     def _finish(self, x: Tensor, attended: Tensor, norm: nn.Module, ff: Any, terms: list[Tensor]) -> Tensor:
         gate, shift, scale, ff_gate = (term[:, None] for term in terms)
-        x = torch.addcmul(x, attended, gate)
-        return torch.addcmul(x, ff(self.modulate(norm, x, scale, shift)), ff_gate)
+        x = add_gated(x, attended, gate)
+        return add_gated(x, ff(self.modulate(norm, x, scale, shift)), ff_gate)
 
     def __str__(self) -> str:
         return "ada_norm in place of its norms and modulation"

@@ -11,6 +11,7 @@ from torch.nn import functional
 from .assumptions import assumptions_about
 from .block_probing import mix, same_forward, tokens
 from .flux_block import first_norm, without_infinities
+from .gated_sum import add_gated
 from .gelu_projection import can_fuse, projected_gelu
 from .probing import rows
 from .replacement import Replacement
@@ -41,9 +42,7 @@ class FluxSingleBlock(Replacement):
         attended = block.attn(
             hidden_states=normed, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
         )
-        x = without_infinities(
-            torch.addcmul(x, _project_both(block.proj_out, attended, inner), gate[:, None])
-        )
+        x = without_infinities(add_gated(x, _project_both(block.proj_out, attended, inner), gate[:, None]))
         text_length = encoder_hidden_states.shape[1]
         return x[:, :text_length], x[:, text_length:]
 

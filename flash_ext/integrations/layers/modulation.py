@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .assumptions import assumptions_about
 from .block_probing import TOKENS, mix, same_forward, tokens
+from .gated_sum import add_gated
 from .modulated_norm import OPERATION, ModulatedNorm, match_norms, width_for
 from .probing import rows
 from .replacement import Replacement
@@ -42,11 +42,11 @@ class ModulatedBlock(Replacement):
         attended = block.attn1(
             hidden_states=normed, encoder_hidden_states=None, image_rotary_emb=image_rotary_emb
         )
-        x = torch.addcmul(x, attended, gate)
+        x = add_gated(x, attended, gate)
         x = x + block.attn2(
             x, encoder_hidden_states=text, image_rotary_emb=None, attention_mask=encoder_attention_mask
         )
-        return torch.addcmul(x, block.ff(modulate(block.norm2, x, ff_scale, ff_shift)), ff_gate)
+        return add_gated(x, block.ff(modulate(block.norm2, x, ff_scale, ff_shift)), ff_gate)
 
     def __str__(self) -> str:
         return "ada_norm in place of its norms and modulation"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .assumptions import assumptions_about, can_be_skipped
 from .block_probing import TOKENS, mix, same_forward, tokens
+from .gated_sum import add_gated
 from .modulated_norm import OPERATION, ModulatedNorm, match_norms, width_for
 from .probing import attempt, rows, stand_in
 from .replacement import Replacement
@@ -31,13 +32,13 @@ class WanBlock(Replacement):
         shift, scale, gate, ff_shift, ff_scale, ff_gate = by_token.unbind(2)
 
         attended = block.attn1(self.modulate.in_fp32(block.norm1, x, scale, shift), None, None, rotary_emb)
-        x = torch.addcmul(x, attended, gate).type_as(x)
+        x = add_gated(x, attended, gate, in_type_of_x=True)
         cross_norm: nn.Module = block.norm2
         widens = type(cross_norm) is self.widening_norm and can_be_skipped(cross_norm)
         normed = cross_norm(x if widens else x.float()).type_as(x)
         x = x + block.attn2(normed, encoder_hidden_states, None, None)
         out = block.ffn(self.modulate.in_fp32(block.norm3, x, ff_scale, ff_shift))
-        return torch.addcmul(x, out, ff_gate).type_as(x)
+        return add_gated(x, out, ff_gate, in_type_of_x=True)
 
     def __str__(self) -> str:
         return "ada_norm in place of its norms and modulation"
