@@ -20,6 +20,7 @@ MEASUREMENTS = {
     "features": ("attention.features", "packed sequences, windows, masks, dropout, bias and softcap"),
     "shapes": ("attention.shapes", "trained biases, short sequences, narrow heads and odd lengths"),
     "random": ("attention.random_shapes", "seeded random workloads, in the ranges of real models"),
+    "wide": ("attention.wide", "heads of 512, and MLA's latent cache"),
     "details": ("attention.details", "what options cost, accuracy and host time"),
     "decode": ("attention.decode", "one query on a KV cache"),
     "serving": ("attention.serving", "few queries, pages, ragged batches and merge_attn"),

@@ -50,6 +50,7 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
   problem.deterministic = deterministic;
   problem.source = cached ? KeySource::kCache : KeySource::kTensors;
   problem.int4_caches = int4_caches;
+  problem.values_in_keys = cached && problem.dims.is_latent();
   problem.num_splits = num_splits;
   problem.has_dropout = has_dropout;
   problem.may_decode = may_decode;

@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from . import attn_fwd, explain
 from ._ops.library import build_info, why_no_cuda_kernels
+from .attention.checks import MAX_HEAD_DIM
 from .attention.cuda_support import DTYPE_NAMES
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -46,7 +47,8 @@ def _print_build() -> None:
 def _choose_target() -> tuple[str, torch.dtype, tuple[int, int]]:
     """The GPU, with the built kernel nearest to bf16 and head dim 128, or else the CPU."""
     built = build_info()
-    dims = min(built.head_dims, key=lambda dims: abs(dims[0] - 128), default=(128, 128))
+    dense = (dims for dims in built.head_dims if dims[0] <= MAX_HEAD_DIM)
+    dims = min(dense, key=lambda dims: abs(dims[0] - 128), default=(128, 128))
     if torch.cuda.is_available():
         name = torch.cuda.get_device_name()
         for dtype in (torch.bfloat16, torch.float16):

@@ -8,7 +8,7 @@ using namespace flash_ext::attention;
 
 template <class AnyTiles>
 void print(Family family, HeadDims dims, const char* launch, const AnyTiles& tiles) {
-  const auto [a, b, c, d, e, f] = tiles;
+  const auto [a, b, c, d, e, f, slices] = tiles;
   std::cout << std::boolalpha << static_cast<int>(family) << ' ' << dims.qk;
   if (dims.v != dims.qk) std::cout << '_' << dims.v;
   std::cout << ' ' << launch << " {" << a << ", " << b << ", " << c << ", " << d << ", " << e << ", " << f
@@ -42,6 +42,7 @@ void print_launches(Family family, HeadDims dims, FamilyArgument... family_argum
 
 int main() {
   for (const HeadDims dims : kKernelHeadDims) {
+    if (dims.is_wide()) continue;
     print_launches(Family::kSm90, dims);
     for (const Family family : {Family::kSm75, Family::kSm80, Family::kSm86}) {
       print_launches(family, dims, family);

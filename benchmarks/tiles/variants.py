@@ -12,7 +12,7 @@ from tools.build import table
 HOPPER = 90
 # By the number of the C++ Family.
 FAMILIES = {number: family for family in table.FAMILIES for number in family.variants or (family.arch,)}
-HEAD_DIMS = {dims.name: dims for dims in table.HEAD_DIMS}
+HEAD_DIMS = {dims.name: dims for dims in table.HEAD_DIMS if dims.qk <= 256}  # Slices have no choice.
 LIBRARY_NAME, MANIFEST_NAME = "variants.so", "variants.json"
 
 

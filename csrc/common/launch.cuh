@@ -30,6 +30,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   int smem_bytes = 0;
+  bool columns_are_clusters = false;  // Hopper's, of the CTAs that share a blockIdx.x
 };
 
 namespace detail {
@@ -68,11 +69,13 @@ Status launch(const LaunchShape& shape, cudaStream_t stream, const Args&... args
     states[device].store(state);
   }
 
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{shape.grid, shape.block,  static_cast<size_t>(shape.smem_bytes),
-                                  stream,     &early_start, state == KernelState::kStartsEarly ? 1u : 0u};
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {1, shape.grid.y, 1};
+  const unsigned used = state == KernelState::kStartsEarly ? 1 + shape.columns_are_clusters : 0;
+  const cudaLaunchConfig_t config{shape.grid, shape.block, static_cast<size_t>(shape.smem_bytes),
+                                  stream,     attributes,  used};
   return cuda_status(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
 }
 

@@ -46,8 +46,9 @@ def _parse_attend(inputs: tuple[Any, ...]) -> tuple[Stored, Stored, CacheCall, O
 
 def _cpu_append(*inputs: Any) -> Tensor:
     k, v, (k_new, v_new, lengths, table, _, offsets, _, k_group, v_group, _, heads_first, _) = _parse(inputs)
-    reference.append(k, k_new, lengths, table, offsets, k_group, heads_first)
+    # Keys last: where the values are part of them, they decide.
     reference.append(v, v_new, lengths, table, offsets, v_group, heads_first)
+    reference.append(k, k_new, lengths, table, offsets, k_group, heads_first)
     return _fake_append(*inputs).zero_()
 
 

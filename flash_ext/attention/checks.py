@@ -10,7 +10,7 @@ from torch import Tensor
 from .._ops.indices import as_int32
 from .wrong_indices import are_checked_at_once
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_SEQ_LEN = 1 << 30
 # The kernels number their work items, each at least 64 rows of one head, in 32 bits.
 MAX_TILES = (1 << 30) - 1

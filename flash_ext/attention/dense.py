@@ -46,7 +46,7 @@ def attn_fwd(
     Args:
         q: (batch, Sq, heads, dim), with any strides. fp16 or bf16; on the CPU also fp32 or fp64.
         k: (batch, Sk, kv_heads, dim), where kv_heads divides heads.
-        v: (batch, Sk, kv_heads, v_dim). Both dims are 1 to 256.
+        v: (batch, Sk, kv_heads, v_dim). Both dims are 1 to 512.
         causal: query i sees key j when j <= i + Sk - Sq, so the last query sees every key.
         scale: 1 / sqrt(dim) by default.
         window: (left, right), inclusive and aligned as causal is. None or -1 leaves a side unbounded.

@@ -152,9 +152,10 @@ def explain_on(
     may_decode = options.mask is None and options.bias is None and options.dropout_p == 0
     few = host.plan_forward(describe(may_decode=may_decode), gpu, kernel).decode
     decode = Launch("out", few.tile_rows, few.tile_cols, few.ctas, few.ctas) if few.ctas else None
+    needs_general_before_hopper = options.mask is not None or kernel.head_dims[0] > 256
     return Explanation(
         kernel=kernel.name,
-        tier="general" if general or (options.mask is not None and kernel.arch != 90) else "plain",
+        tier="general" if general or (needs_general_before_hopper and kernel.arch != 90) else "plain",
         forward=_launch("out", forward.launch),
         backward=tuple(_launch(plan.gradients, plan) for plan in backward.launches),
         backward_workspace_bytes=backward.workspace_bytes,

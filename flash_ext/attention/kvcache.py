@@ -47,11 +47,11 @@ def attn_kvcache(
         q: (batch, Sq, heads, dim).
         k_cache: (batch, capacity, kv_heads, dim), or with block_table (pages, page_size, kv_heads, dim).
             A tensor of q's type, or an affine Int4Tensor, for which appending quantizes.
-        v_cache: likewise, with v_dim last.
+        v_cache: likewise, with v_dim last. For MLA it is the view k_cache[..., :512] of keys of up to 576.
         cache_seqlens: int32 or int64 (batch,). The slots in use before the append, left padding included.
             It is not changed.
         k_new: (batch, new tokens, kv_heads, dim), for the slots from cache_seqlens on.
-        v_new: likewise, with v_dim last.
+        v_new: likewise, with v_dim last. MLA needs none, since its values arrive with its keys.
         block_table: (batch, columns). Slot s of sequence b lies in page block_table[b, s // page_size].
         cache_starts: (batch,). Earlier slots are left padding, which no query sees.
         cu_seqlens_q: (batch + 1,), for sequences that differ in their number of queries. q, k_new, v_new and

@@ -18,7 +18,9 @@ Cache = Tensor | Int4Tensor
 # cache_seqlens, block_table, cache_starts and cu_seqlens_q
 Indices = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
-_MOST_SPLITS = 256  # as in csrc/attention/plan/decode_plan.h
+_MOST_SPLITS = 256  # as in csrc/attention/model/parts.h
+MAX_INT4_HEAD_DIM = 256
+_MAX_LATENT_DIM = 576  # of keys whose first channels are the values
 
 
 def query(q: Tensor) -> Tensor:
@@ -78,9 +80,7 @@ def sizes(
             f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads} "
             f"(caches are taken as {_cache_axes(paged, heads_first)})"
         )
-    for name, dim in (("q", head_dim), (v_name, v_shape[3])):
-        if not 1 <= dim <= checks.MAX_HEAD_DIM:
-            raise ValueError(f"{name}'s head dim must be 1 to {checks.MAX_HEAD_DIM}, got {dim}")
+    _head_dims(k_cache, v_cache, names)
     if block_table is not None:
         checks.index_tensor("block_table", block_table, q.device)
         if block_table.dim() != 2 or block_table.shape[0] != batch:
@@ -97,10 +97,36 @@ def sizes(
     return Sizes(batch, heads, kv_heads, q_len, capacity, head_dim, v_shape[3])
 
 
+def _head_dims(k_cache: Cache, v_cache: Cache, names: tuple[str, str]) -> None:
+    (k_name, v_name), head_dim, v_dim = names, k_cache.shape[3], v_cache.shape[3]
+    has_int4 = isinstance(k_cache, Int4Tensor) or isinstance(v_cache, Int4Tensor)
+    most = MAX_INT4_HEAD_DIM if has_int4 else checks.MAX_HEAD_DIM
+    if not has_int4 and most < head_dim <= _MAX_LATENT_DIM and 1 <= v_dim <= most:
+        if head_dim % 8 or v_dim % 8 or not _starts_with(k_cache, v_cache):
+            raise ValueError(
+                f"with keys wider than {most}, {v_name} must be a view {k_name}[..., :v_dim], and both head "
+                f"dims must be multiples of 8, got {head_dim} and {v_dim}"
+            )
+        return
+    for name, dim in (("q", head_dim), (v_name, v_dim)):
+        if not 1 <= dim <= most:
+            raise ValueError(f"{name}'s head dim must be 1 to {most}{' with INT4' * has_int4}, got {dim}")
+
+
+def _starts_with(k: Any, v: Any) -> bool:
+    if torch.compiler.is_compiling():  # It does not show memory, and the CUDA op checks again.
+        return True
+    steps = zip(k.shape, k.stride(), v.stride(), strict=True)
+    same_start = torch._C._is_alias_of(k, v) and k.storage_offset() == v.storage_offset()  # type: ignore[attr-defined]
+    return same_start and all(size <= 1 or of_k == of_v for size, of_k, of_v in steps)
+
+
 def new_tokens(
     names: tuple[str, str], k: Any, v: Any, q: Tensor, size: Sizes, heads_first: bool
 ) -> tuple[Tensor, Tensor]:
     """The keys and values to append, as autocast would have them."""
+    if v is None and isinstance(k, Tensor) and size.head_dim > checks.MAX_HEAD_DIM:
+        v = k[..., : size.v_dim]
     for name, other, x in ((names[0], names[1], k), (names[1], names[0], v)):
         if x is None:
             refuse(ValueError, name, f"given together with {other}", x)

@@ -15,7 +15,8 @@ from flash_ext.attention.explanation import describe_gpu
 
 from . import formula
 
-KERNEL_DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+KERNEL_DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512)]
+LATENT_DIMS = (576, 512)
 each_kernel = pytest.mark.parametrize("dims", KERNEL_DIMS, ids=lambda dims: "d{}v{}".format(*dims))
 
 _DIFFERENTIABLE_OPTIONS = ("bias", "sink_logits")
@@ -52,7 +53,9 @@ def skip_unless_built(device, dtype, dims):
         pytest.skip("sm_75 has no bf16 kernels")
     if DTYPE_NAMES[dtype] not in built.dtypes:
         pytest.skip(f"this build has no {dtype} kernels")
-    kernel = next(fit for fit in KERNEL_DIMS if fit[0] >= dims[0] and fit[1] >= dims[1])
+    kernel = next(fit for fit in (*KERNEL_DIMS, LATENT_DIMS) if fit[0] >= dims[0] and fit[1] >= dims[1])
+    if arch == 75 and max(dims) > 256:
+        pytest.skip("sm_75 has no kernels for wide heads")
     if kernel not in built.head_dims:
         pytest.skip("this build has no kernel for head dims {}/{}".format(*kernel))
 

@@ -46,7 +46,7 @@ def test_each_option_on_many_short_rows(cuda, name, dims):
 
 
 @pytest.mark.parametrize("names", list(filter(can_combine, itertools.combinations(OPTIONS, 2))), ids="+".join)
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_options_in_pairs(device, names, dim):
     if device == "cpu" and dim != 64:
         pytest.skip("the CPU path is the same for every head dim")
@@ -56,7 +56,7 @@ def test_options_in_pairs(device, names, dim):
 @pytest.mark.parametrize(
     "names", [("packed", "causal"), ("packed", "key_range"), ("mask",), ("key_range",)], ids="+".join
 )
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 512])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_tables_with_far_more_blocks_than_sms(cuda, names, dim, deterministic):
     shape = (

@@ -225,7 +225,7 @@ def nested():
 
 
 UNSERVED = {
-    "head dims": lambda f: f(*doubles(*[(1, 2, 5, 264)] * 3), is_causal=True, scale=0.1),
+    "head dims": lambda f: f(*doubles(*[(1, 2, 5, 520)] * 3), is_causal=True, scale=0.1),
     "numbers of heads": lambda f: f(*doubles((6, 5, 8), (3, 5, 8), (2, 5, 8)), enable_gqa=True),
     "nested": lambda f: f(*[nested()] * 3).values(),
     "CausalBias": lambda f: f(*doubles((1, 2, 3, 8), (1, 2, 5, 8), (1, 2, 5, 8)), causal_lower_right(3, 5)),
@@ -255,7 +255,7 @@ def test_each_reason_has_its_own_warning():
 
 def test_compile_hands_back_without_a_graph_break():
     compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend="aot_eager")
-    qkv = doubles(*[(2, 3, 5, 264)] * 3)
+    qkv = doubles(*[(2, 3, 5, 520)] * 3)
     torch.testing.assert_close(handed_back("head dims", lambda: compiled(*qkv)), pytorch(*qkv))
 
 

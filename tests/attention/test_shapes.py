@@ -19,6 +19,7 @@ def test_every_kernel(device, half_dtype, dims, causal, backward):
 
 OTHER_DIMS = [(dim, dim) for dim in (1, 7, 8, 32, 40, 72, 80, 104, 160, 200, 255)]
 OTHER_DIMS += [(64, 128), (128, 64), (8, 256), (256, 8), (136, 72), (192, 136), (20, 3)]
+OTHER_DIMS += [(264, 264), (320, 64), (64, 512), (384, 296), (509, 511)]
 
 
 @pytest.mark.parametrize("dims", OTHER_DIMS, ids=pair_id)

@@ -260,7 +260,7 @@ WRONG = [
     ({"k": halves(7, 2, 8)}, ValueError, "k must be .* with q's dim 16"),
     ({"k": halves(7, 2, 16).bfloat16()}, TypeError, r"k must be torch.float16 like q, got .*\(7, 2, 16\)"),
     ({"v": halves(6, 2, 8)}, ValueError, r"v must be shaped like k .*\(7, 2\)"),
-    ({"v": halves(7, 2, 257)}, ValueError, "v's head dim must be 1 to 256, got 257"),
+    ({"v": halves(7, 2, 513)}, ValueError, "v's head dim must be 1 to 512, got 513"),
     ({"cu_seqlens_q": [0, 2, 5]}, TypeError, r"cu_seqlens_q must be a tensor of torch.int32 .*\[0, 2, 5\]"),
     ({"cu_seqlens_q": torch.zeros(3)}, TypeError, "cu_seqlens_q must be .*, got a torch.float32"),
     ({"cu_seqlens_q": ints(1, 3)}, ValueError, r"cu_seqlens_q must be \(sequences \+ 1,\)"),

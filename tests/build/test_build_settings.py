@@ -92,7 +92,7 @@ def test_subset():
     [
         ("FLASH_EXT_ARCHS", "86", "75;80;90"),
         ("FLASH_EXT_ARCHS", "none;90", '"none" alone'),
-        ("FLASH_EXT_HEAD_DIMS", "80", "64;96;128;192_128;192;256"),
+        ("FLASH_EXT_HEAD_DIMS", "80", "64;96;128;192_128;192;256;512;576_512"),
         ("FLASH_EXT_DTYPES", "float16", "fp16;bf16"),
         ("FLASH_EXT_STRICT", "yes", "0 or 1"),
         ("TORCH_CUDA_ARCH_LIST", "Hopper", "FLASH_EXT_ARCHS"),

@@ -38,13 +38,22 @@ def problem(
     )
 
 
+def kernel_of(gpu, shape):
+    if gpu is T4 and max(shape.get("dims", [0])) > 256:
+        pytest.skip("sm_75 has no kernels for wide heads")
+    return host.choose_kernel(problem(**shape), gpu)
+
+
+def cluster_size(dims):
+    """On Hopper, the plans for wide heads count clusters."""
+    return 2 if max(dims) > 256 else 1
+
+
 def forward_plan(gpu=H100, **shape):
-    described = problem(**shape)
-    return host.plan_forward(described, gpu, host.choose_kernel(described, gpu))
+    return host.plan_forward(problem(**shape), gpu, kernel_of(gpu, shape))
 
 
 def plans(gpu=H100, **shape):
     """(the launch of forward's tile kernel, backward)"""
-    described = problem(**shape)
-    kernel = host.choose_kernel(described, gpu)
+    described, kernel = problem(**shape), kernel_of(gpu, shape)
     return host.plan_forward(described, gpu, kernel).launch, host.plan_backward(described, gpu, kernel)

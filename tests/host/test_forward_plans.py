@@ -7,7 +7,7 @@ from attention.harness import each_kernel
 
 from benchmarks.attention.cases import DENSE_CASES
 
-from .described import A100, H100, MIB, RTX_4090, T4, each_gpu, forward_plan
+from .described import A100, H100, MIB, RTX_4090, T4, cluster_size, each_gpu, forward_plan
 
 
 def launch_of(gpu=H100, **shape):
@@ -39,7 +39,7 @@ def test_the_dense_benchmarks_are_neither_paired_nor_split(gpu):
         (64, (32, 8), 2),
         (128, (32, 8), 1),
         (5, (28, 4), 8),
-        (1, (128, 1), 64),
+        (1, (128, 1), 128),
     ],
     ids=str,
 )
@@ -74,7 +74,7 @@ def test_dropout_never_pairs(gpu, sequences):
 def test_few_queries_are_split_until_the_gpu_is_busy(gpu, sms, dims):
     for queries, heads in product([1, 20, 100], [(1, 1), (8, 8), (28, 4)]):
         launch = launch_of(gpu, lengths=(queries, 2**17), heads=heads, dims=dims)
-        assert launch.ctas > sms // 2, (queries, heads)
+        assert launch.ctas * (cluster_size(dims) if gpu is H100 else 1) > sms // 2, (queries, heads)
 
 
 @each_gpu

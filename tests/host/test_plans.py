@@ -11,11 +11,11 @@ from flash_ext.attention.checks import Sizes
 from flash_ext.attention.explanation import explain_on
 from flash_ext.reference.attention import Options
 
-from .described import A100, B200, H100, MIB, RTX_4090, RTX_5090, T4, V100, host, plans, problem
+from .described import A100, B200, H100, MIB, RTX_4090, RTX_5090, T4, V100, cluster_size, host, plans, problem
 
 
 def test_the_narrowest_kernel_that_fits_is_chosen():
-    for dims in product(range(8, 257, 8), repeat=2):
+    for dims in product(range(8, 513, 8), repeat=2):
         fitting = [kernel for kernel in KERNEL_DIMS if kernel[0] >= dims[0] and kernel[1] >= dims[1]]
         assert host.choose_kernel(problem(dims=dims), H100).head_dims == min(fitting, key=sum)
 
@@ -26,9 +26,12 @@ def test_the_narrowest_kernel_that_fits_is_chosen():
         (T4, {"dtype": "bf16"}, "use fp16"),
         (V100, {}, "need sm_75 or newer, and this GPU is sm_70"),
         (H100, {"dtype": "fp32"}, "not fp32"),
-        (H100, {"dims": (264, 64)}, "the limit is 256"),
+        (H100, {"dims": (520, 64)}, "the limit is 512"),
+        (H100, {"dims": (576, 512)}, "576 for a cache's keys whose first channels are its values"),
+        (T4, {"dims": (264, 64)}, "more shared memory than the 64 KB"),
+        (H100, {"dims": (64, 512), "cached": True, "int4_caches": 1}, "INT4 caches take head dims up to 256"),
     ],
-    ids=["bf16-on-t4", "v100", "fp32", "too-wide"],
+    ids=["bf16-on-t4", "v100", "fp32", "too-wide", "no-cache", "wide-on-t4", "wide-int4"],
 )
 def test_a_refusal_says_why(gpu, shape, reason):
     with pytest.raises(RuntimeError, match=reason):
@@ -82,7 +85,10 @@ def test_older_gpus_start_a_cta_for_each_item_and_make_each_gradient_once(gpu, d
 @each_kernel
 def test_a_large_problem_fills_the_gpu_and_makes_each_gradient_once(dims):
     forward, backward = plans(batch=4, lengths=(4096, 4096), heads=(16, 16), dims=dims, window=(-1, 0))
-    assert all(plan.ctas == 132 and plan.order.draws_tickets for plan in [forward, *backward.launches])
+    assert all(
+        plan.ctas == 132 // cluster_size(dims) and plan.order.draws_tickets
+        for plan in [forward, *backward.launches]
+    )
     assert sorted(", ".join(plan.gradients for plan in backward.launches).split(", ")) == ["dk", "dq", "dv"]
     assert backward.splits == 1
 
@@ -117,7 +123,7 @@ def test_three_consumers_take_no_turns_under_a_narrow_window():
 def test_few_key_blocks_are_split_until_the_gpu_is_busy(dims):
     _, backward = plans(batch=1, lengths=(16384, 128), heads=(8, 2), dims=dims)
     assert backward.splits > 1
-    assert all(plan.ctas > 132 // 2 for plan in backward.launches)
+    assert all(plan.ctas * cluster_size(dims) > 132 // 2 for plan in backward.launches)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +158,7 @@ def test_workspace_offsets_pass_32_bits():
 @pytest.mark.parametrize("dim", [64, 128])
 def test_dq_is_summed_across_ctas_only_for_long_rows_that_need_not_repeat(dim):
     def launches(**changes):
-        _, backward = plans(**{"lengths": (8192, 8192), "dims": (dim, dim)} | changes)
+        _, backward = plans(**{"lengths": (8192, 8192), "heads": (32, 32), "dims": (dim, dim)} | changes)
         assert ("dq_sums" in backward.parts) == (len(backward.launches) == 1)
         return len(backward.launches)
 

@@ -258,7 +258,7 @@ def test_fp32_on_a_gpu_goes_to_the_previous_backend(backend, cuda_limits):
 
 
 def test_wide_heads_go_to_the_previous_backend():
-    assert_handed_back(patched("llama", head_dim=264), build("llama", head_dim=264), "head dim")
+    assert_handed_back(patched("llama", head_dim=520), build("llama", head_dim=520), "head dim")
 
 
 @pytest.mark.skipif(not LAYERS_UPDATE_THE_CACHE, reason="Doge does not run on this transformers' pages")

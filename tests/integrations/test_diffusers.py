@@ -108,8 +108,8 @@ def test_the_report_leaves_layers_on_which_our_kernel_would_not_run():
         return {entry.path for entry in flash_ext.patch(model).replaced if "rope in place" in entry.detail}
 
     assert rotating(build("ltx")) == {f"transformer_blocks.{index}.attn1" for index in range(2)}
-    wide = diffusers.models.attention_processor.Attention(8, heads=1, dim_head=512)  # as in a VAE
-    assert "the head dim is above 256" in str(flash_ext.patch(wide))
+    wide = diffusers.models.attention_processor.Attention(8, heads=1, dim_head=640)
+    assert "the head dim is above 512" in str(flash_ext.patch(wide))
     with watch() as calls:
         wide(torch.randn(1, 3, 8))
     assert not calls.counts and not calls.handed_back

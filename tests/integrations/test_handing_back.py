@@ -97,9 +97,9 @@ def test_handing_back_compiles_as_one_graph_and_still_warns(cuda_limits, name):
 
 
 def test_a_large_head_dim(device):
-    model, eager = (place(build("llama", backend, head_dim=512), device) for backend in ("fext", "eager"))
+    model, eager = (place(build("llama", backend, head_dim=520), device) for backend in ("fext", "eager"))
     calls = assert_matches(model, eager, *batch("llama", device))
-    assert calls.handed_back == ["the head dim is above 256."]
+    assert calls.handed_back == ["the head dim is above 512."]
 
 
 def test_a_kernel_that_is_left_out_of_the_build(monkeypatch):
@@ -234,8 +234,9 @@ def test_sparse_attention_is_left(name):
     assert torch.equal(by_name(**inputs).logits, stock(**inputs).logits)
 
 
-def test_the_report_names_the_layers_that_run_on_our_kernels():
-    stock, inputs = shrunk("gemma4_text")  # Its global layers have heads of 512.
+def test_the_report_names_the_layers_that_run_on_our_kernels(monkeypatch):
+    stock, inputs = shrunk("gemma4_text")  # Its global layers have heads of 512, and the others of 256.
+    monkeypatch.setattr("flash_ext.integrations.attention.MAX_HEAD_DIM", 256)
     model, report = patched(stock)
     assert [entry.detail for entry in report.left] == ["the head dim is above 256"]
     with watch() as calls:

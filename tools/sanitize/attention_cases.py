@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from flash_ext import Int4Tensor, attn_fwd, attn_kvcache, attn_varlen, check, merge_attn, quantize_int4
+from flash_ext.attention.checks import MAX_HEAD_DIM
+from flash_ext.attention.kvcache_checks import MAX_INT4_HEAD_DIM
 
 from .tensors import Case, Maker, both_passes
 
@@ -17,6 +19,13 @@ Dims = tuple[int, int]
 
 
 def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
+    if dims[0] > MAX_HEAD_DIM:
+        for heads, slots, softcap in ((16, 3, None), (128, 64, None), (16, 16, 5.0)):
+            yield (
+                f"latent cache, {heads} heads, page size {slots}",
+                partial(_latent, make, dims, heads, slots, softcap),
+            )
+        return
     dense = partial(_dense, make, dims)
     yield "causal", partial(dense, causal=True, deterministic=True)
     narrow = (dims[0] - 8, dims[1] - 8)
@@ -65,9 +74,11 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     for page_size in (None, 3, 16):
         yield f"ragged cache, page size {page_size}", partial(_ragged_cache, make, dims, page_size)
     yield "ragged cache, split keys", partial(_ragged_cache, make, dims, 24, num_splits=3, softcap=5.0)
-    yield "ragged cache, INT4", partial(_ragged_cache, make, dims, 16, int4=True)
     yield "wrong ragged cache indices", partial(_wrong_ragged_indices, make, dims)
-    for int4, queries in product(product((False, True), repeat=2), (1, 5)):
+    takes_int4 = dims[0] <= MAX_INT4_HEAD_DIM
+    if takes_int4:
+        yield "ragged cache, INT4", partial(_ragged_cache, make, dims, 16, int4=True)
+    for int4, queries in product(product((False, True) if takes_int4 else (False,), repeat=2), (1, 5)):
         name = "cache of {} keys and {} values".format(*("INT4" if each else "16-bit" for each in int4))
         yield f"{name}, {queries} new", partial(_cache, make, dims, int4, queries)
 
@@ -245,6 +256,19 @@ def _cache(make: Maker, dims: Dims, int4: tuple[bool, ...], queries: int) -> lis
         return_lse=True,
     )
     return list(results)
+
+
+def _latent(make: Maker, dims: Dims, heads: int, page_size: int, softcap: float | None) -> list[Tensor]:
+    """The last sequence is long enough to be split."""
+    pages = 3 * 1152 // page_size
+    cache, table = make.randn(pages, page_size, 1, dims[0]), make.indices(torch.randperm(pages).view(3, -1))
+    q, k_new = make.randn(3, 1, heads, dims[0]), make.randn(3, 1, 1, dims[0])
+    lengths = make.indices([0, 77, 1151])
+    return [
+        attn_kvcache(
+            q, cache, cache[..., : dims[1]], lengths, k_new=k_new, block_table=table, softcap=softcap
+        )
+    ]
 
 
 def _ragged_cache(

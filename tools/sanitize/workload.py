@@ -12,6 +12,7 @@ import torch
 
 from flash_ext import explain
 from flash_ext._ops.library import why_no_cuda_kernels
+from flash_ext.attention.checks import MAX_HEAD_DIM
 from flash_ext.attention.cuda_support import DTYPE_NAMES
 
 from ..build.table import HEAD_DIMS
@@ -39,7 +40,8 @@ def cases_of(group: str, device: str) -> Iterator[tuple[str, Case]]:
 def _why_no_kernel(make: Maker, dims: Dims) -> str | None:
     if make.device == "cpu":
         return None
-    return explain(*(make.randn(1, 1, 1, dim) for dim in (dims[0], *dims))).reason
+    # A latent cache's kernel, which explain does not know, is built for the same GPUs as the widest other.
+    return explain(*(make.randn(1, 1, 1, min(dim, MAX_HEAD_DIM)) for dim in (dims[0], *dims))).reason
 
 
 def run(group: str, device: str, pattern: str) -> None:

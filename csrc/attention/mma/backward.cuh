@@ -9,7 +9,7 @@
 // dP comes first so that each streamed operand rests during one product, in which its buffer can be filled.
 #pragma once
 
-#include "attention/mma/cta.cuh"
+#include "attention/mma/exchange.cuh"
 #include "attention/mma/held.cuh"
 #include "attention/mma/products.cuh"
 #include "attention/mma/query_gradient.cuh"
@@ -32,7 +32,7 @@ struct BackwardArgs {
   BackwardTensors tensors;
 };
 
-// Config gives Arch, kFamily, kType, kDims, kTier, kGradients and kTiles.
+// Config gives Arch, kFamily, kType, kDims (of a slice), kTier, kGradients and kTiles.
 template <class Config>
 struct BackwardShared {
   static constexpr bool kHoldsQueries = holds_queries(Config::kGradients);
@@ -56,6 +56,7 @@ struct BackwardShared {
   typename HeldV::Storage held_v;
   std::conditional_t<kSumsDq, QueryGradient<Config>, char> query_gradients[Config::kTiles.stages];
   std::conditional_t<kHoldsQueries, char, typename StreamedQueries<Config>::TermStorage> streamed_terms;
+  PartialScores<Config> partial[1 + kMakesDp];  // S and dP
   bool any_shift;
   const float* first_terms;
   Block block;
@@ -111,6 +112,7 @@ struct BackwardWarp {
   const BackwardParams& params = args.params;
   const HeadDims& dims = params.problem.dims;
   const Block& block = shared.block;
+  const int slice = own_slice<Config>();
   WarpRows<Config>& rows = shared.rows[threadIdx.x / 32];
 
   typename Shared::HeldQk held_qk{shared.held_qk};
@@ -155,17 +157,17 @@ struct BackwardWarp {
       add_to_dq(stream.stage());
     }
 
-    if constexpr (Shared::kSumsDeltas)
+    if (Shared::kSumsDeltas && slice == 0)
       delta_sums.correct_terms(held_terms, params, args.tensors, block, held_head(), rows.first(block));
     const int split = Shared::kHoldsQueries ? kNoSplit : block.split.index;
     if constexpr (Shared::kMakesDqk) {
       store_gradient<Config::kType>(qk_gradient, params.gradient_scale,
                                     Shared::kHoldsQueries ? args.tensors.dq : args.tensors.dk, block,
-                                    held_head(), rows.first(block), split);
+                                    held_head(), rows.first(block), slice, split);
     }
     if constexpr (Shared::kMakesDv) {
       store_gradient<Config::kType>(v_gradient, kPlain ? 1.f : params.options.dropout.scale, args.tensors.dv,
-                                    block, held_head(), rows.first(block), split);
+                                    block, held_head(), rows.first(block), slice, split);
     }
   }
 
@@ -187,6 +189,8 @@ struct BackwardWarp {
       const bool drops = !kPlain && params.options.dropout.seed != nullptr;
       const auto terms = terms_of(stream.stage());
       multiply<Config>(scores, held_qk, streamed_qk, dims.qk);
+      shared.partial[0].add_other_slice(scores, shared);
+      shared.partial[1].add_other_slice(gradient, shared);
       if constexpr (kPlain) {
         apply_masks(scores, own(tile, member));
         scores_to_probabilities(scores, terms, params.scale.base2);
@@ -194,7 +198,7 @@ struct BackwardWarp {
       } else {
         if (drops) kept.draw(own(tile, member));
         general_gradient<!Shared::kSumsDeltas>(gradient, scores, kept, terms, own(tile, member),
-                                               params.scale.base2);
+                                               params.scale.base2, slice);
       }
       if constexpr (Shared::kSumsDeltas) delta_sums.add(gradient);
       rounded_gradient.pack(gradient);
@@ -233,6 +237,7 @@ struct BackwardWarp {
     if (visible) {
       Scores scores;
       multiply<Config>(scores, held_qk, shared.streamed_qk[stage], dims.qk);
+      shared.partial[0].add_other_slice(scores, shared);
       apply_options<Config::kTier>(scores, own(tile, member));
       scores_to_probabilities(scores, terms_of(stage), params.scale.base2);
       pack_weights<Config::kTier>(probabilities, scores, own(tile, member));
@@ -266,7 +271,8 @@ struct BackwardWarp {
   }
 
   FLASH_EXT_DEVICE auto open(const TileSource& source) const {
-    const Head first{block.col_origin, Shared::kHoldsQueries ? block.kv_head : query_head(0)};
+    const Head first{block.col_origin, Shared::kHoldsQueries ? block.kv_head : query_head(0),
+                     slice * kWidestSlice};
     const typename Shared::StreamedQk qk(shared.streamed_qk, args.streamed.qk, dims.qk, first);
     const typename Shared::StreamedV v(shared.streamed_v, args.streamed.v, dims.v, first);
     if constexpr (Shared::kHoldsQueries) {
@@ -283,7 +289,7 @@ struct BackwardWarp {
   }
 
   FLASH_EXT_DEVICE void load_held() {
-    const Head head{block.row_origin, held_head()};
+    const Head head{block.row_origin, held_head(), slice * kWidestSlice};
     const TileSource source{0, block.first_row, block.band.rows};
     TermCopy<Config, Config::kTiles.rows()> term_copy(args.tensors.terms, shared.first_terms);
     if constexpr (Shared::kHoldsQueries) term_copy.start(shared.held_terms(), source);
@@ -307,9 +313,10 @@ struct BackwardWarp {
 };
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_per_sm)
+__global__ void __launch_bounds__(Config::kTiles.threads() * Config::kTiles.slices,
+                                  Config::kTiles.ctas_per_sm)
     backward_kernel(const __grid_constant__ BackwardArgs args) {
-  BackwardWarp<Config>{args, shared_memory<Config, BackwardShared<Config>>()}.run();
+  BackwardWarp<Config>{args, shared_of_slice<Config, BackwardShared<Config>>()}.run();
 }
 
 }  // namespace flash_ext::attention::mma

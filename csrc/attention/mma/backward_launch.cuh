@@ -12,10 +12,10 @@ struct BackwardConfig {
   using Arch = ArchOf<kKernelFamily>;
   static constexpr Family kFamily = kKernelFamily;
   static constexpr DType kType = kElementType;
-  static constexpr HeadDims kDims{kQkWidth, kVWidth};
+  static constexpr HeadDims kDims = HeadDims{kQkWidth, kVWidth}.of_slice();
   static constexpr Tier kTier = kKernelTier;
   static constexpr Gradients kGradients = kMade;
-  static constexpr Tiles kTiles = backward_tiles(kFamily, kDims, kTier, kGradients);
+  static constexpr Tiles kTiles = backward_tiles(kFamily, {kQkWidth, kVWidth}, kTier, kGradients);
 };
 
 template <class Config>
@@ -25,8 +25,7 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
   const Side queries{params.q, params.dout}, keys{params.k, params.v};
   const BackwardArgs args{Shared::kHoldsQueries ? queries : keys, Shared::kHoldsQueries ? keys : queries,
                           params, plan.schedule_in(params.workspace), tensors};
-  return launch<backward_kernel<Config>>({dim3(plan.ctas), Config::kTiles.threads(), sizeof(Shared)}, stream,
-                                         args);
+  return launch<backward_kernel<Config>>(launch_shape<Config, Shared>(plan.ctas), stream, args);
 }
 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
@@ -34,7 +33,7 @@ Status launch_backward(const BackwardParams& params, const BackwardLaunchPlan& p
                        const BackwardTensors& tensors, cudaStream_t stream) {
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   return with_tier(tier_of(params.problem), [&](auto tier) {
-    static constexpr Tier kTier = decltype(tier)::value;
+    static constexpr Tier kTier = kDims.is_wide() ? Tier::kGeneral : decltype(tier)::value;
     return with_gradients<makes_dk_and_dv_together(kFamily, kDims), can_sum_dq(kFamily, kDims, kTier)>(
         plan.gradients, [&](auto made) {
           constexpr Gradients kMade = decltype(made)::value;

@@ -1,6 +1,7 @@
 // Tiles of keys or values from a KV cache, whose rows are looked up one by one.
 #pragma once
 
+#include "attention/mma/exchange.cuh"
 #include "attention/mma/stream.cuh"
 #include "attention/model/forward_params.h"
 
@@ -16,7 +17,11 @@ class CachedTiles {
 
   FLASH_EXT_DEVICE CachedTiles(Storage& tiles, const HalfTensor& tensor, int width,
                                const ForwardParams& params, const Block& block)
-      : tiles_(tiles), tensor_(tensor), params_(params), block_(block), copy_(tensor, width, {0, 0}) {}
+      : tiles_(tiles),
+        tensor_(tensor),
+        params_(params),
+        block_(block),
+        copy_(tensor, width, {0, 0, first_channel()}) {}
 
   FLASH_EXT_DEVICE void start(int stage, const TileSource& source) {
     const Range seen = block_.ranges.seen & Range{0, source.rows};
@@ -24,12 +29,16 @@ class CachedTiles {
     copy_.gather(tiles_[stage], [&](int row) -> const uint16_t* {
       const int key = source.first_row + row;
       if (!seen.holds({key, key + 1})) return nullptr;
-      return row_at(tensor_, params_.cache.pages.place_of(block_.sequence, first_slot + key), block_.kv_head);
+      return row_at(tensor_, params_.cache.pages.place_of(block_.sequence, first_slot + key),
+                    block_.kv_head) +
+             first_channel();
     });
   }
   FLASH_EXT_DEVICE void finish(int stage) { copy_.finish(tiles_[stage]); }
 
  private:
+  static FLASH_EXT_DEVICE int first_channel() { return own_slice<Config>() * kWidth; }
+
   Storage& tiles_;
   const HalfTensor& tensor_;
   const ForwardParams& params_;

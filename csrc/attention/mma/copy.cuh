@@ -9,6 +9,7 @@ namespace flash_ext::attention::mma {
 struct Head {
   int origin;
   int index;
+  int first_channel = 0;  // of a wide head's slice
 };
 
 // A tile's place, counted from the head that its copy was set up for.
@@ -27,7 +28,8 @@ FLASH_EXT_DEVICE const uint16_t* held_row(const HalfTensor& tensor, Head head, c
                                           Pairing pairing, int row) {
   const int query = pairing.query_of(row);
   const uint16_t* const start =
-      tensor.at(head.origin, head.index + pairing.member_of(row), source.first_row + query);
+      tensor.at(head.origin, head.index + pairing.member_of(row), source.first_row + query) +
+      head.first_channel;
   return source.has_row(query) ? start : nullptr;
 }
 
@@ -37,8 +39,8 @@ class TileCopy {
  public:
   FLASH_EXT_DEVICE TileCopy(const HalfTensor& tensor, int width, Head head)
       : tensor_(tensor),
-        width_(width),
-        origin_(opaque(tensor.at(head.origin, head.index, own_row()) + own_col())) {}
+        width_(width - head.first_channel),
+        origin_(opaque(tensor.at(head.origin, head.index, own_row()) + (head.first_channel + own_col()))) {}
 
   FLASH_EXT_DEVICE void start(Tile& tile, const TileSource& source) {
     const uint16_t* row =

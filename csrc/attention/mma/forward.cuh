@@ -7,7 +7,7 @@
 #pragma once
 
 #include "attention/mma/cached_tiles.cuh"
-#include "attention/mma/cta.cuh"
+#include "attention/mma/exchange.cuh"
 #include "attention/mma/held.cuh"
 #include "attention/mma/products.cuh"
 #include "attention/mma/stream.cuh"
@@ -18,7 +18,7 @@
 
 namespace flash_ext::attention::mma {
 
-// Config gives Arch, kFamily, kType, kDims, kTier, kFlexible and kTiles.
+// Config gives Arch, kFamily, kType, kDims (of a slice), kTier, kFlexible and kTiles.
 template <class Config>
 struct ForwardShared {
   using Queries = Held<Config, Config::kDims.qk, (Config::kTiles.held_in_registers > 0)>;
@@ -26,6 +26,7 @@ struct ForwardShared {
   typename StreamedTiles<Config, Config::kDims.qk>::Storage k;
   typename StreamedTiles<Config, Config::kDims.v>::Storage v;
   typename Queries::Storage q;
+  PartialScores<Config> partial;
   Block block;
   WarpRows<Config> rows[Config::kTiles.warps];
 };
@@ -43,12 +44,14 @@ FLASH_EXT_DEVICE auto tiles_of(typename StreamedTiles<Config, kWidth>::Storage& 
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_per_sm)
+__global__ void __launch_bounds__(Config::kTiles.threads() * Config::kTiles.slices,
+                                  Config::kTiles.ctas_per_sm)
     forward_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ Schedule schedule) {
   using Shared = ForwardShared<Config>;
   constexpr int kWarpRows = Config::kTiles.warp_rows;
   constexpr int kCols = Config::kTiles.cols;
-  Shared& shared = shared_memory<Config, Shared>();
+  Shared& shared = shared_of_slice<Config, Shared>();
+  const int slice = own_slice<Config>();
   const HeadDims& dims = params.problem.dims;
   if (!find_block<Config, Config::kFlexible>(schedule, shared.block, [] {})) return;
   const Block& block = shared.block;
@@ -66,8 +69,8 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
                           tiles_of<Config, Config::kDims.v>(shared.v, params.v, dims.v, params, block),
                           keys_at(block.span.last(kCols)));
   typename Shared::Queries queries(shared.q);
-  queries.load(params.q, dims.qk, {block.row_origin, block.head}, {0, block.first_row, block.band.rows},
-               pairing());
+  queries.load(params.q, dims.qk, {block.row_origin, block.head, slice * Config::kDims.qk},
+               {0, block.first_row, block.band.rows}, pairing());
 
   Fragment<kWarpRows, Config::kDims.v> out;
   out.clear();
@@ -86,6 +89,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
     if (visible) {
       Fragment<kWarpRows, kCols> scores;
       multiply<Config>(scores, queries, shared.k[stream.stage()], dims.qk);
+      shared.partial.add_other_slice(scores, shared);
       const auto own =
           rows.template part_of<true>(tile, params.options, schedule.mask, block, block.head, pairing());
       apply_options<Config::kTier>(scores, own);
@@ -115,7 +119,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   }
   stream.close();
   store_forward_results<Config::kType, Config::kFlexible>(out, softmax, params, block, pairing(),
-                                                          rows.first(block, pairing()));
+                                                          rows.first(block, pairing()), slice);
 }
 
 }  // namespace flash_ext::attention::mma

@@ -12,15 +12,15 @@ struct ForwardConfig {
   using Arch = ArchOf<kKernelFamily>;
   static constexpr Family kFamily = kKernelFamily;
   static constexpr DType kType = kElementType;
-  static constexpr HeadDims kDims{kQkWidth, kVWidth};
+  static constexpr HeadDims kDims = HeadDims{kQkWidth, kVWidth}.of_slice();
   static constexpr Tier kTier = kKernelTier;
   static constexpr bool kFlexible = kIsFlexible;
-  static constexpr Tiles kTiles = forward_tiles(kFamily, kDims, kTier);
+  static constexpr Tiles kTiles = forward_tiles(kFamily, {kQkWidth, kVWidth}, kTier);
 };
 
 template <class Config>
 Status launch_output(const ForwardParams& params, const Schedule& schedule, int ctas, cudaStream_t stream) {
-  const LaunchShape shape{dim3(ctas), Config::kTiles.threads(), sizeof(ForwardShared<Config>)};
+  const LaunchShape shape = launch_shape<Config, ForwardShared<Config>>(ctas);
   return launch<forward_kernel<Config>>(shape, stream, Config::kFlexible ? params.with_pages() : params,
                                         schedule);
 }
@@ -35,8 +35,12 @@ Status launch_forward(const ForwardParams& params, const Schedule& schedule, int
     using Config = ForwardConfig<kOwner, kType, kQkWidth, kVWidth, kTier, decltype(flexible)::value>;
     return launch_output<Config>(params, schedule, ctas, stream);
   };
-  if (schedule.flexible) return launch_as(std::integral_constant<Tier, kFlexibleTier>{}, std::true_type{});
-  return with_tier(tier_of(params.problem), [&](auto tier) { return launch_as(tier, std::false_type{}); });
+  if constexpr (!kDims.is_wide()) {
+    if (!schedule.flexible)
+      return with_tier(tier_of(params.problem),
+                       [&](auto tier) { return launch_as(tier, std::false_type{}); });
+  }
+  return launch_as(std::integral_constant<Tier, kFlexibleTier>{}, std::true_type{});
 }
 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>

@@ -52,7 +52,7 @@ class HeldInRegisters {
     for (int r = 0; r < kHeight / 8; ++r) {
       const uint16_t* const start = held_row(tensor, head, source, pairing, coords.row(r));
       const uint16_t* const row = start + own_col;
-      const int cols_left = start != nullptr ? width - own_col : 0;
+      const int cols_left = start != nullptr ? width - head.first_channel - own_col : 0;
       uint4 pieces[kWidth / 32];
 #pragma unroll
       for (int span = 0; span < kWidth / 32; ++span) {

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(Config::kTiles.threads(), Config::kTiles.ctas_
   Fragment<16, Config::kWidth> out;
   out.clear();
   accumulate<Config>(out, rounded, shared.v, problem.dims.v);
-  store_forward_results<Config::kType, false>(out, softmax, params, head.block, {}, head.warp_row);
+  store_forward_results<Config::kType, false>(out, softmax, params, head.block, {}, head.warp_row, 0);
 }
 
 }  // namespace flash_ext::attention::mma

@@ -125,7 +125,7 @@ struct CacheIndices {
 #endif
 };
 
-// A channel's group is its index shifted right, and no head is wider than one group of this shift.
+// A channel's group is its index shifted right, and no INT4 head is wider than one group of this shift.
 inline constexpr int kWholeHeadShift = 8;
 inline constexpr int kSmallestGroup = 32;
 

@@ -3,6 +3,10 @@
 
 namespace flash_ext::attention {
 
+// A thread has registers for its share of this many channels of a result. A wide head has more, and is cut
+// into two slices that different threads work on.
+inline constexpr int kWidestSlice = 256;
+
 // The widths of a head: queries and keys share one, values and the output the other.
 struct HeadDims {
   int qk;
@@ -10,6 +14,11 @@ struct HeadDims {
 
   constexpr bool operator==(HeadDims other) const { return qk == other.qk && v == other.v; }
   constexpr bool fits_in(HeadDims other) const { return qk <= other.qk && v <= other.v; }
+
+  constexpr bool is_wide() const { return qk > kWidestSlice || v > kWidestSlice; }
+  constexpr HeadDims of_slice() const { return is_wide() ? HeadDims{qk / 2, v / 2} : *this; }
+  // Keys this wide are those of a latent cache, whose first channels serve as its values.
+  constexpr bool is_latent() const { return qk > 2 * kWidestSlice; }
 };
 
 enum class Pass { kForward, kBackward, kDecode, kShort };

@@ -13,6 +13,8 @@ inline constexpr HeadDims kKernelHeadDims[] = {
     {192, 128},
     {192, 192},
     {256, 256},
+    {512, 512},
+    {576, 512},
 };
 
 inline constexpr KernelRow kKernelTable[] = {
@@ -76,6 +78,12 @@ inline constexpr KernelRow kKernelTable[] = {
     {{256, 256}, Pass::kForward, 75, true, false},
     {{256, 256}, Pass::kForward, 80, true, true},
     {{256, 256}, Pass::kForward, 90, true, true},
+    {{512, 512}, Pass::kBackward, 80, true, true},
+    {{512, 512}, Pass::kBackward, 90, true, true},
+    {{512, 512}, Pass::kForward, 80, true, true},
+    {{512, 512}, Pass::kForward, 90, true, true},
+    {{576, 512}, Pass::kForward, 80, true, true},
+    {{576, 512}, Pass::kForward, 90, true, true},
 };
 // clang-format on
 

@@ -9,7 +9,7 @@ namespace flash_ext::attention {
 
 // By default a block has one head, and a row is a query or a key.
 struct Pairing {
-  static constexpr int kMostShift = 6;
+  static constexpr int kMostShift = 7;
 
   int shift = 0;        // a query has 2^shift rows
   int last_member = 0;  // of the block's heads, counted from its first; a query's later rows are padding

@@ -53,8 +53,9 @@ struct Problem {
   SummedDeltas summed_deltas = SummedDeltas::kWhereSensitive;
 
   KeySource source = KeySource::kTensors;
-  int int4_caches = 0;  // of the two
-  int num_splits = 0;   // 0 leaves them to the planner
+  bool values_in_keys = false;  // of a cache: they are the keys' first channels, in the same memory
+  int int4_caches = 0;          // of the two
+  int num_splits = 0;           // 0 leaves them to the planner
   BiasShape bias = {};
   bool has_softcap = false;
   bool only_softcap = false;  // of the general tier's options

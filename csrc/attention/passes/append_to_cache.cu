@@ -15,9 +15,9 @@ namespace {
 
 constexpr int kWarps = 16, kThreads = kWarps * kWarpSize;
 constexpr int kCtasPerSm = 2;
-constexpr int kChannelsPerLane = (1 << kWholeHeadShift) / kWarpSize;
+constexpr int kChannelsPerLane = kWidestSlice / kWarpSize;
 
-// A lane makes one word of codes, so a warp spans the widest head.
+// A lane makes one word of codes, so a warp spans the widest head that has any.
 template <DType kType>
 FLASH_EXT_DEVICE void quantize_head(const Appended& side, Place from, Place to, int head) {
   const int lane = threadIdx.x % kWarpSize;
@@ -41,18 +41,21 @@ FLASH_EXT_DEVICE void quantize_head(const Appended& side, Place from, Place to, 
   store_parameter(&side.offset(to, head, first / group_size), 0, kType, coding.offset);
 }
 
-// All loads come before the first store, so that they wait together.
+// A slice's loads all come before its first store, so that they wait together.
 FLASH_EXT_DEVICE void copy_head(const Appended& side, Place from, Place to, int head) {
-  const auto for_each_channel = [&](auto visit) {
+#pragma unroll 1
+  for (int first = 0; first < side.width; first += kWidestSlice) {
+    const auto for_each_channel = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kChannelsPerLane; ++i) {
-      const int channel = i * kWarpSize + threadIdx.x % kWarpSize;
-      if (channel < side.width) visit(i, channel);
-    }
-  };
-  uint16_t values[kChannelsPerLane];
-  for_each_channel([&](int i, int channel) { values[i] = side.tokens(from, head, channel); });
-  for_each_channel([&](int i, int channel) { side.rows(to, head, channel) = values[i]; });
+      for (int i = 0; i < kChannelsPerLane; ++i) {
+        const int channel = first + i * kWarpSize + threadIdx.x % kWarpSize;
+        if (channel < side.width) visit(i, channel);
+      }
+    };
+    uint16_t values[kChannelsPerLane];
+    for_each_channel([&](int i, int channel) { values[i] = side.tokens(from, head, channel); });
+    for_each_channel([&](int i, int channel) { side.rows(to, head, channel) = values[i]; });
+  }
 }
 
 // By the whole CTA. `wrong` has an entry for each of its sequences.

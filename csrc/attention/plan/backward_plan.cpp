@@ -112,7 +112,8 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, Hea
   return plan;
 }
 
-BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
+BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel) {
+  const DeviceInfo device = as_seen_by(kernel, gpu);
   BackwardPlan plan{};
   plan.short_launch = plan_short(problem, device, kernel, true, plan.workspace);
   const bool is_short = plan.short_launch.takes_all();

@@ -52,6 +52,7 @@ DecodeList list_for(const Problem& problem, const DecodeTiles& tiles) {
 
 // But for INT4, the kernel must hold all of a sequence's rows at once, to read the keys once.
 bool suits_decoding(const Problem& problem, const KernelId& kernel) {
+  if (!kernel.has(Pass::kDecode)) return false;
   if (problem.int4_caches > 0) return true;
   const bool fits = typical_queries(problem) * problem.group_size() <= tiles_for(problem, kernel).queries;
   if (!problem.may_decode || !fits) return false;

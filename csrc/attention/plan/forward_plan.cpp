@@ -137,7 +137,7 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
   constexpr float kNoticeable = 0.95f;
   BlockShape shape = forward_shape(problem, kernel, false);
   TileCut tiles = cut_tiles(problem, device, shape, least_queries, shape.traits.flexible_speed);
-  const bool flexible = tiles.is_flexible(problem);
+  const bool flexible = tiles.is_flexible(problem) || kernel.dims.is_wide();  // which has no other
   if (flexible) {
     shape = forward_shape(problem, kernel, true);
     tiles = cut_tiles(problem, device, shape, least_queries, kNoticeable);
@@ -158,7 +158,8 @@ ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, Block
   return plan;
 }
 
-ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel) {
+  const DeviceInfo device = as_seen_by(kernel, gpu);
   ForwardPlan plan{};
   plan.short_launch = plan_short(problem, device, kernel, false, plan.workspace);
   if (plan.short_launch.takes_all()) {

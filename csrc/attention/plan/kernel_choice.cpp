@@ -60,13 +60,18 @@ Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId&
   if (family == Family::kSm75 && problem.dtype == DType::kBFloat16) {
     return Status::error("sm_75 has no bf16 tensor cores; use fp16 (torch.float16) for attention");
   }
+  if (problem.dims.is_wide() && problem.int4_caches > 0)
+    return Status::error("INT4 caches take head dims up to " + std::to_string(kWidestSlice));
   for (const HeadDims dims : kKernelHeadDims) {
     kernel = {family, problem.dtype, dims};
-    if (problem.dims.fits_in(dims) && kernel.has(Pass::kForward)) return {};
+    if (!problem.dims.fits_in(dims) || (dims.is_latent() && !problem.values_in_keys)) continue;
+    if (kernel.has(Pass::kForward)) return {};
+    return Status::error("head dims above " + std::to_string(kWidestSlice) +
+                         " need more shared memory than the 64 KB that sm_75 gives a block");
   }
   return Status::error("no attention kernel holds head dims " + std::to_string(problem.dims.qk) + " and " +
-                       std::to_string(problem.dims.v) + "; the limit is " +
-                       std::to_string(std::end(kKernelHeadDims)[-1].qk));
+                       std::to_string(problem.dims.v) +
+                       "; the limit is 512, or 576 for a cache's keys whose first channels are its values");
 }
 
 }  // namespace flash_ext::attention

@@ -4,7 +4,8 @@ namespace flash_ext::attention {
 
 MergePlan MergePlan::of(const Problem& problem, const DeviceInfo& device, SplitSizes sizes,
                         bool counted_on_device, Workspace& workspace) {
-  constexpr int kMostTeams = 16, kTeamsPerSm = 32, kCtasPerSm = 8;
+  constexpr int kTeamsPerSm = 32, kCtasPerSm = 8;
+  const int most_teams = problem.dims.v > kWidestSlice ? 8 : 16;  // that a CTA has threads for
   MergePlan plan{};
   plan.parts = {sizes.queries, sizes.records, nullptr, nullptr, nullptr, nullptr};
   const int64_t rows = int64_t{problem.heads_q} * sizes.queries * sizes.records;
@@ -12,9 +13,9 @@ MergePlan MergePlan::of(const Problem& problem, const DeviceInfo& device, SplitS
     // A CTA for each row. More teams help only while all are resident.
     plan.ctas = static_cast<int>(rows);
     plan.teams = min_of(kTeamsPerSm * device.sm_count / plan.ctas,
-                        min_of(ceil_div(sizes.parts_per_record, kPartsAtOnce), kMostTeams));
+                        min_of(ceil_div(sizes.parts_per_record, kPartsAtOnce), most_teams));
   } else {
-    plan.teams = kMostTeams / 2;
+    plan.teams = most_teams / 2;
     plan.ctas = kTeamsPerSm * device.sm_count / plan.teams;
   }
   plan.records_used = workspace.reserve<int>(counted_on_device);

@@ -14,6 +14,7 @@ struct Tiles {
   int stages;             // buffers for each streamed operand: 1 or 2
   int held_in_registers;  // 0: neither operand; 1: Q or K; 2: dO or V as well
   int ctas_per_sm;        // that the registers must leave room for
+  int slices = 1;         // of the channels, each with that many warps
 
   constexpr int rows() const { return warps * warp_rows; }
   constexpr int threads() const { return warps * 32; }
@@ -21,12 +22,15 @@ struct Tiles {
   constexpr bool operator==(const Tiles& other) const {
     return warps == other.warps && warp_rows == other.warp_rows && cols == other.cols &&
            stages == other.stages && held_in_registers == other.held_in_registers &&
-           ctas_per_sm == other.ctas_per_sm;
+           ctas_per_sm == other.ctas_per_sm && slices == other.slices;
   }
 };
 
-// The plain kernels have no registers left for a dense mask, or for what forward's flexible kernel does.
-constexpr Tier tier_of(const Problem& problem) { return problem.has_mask ? Tier::kGeneral : problem.tier; }
+// The plain kernels have no registers left for a dense mask, or for what forward's flexible kernel does. For
+// wide heads they are not built.
+constexpr Tier tier_of(const Problem& problem) {
+  return problem.has_mask || problem.dims.is_wide() ? Tier::kGeneral : problem.tier;
+}
 inline constexpr Tier kFlexibleTier = Tier::kGeneral;
 
 // Where sm_80 has the tiles of sm_86, the two share one compiled kernel.
@@ -46,6 +50,7 @@ constexpr Tiles turing_forward_tiles(HeadDims dims) {
 // kernels of sm_86.
 constexpr Tiles forward_tiles(Family family, HeadDims dims, Tier tier) {
   const bool plain = tier == Tier::kPlain, roomy = family == Family::kSm80 && plain;
+  if (dims.is_wide()) return {4, 16, 32, 1, 1, 1, 2};
   if (!plain && dims.qk <= 128) return {4, 16, 64, 1, 1, 2};
   if (family == Family::kSm75) return turing_forward_tiles(dims);
   if (dims.qk == 64) return {4, 32, 128, 1, 0, 2};
@@ -76,6 +81,8 @@ constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
 
 constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradients gradients) {
   const bool plain = tier == Tier::kPlain, roomy = family == Family::kSm80 && plain;
+  if (dims.is_wide())
+    return gradients == Gradients::kValue ? forward_tiles(family, dims, tier) : Tiles{2, 16, 16, 1, 1, 2, 2};
   if (!plain && dims.qk <= 96) return {4, 16, 32, family == Family::kSm75 ? 1 : 2, 2, 2};
   if (family == Family::kSm75) return turing_backward_tiles(dims, gradients);
   if (gradients == Gradients::kValue) {

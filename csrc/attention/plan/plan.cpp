@@ -106,6 +106,12 @@ Schedule LaunchPlan::schedule_in(char* workspace) const {
   return placed;
 }
 
+DeviceInfo as_seen_by(const KernelId& kernel, DeviceInfo device) {
+  if (kernel.family == Family::kSm90 && kernel.dims.is_wide())
+    device.sm_count = max_of(device.sm_count / 2, 1);
+  return device;
+}
+
 int most_packed_blocks(const Problem& problem, int rows, int block_rows, int least_rows) {
   // The rows before the first sequence and after the last count as two more.
   return rows / block_rows + std::min(problem.sequences + 2, rows / least_rows);

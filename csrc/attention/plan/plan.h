@@ -66,6 +66,9 @@ struct LaunchPlan {
 // FLASH_EXT_FORCE_ARCH names another that it can run.
 Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId& kernel);
 
+// The GPU as the kernel's launches are planned for it. Hopper's pairs of CTAs for a wide head count as one.
+DeviceInfo as_seen_by(const KernelId& kernel, DeviceInfo device);
+
 // An upper bound for packed sequences, if those that have blocks have at least `least_rows` each.
 int most_packed_blocks(const Problem& problem, int rows, int block_rows, int least_rows = 1);
 

@@ -35,15 +35,17 @@ struct Tiles {
   int cols;
   int row_stages;          // buffers for the rows' own operands
   int qk_stages;           // for the streamed K, or Q
-  int v_stages;            // for the streamed V, or dO
+  int v_stages;            // for the streamed V, or dO; 0 where V is part of K
   bool rows_in_registers;  // forward's Q, or backward's V or dO, which spares shared memory's bandwidth
+  int slices = 1;          // of the channels, each with a CTA of its own in a cluster
 
   constexpr int rows() const { return consumers * 64; }
+  constexpr bool reads_values_in_keys() const { return v_stages == 0; }
 };
 
 // Forward's plain kernel is also built with a softcap, which then hides under the products as the
 // exponentials do. Narrow heads lack the registers for that.
-constexpr bool can_cap_in_plain_tier(HeadDims dims) { return dims.qk >= 128; }
+constexpr bool can_cap_in_plain_tier(HeadDims dims) { return dims.qk >= 128 && !dims.is_wide(); }
 
 // The instances of width 64 also hold the kernels for heads that fit this. Both have blocks and tiles of the
 // same size.
@@ -51,6 +53,8 @@ inline constexpr HeadDims kNarrowDims{32, 32};
 
 // Up to a width of 128, the stages leave room for a buffer through which TMA writes the results.
 constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
+  if (dims.is_latent()) return {2, 64, 1, 3, 0, false, 2};
+  if (dims.is_wide()) return {2, 64, 1, 2, 2, false, 2};
   if (dims.qk <= 64) return {3, 128, 3, 4, 4, false};
   if (dims.qk == 96) return {3, 96, 2, 3, 3, false};
   if (dims.qk == 128) return {2, 128, 1, 2, 3, tier == Tier::kPlain};
@@ -78,6 +82,8 @@ constexpr bool can_sum_dq(HeadDims dims, Tier tier) {
 
 constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
   const bool plain = tier == Tier::kPlain;
+  if (dims.is_wide())
+    return gradients == Gradients::kValue ? Tiles{2, 64, 1, 2, 2, false, 2} : Tiles{2, 48, 1, 2, 1, false, 2};
   if (gradients == Gradients::kAll) {
     if (dims == kNarrowDims && plain) return {2, 128, 2, 4, 4, false};
     if (dims.qk <= 64) return plain ? Tiles{2, 128, 2, 2, 2, false} : Tiles{2, 64, 2, 4, 4, false};

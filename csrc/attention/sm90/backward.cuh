@@ -123,6 +123,8 @@ struct DvLoop {
   FLASH_EXT_DEVICE void finish_probabilities(typename Step::Scores& scores) {
     wait_for<kNewerProducts>(scores);
     consumer.release_held_if_last();
+    consumer.send(scores);
+    consumer.add_received(scores);
     Step::make_probabilities(consumer, scores, consumer.terms());
     if constexpr (kNewerProducts > 0) Step::keep_above_next_wait(consumer, scores);
     // No product has used the terms yet, so the producer could overwrite them before their reads are done.
@@ -218,6 +220,7 @@ struct DeltasLoop {
     consumer.for_each_block([&] {
       sums.clear();
       consumer.for_each_seen_step([&] { step(); });
+      if (consumer.shared.slice() > 0) return;  // Both have the same sums.
       sums.correct_terms(consumer.held_terms, consumer.args.params, consumer.args.tensors, consumer.block(),
                          consumer.held_query_head(), consumer.warp_row());
     });
@@ -248,7 +251,7 @@ using BackwardLoop = std::conditional_t<
 // What Roles gives a loop initializes its first member, the consumer.
 template <class Config>
 using BackwardRoles = Roles<Config::kTiles.consumers, BackwardProducer<Config>, BackwardLoop<Config>,
-                            BackwardShared<Config>::kHoldsQueries>;
+                            BackwardShared<Config>::kHoldsQueries || Config::kTiles.slices != 1>;
 
 template <class Config>
 __global__ void __launch_bounds__(BackwardRoles<Config>::kThreads, 1)

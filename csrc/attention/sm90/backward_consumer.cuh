@@ -22,6 +22,8 @@ struct BackwardConsumer {
   RingReader<Config::kTiles.row_stages> held_reader{};
   RingReader<Config::kTiles.qk_stages> qk_reader{};
   RingReader<Config::kTiles.v_stages> v_reader{};
+  const int mailbox = Config::kTiles.slices > 1 ? consumer_warp() : 0;
+  Exchange exchange{};
 
   BackwardTask task{};  // its steps count down
   Tile tile{};          // of the step
@@ -46,6 +48,7 @@ struct BackwardConsumer {
       run();
     }
     shared.staging.drain();
+    exchange.close(own_mailbox());
   }
 
   // step() must release both streamed operands.
@@ -106,6 +109,10 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE auto& streamed_v() const { return shared.streamed_v[v_reader.stage]; }
   FLASH_EXT_DEVICE void release_v() { v_reader.release(shared.v_ring); }
 
+  // These two complete S or dP, if this CTA has only a slice of the channels.
+  FLASH_EXT_DEVICE void send(const Accumulator<kCols>& part) { exchange.send(part, own_mailbox()); }
+  FLASH_EXT_DEVICE void add_received(Accumulator<kCols>& part) { exchange.add_received(part, own_mailbox()); }
+
   // Of the step's queries.
   FLASH_EXT_DEVICE auto terms() const {
     if constexpr (Shared::kHoldsQueries) {
@@ -149,6 +156,7 @@ struct BackwardConsumer {
 
  private:
   FLASH_EXT_DEVICE int held_slot() const { return Shared::held_slot(index, held_reader.stage); }
+  FLASH_EXT_DEVICE auto& own_mailbox() const { return shared.mail[mailbox]; }
   FLASH_EXT_DEVICE bool has_mask() const { return args.schedule.mask.data != nullptr; }
   FLASH_EXT_DEVICE void release_held() { held_reader.release(shared.held_ring[index]); }
 
@@ -183,7 +191,7 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE void store(Accumulator<kWidth>& values, float factor, const GradientTensor& tensor,
                               const CUtensorMap& map) {
     const int head = Shared::kHoldsQueries ? held_query_head() : block().kv_head;
-    store_gradient<kType>(values, factor, tensor, block(), head, warp_row(),
+    store_gradient<kType>(values, factor, tensor, block(), head, warp_row(), Shared::slice(),
                           Shared::kHoldsQueries ? kNoSplit : block().split.index,
                           shared.template store_to<kType>(map, args.held.axis));
   }

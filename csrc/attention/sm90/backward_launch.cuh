@@ -9,10 +9,10 @@ namespace flash_ext::attention::sm90 {
 template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier, Gradients kMade>
 struct BackwardConfig {
   static constexpr DType kType = kElementType;
-  static constexpr HeadDims kDims{kQkWidth, kVWidth};
+  static constexpr HeadDims kDims = HeadDims{kQkWidth, kVWidth}.of_slice();
   static constexpr Tier kTier = kKernelTier;
   static constexpr Gradients kGradients = kMade;
-  static constexpr Tiles kTiles = backward_tiles(kDims, kTier, kGradients);
+  static constexpr Tiles kTiles = backward_tiles({kQkWidth, kVWidth}, kTier, kGradients);
 };
 
 inline Status describe_side(SideMaps& maps, const BackwardParams& params, bool queries, Box qk_box,
@@ -51,8 +51,8 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
     FLASH_EXT_RETURN_IF_ERROR(describe_result(args.qk_gradient, kHoldsQueries ? tensors.dq : tensors.dk));
     if (Shared::kMakesDv) FLASH_EXT_RETURN_IF_ERROR(describe_result(args.v_gradient, tensors.dv));
   }
-  return launch<backward_kernel<Config>>({dim3(plan.ctas), BackwardRoles<Config>::kThreads, sizeof(Shared)},
-                                         stream, args);
+  return launch<backward_kernel<Config>>(BackwardRoles<Config>::template shape<Shared>(plan.ctas), stream,
+                                         args);
 }
 
 template <DType kType, int kQkWidth, int kVWidth>

@@ -46,7 +46,8 @@ struct BackwardProducer {
   FLASH_EXT_DEVICE void stream(const Block& block, const Steps& steps) {
     const Tile tile = block.gaps.tile_at<kCols>(steps.position);
     const int head = Shared::kHoldsQueries ? block.kv_head : Shared::query_head(steps, block, args);
-    const TileAddress from = args.streamed.axis.address(block.col_origin, block.band.cols, head, tile.col);
+    const TileAddress from = args.streamed.axis.address(block.col_origin, block.band.cols, head, tile.col)
+                                 .in_slice(Shared::slice());
 
     auto& qk = shared.streamed_qk[qk_writer.stage];
     qk_writer.acquire(shared.qk_ring);
@@ -73,7 +74,7 @@ struct BackwardProducer {
 
   FLASH_EXT_DEVICE TileAddress held_address(const Block& block, int row) const {
     const int head = Shared::kHoldsQueries ? Shared::query_head({}, block, args) : block.kv_head;
-    return args.held.axis.address(block.row_origin, block.band.rows, head, row);
+    return args.held.axis.address(block.row_origin, block.band.rows, head, row).in_slice(Shared::slice());
   }
 
   FLASH_EXT_DEVICE void prefetch_held(const Block& block) const {

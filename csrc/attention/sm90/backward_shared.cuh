@@ -30,7 +30,7 @@ struct alignas(16) BackwardTask {
   Range clear;  // positions known to need no mask
 };
 
-// Config gives kType, kDims, kTier, kGradients and kTiles.
+// Config gives kType, kDims (of a slice), kTier, kGradients and kTiles.
 template <class Config>
 struct BackwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;
@@ -58,9 +58,10 @@ struct BackwardLoads {
   StreamedV streamed_v[kTiles.v_stages];
   std::conditional_t<kMakesDp, HeldV, char> held_v[kHeldTiles];
   std::conditional_t<kSumsDq, DsTile, char> ds[kDsStages][kTiles.consumers];
-  Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];  // they travel with Q
-  Tile tiles[kTiles.qk_stages];                                // where each stage lies
-  BlockRing<kTiles.row_stages> blocks;
+  ScoreMailbox<kTiles.slices, kTiles.cols> mail[4 * kTiles.consumers];  // by warp, for S and dP in turn
+  Terms terms[kHoldsQueries ? kHeldTiles : kTiles.qk_stages];           // they travel with Q
+  Tile tiles[kTiles.qk_stages];                                         // where each stage lies
+  BlockRing<kTiles.row_stages, kTiles.slices> blocks;
   BackwardTask tasks[kHeldTiles];
 
   // In the first three rings, consumers wait for the producer's loads and it waits for their reads. `terms`
@@ -80,7 +81,10 @@ struct BackwardLoads {
     qk_ring.init(4 * kTiles.consumers);
     v_ring.init(4 * kTiles.consumers);
     if constexpr (kSumsDq) ds_ring.init(kAlternates ? 4 : 8, 8);
+    for (auto& box : mail) box.init_barriers();
   }
+
+  static FLASH_EXT_DEVICE int slice() { return own_slice<kTiles.slices>(); }
 
   static FLASH_EXT_DEVICE void advance(Steps& steps, const BackwardArgs& args) {
     steps.advance<kHoldsQueries, kTiles.cols>(args.schedule);

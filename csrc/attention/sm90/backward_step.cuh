@@ -12,6 +12,7 @@ struct BackwardStep {
   using Shared = BackwardShared<Config>;
   static constexpr int kCols = Consumer::kCols;
   static constexpr bool kPlain = Consumer::kPlain;
+  static constexpr bool kSliced = Config::kTiles.slices > 1;
   using Scores = Accumulator<kCols>;
   using Rounded = RegisterOperand<Config::kType, kCols>;
 
@@ -73,8 +74,8 @@ struct BackwardStep {
   // Shared memory is slow to answer while products read it. So where the sums of dK and dV, S and dP leave
   // registers to spare, a step reads its terms before it needs them.
   static constexpr int kSumRegisters = (Config::kDims.qk + (Shared::kMakesDv ? Config::kDims.v : 0)) / 2;
-  static constexpr bool kReadsEarly =
-      kPlain && !Shared::kHoldsQueries && !Consumer::kHeldVInRegisters && kSumRegisters + kCols <= 192;
+  static constexpr bool kReadsEarly = kPlain && !Shared::kHoldsQueries && !Consumer::kHeldVInRegisters &&
+                                      kSumRegisters + kCols <= 192 && !kSliced;
   static constexpr int kRoomForTerms = kSumRegisters + kCols <= 160 ? 32 : 16;
 
   static FLASH_EXT_DEVICE auto terms_of(const Consumer& consumer) {
@@ -95,7 +96,17 @@ struct BackwardStep {
     consumer.wait_v();
     start_product(gradient, consumer.held_v(), consumer.streamed_v());
 
-    if constexpr (kPlain) {  // The exponentials run under dP.
+    if constexpr (kPlain && kSliced) {  // S travels under dP, and dP under the exponentials.
+      wait_for<1>(scores);
+      consumer.send(scores);
+      wait_for<0>(gradient);
+      consumer.release_v();
+      consumer.add_received(scores);
+      consumer.send(gradient);
+      make_probabilities(consumer, scores, terms);
+      consumer.add_received(gradient);
+      softmax_gradient(gradient, scores, terms);
+    } else if constexpr (kPlain) {  // The exponentials run under dP.
       wait_for<1>(scores);
       make_probabilities(consumer, scores, terms);
       if constexpr (kReadsEarly) terms.read(kDelta);
@@ -108,8 +119,12 @@ struct BackwardStep {
       wait_for<0>(scores);
       pin(gradient);
       if constexpr (!Shared::kMakesDv) consumer.release_v();
+      consumer.send(scores);
+      consumer.add_received(scores);
+      consumer.send(gradient);
+      consumer.add_received(gradient);
       general_gradient<!Shared::kSumsDeltas>(gradient, scores, kept, terms, consumer.score_tile(),
-                                             consumer.args.params.scale.base2);
+                                             consumer.args.params.scale.base2, Shared::slice());
     }
   }
 };

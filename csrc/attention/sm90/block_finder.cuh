@@ -4,22 +4,23 @@
 
 #include "attention/model/schedule.h"
 #include "attention/plan/tiles.h"
-#include "attention/sm90/pipeline.cuh"
+#include "attention/sm90/exchange.cuh"
 
 namespace flash_ext::attention::sm90 {
 
 // The blocks that a CTA is working on. Every role reads them here, which saves it the registers. No barrier
 // keeps them from being overwritten: a consumer is done with one before it hands back the rows of the second
 // after it, and the finder is never more than row_stages + 2 blocks past the rows last handed back.
-template <int kRowStages>
+template <int kRowStages, int kSlices>
 struct BlockRing {
   static constexpr int kSlots = kRowStages + 4;
 
   Block blocks[kSlots];
   Barrier found;   // the producer waits here for the finder to write the next block
   Barrier wanted;  // the finder waits here for the producer to ask for another
+  TicketMailbox<kSlices> tickets;
 
-  FLASH_EXT_DEVICE void init_barriers() { found.init(1), wanted.init(1); }
+  FLASH_EXT_DEVICE void init_barriers() { found.init(1), wanted.init(1), tickets.init_barriers(); }
   FLASH_EXT_DEVICE Block& operator[](int slot) { return blocks[slot]; }
   static FLASH_EXT_DEVICE int after(int slot) { return slot + 1 == kSlots ? 0 : slot + 1; }
 };
@@ -33,6 +34,11 @@ FLASH_EXT_DEVICE void find_blocks(const Schedule& schedule, Ring& ring, IsNeeded
   const int items = schedule.is_idle() ? 0 : schedule.order.size();
   int slot = 0, wave = 0;
   uint32_t parity = 0;
+  Exchange exchange;
+  const auto draw_ticket = [&] {
+    const bool draws = own_slice<kTiles.slices>() == 0;
+    return exchange.share(draws ? atomicAdd(schedule.ticket_counter, 1) : 0, ring.tickets);
+  };
   for (int index = blockIdx.x; index < items;) {
     Block& block = ring[slot];
     schedule.find<kTiles.rows(), kTiles.cols, kFlexible>(index, block);
@@ -45,12 +51,13 @@ FLASH_EXT_DEVICE void find_blocks(const Schedule& schedule, Ring& ring, IsNeeded
     }
     ++wave;
     index = schedule.order.draws_tickets
-                ? gridDim.x + atomicAdd(schedule.ticket_counter, 1)
+                ? gridDim.x + draw_ticket()
                 : wave * gridDim.x + (wave % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
   }
   ring[slot].sequence = Block::kPastTheEnd;
   keep_accesses_in_place();
   ring.found.arrive();
+  exchange.close(ring.tickets);
 }
 
 // The producer's end of the ring.

@@ -13,10 +13,13 @@ namespace flash_ext::attention::sm90 {
 
 inline constexpr int kPieceRows = 16;
 
-template <class Tile, int kStages>
+template <class Tile, int kStages, int kSlices>
 struct CacheLoader {
   static constexpr int kPieces = Tile::kHeight / kPieceRows;
   static constexpr int kGroups = ceil_div(Tile::kHeight, 32);  // of a row for each lane
+  // Its pieces have too many boxes to keep up with memory. So a tile that lies in one page is loaded as a
+  // whole, through the map that the values do not need.
+  static constexpr bool kIsLatent = Tile::kWidth > kWidestSlice;
 
   const ForwardArgs& args;
   const CUtensorMap& map;
@@ -48,10 +51,14 @@ struct CacheLoader {
     int pages_of_rows[kGroups] = {};
     if (broken != 0) find_pages(request, pages_of_rows);
 
+    const TileAddress from{first.page, request.head, first.row, own_slice<kSlices>()};
+    const bool at_once = kIsLatent && broken == 0 &&
+                         __shfl_sync(kWholeWarp, first.row, 0) + Tile::kHeight <= pages.page_size();
+
     writer.acquire(ring);
     Barrier& landed = ring.full[writer.stage];
-    if (whole)
-      load_rows(tiles[writer.stage], row, map, {first.page, request.head, first.row}, landed, args.eviction);
+    if (at_once ? lane == 0 : whole)
+      load_rows(tiles[writer.stage], row, at_once ? args.v : map, from, landed, args.eviction);
     if (broken != 0) {
       copy_pieces(request, broken, pages_of_rows);
       // Unlike TMA's, these bytes need a fence before the products may read them.
@@ -100,10 +107,11 @@ struct CacheLoader {
           __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), owner));
 #pragma unroll
       for (int col = 0; col < Tile::kWidth; col += Tile::kPanelWidth) {
+        const int channel = own_col + channel_of<Tile>(col, own_slice<kSlices>());
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
-            reinterpret_cast<const cute::uint128_t&>(source[own_col + col]),
+            reinterpret_cast<const cute::uint128_t&>(source[channel]),
             tiles[writer.stage].piece_in_panel(row, own_col, col),
-            seen.holds({row, row + 1}) & (own_col + col < width));
+            seen.holds({row, row + 1}) & (channel < width));
       }
     }
   }
@@ -121,11 +129,11 @@ struct CacheLoaders {
     const ForwardParams& params = args.params;
     if (params.problem.source != KeySource::kCache) return;
     if (warp == 1) {
-      CacheLoader<typename Shared::KTile, Config::kTiles.qk_stages>{
+      CacheLoader<typename Shared::KTile, Config::kTiles.qk_stages, Config::kTiles.slices>{
           args, args.k, params.k, params.problem.dims.qk, shared.k, shared.k_ring}
           .run(shared.requests);
-    } else {
-      CacheLoader<typename Shared::VTile, Config::kTiles.v_stages>{
+    } else if constexpr (!Shared::kValuesInKeys) {
+      CacheLoader<typename Shared::VTile, Config::kTiles.v_stages, Config::kTiles.slices>{
           args, args.v, params.v, params.problem.dims.v, shared.v, shared.v_ring}
           .run(shared.requests);
     }

@@ -11,6 +11,9 @@
 //
 // The general tier has a far longer softmax. It does one thing after another, and its consumers cover for
 // each other.
+//
+// A wide head takes two CTAs, each with a slice of the channels. They add up their parts of S (exchange.cuh),
+// and then each has all that it needs for its part of O. Those kernels have no chains.
 #pragma once
 
 #include "attention/sm90/cache_loader.cuh"
@@ -39,15 +42,18 @@ struct ForwardConsumer {
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   static constexpr bool kFlexible = Config::kFlexible;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
+  using Shared = ForwardShared<Config>;
   using Legs = EarlierLegs<16, Config::kDims.v>;
 
   const ForwardArgs& args;
-  ForwardShared<Config>& shared;
+  Shared& shared;
   const int consumer;
   const Turns<Config::kTiles.consumers> turns{consumer, args.schedule.takes_turns};
   RingReader<Config::kTiles.row_stages> q_reader;
   RingReader<Config::kTiles.qk_stages> k_reader;
-  RingReader<Config::kTiles.v_stages> v_reader;
+  RingReader<Shared::kVStages> v_reader;
+  const int mailbox = Config::kTiles.slices > 1 ? consumer_warp() : 0;
+  Exchange exchange;
 
   ForwardTask task;  // `tiles` and `position` count down
   RegisterOperand<kType, Config::kDims.qk> queries;
@@ -68,7 +74,9 @@ struct ForwardConsumer {
         continue;
       }
       Finished finished;
-      if constexpr (kPlain) {
+      if constexpr (kPlain && Config::kTiles.slices > 1) {
+        finished = run_sliced_leg();
+      } else if constexpr (kPlain) {
         finished = run_chain();
       } else {
         finished = run_leg();
@@ -80,6 +88,7 @@ struct ForwardConsumer {
       if (!finished.took_next) take_task();
     }
     shared.staging.drain();
+    exchange.close(shared.mail[mailbox]);
   }
 
   // The plain tier's tasks, for as long as each one's first tile follows the last of the one before. It
@@ -111,6 +120,37 @@ struct ForwardConsumer {
     return {task.block, task.skipped_after, task.tiles > 0, false};
   }
 
+  // The same for a slice in the plain tier. A tile's scores travel while the tile before is finished.
+  FLASH_EXT_DEVICE Finished run_sliced_leg() {
+    out.clear();
+    softmax.clear();
+    Accumulator<kCols> sent;
+    start_scores(sent);
+    turns.pass();
+    finish_scores<0>(sent, false);
+    send(sent);
+    while (is_within_leg()) {
+      Accumulator<kCols> scores = sent;
+      start_scores(sent);
+      turns.pass();
+      add_received(scores);
+      finish_scores<0>(sent, false);
+      send(sent);
+      add_to_output(scores);
+    }
+    add_received(sent);
+    add_to_output(sent);
+    return {task.block, task.skipped_after, task.tiles > 0, false};
+  }
+
+  FLASH_EXT_DEVICE void add_to_output(Accumulator<kCols>& scores) {
+    const auto correction = softmax.update(scores, args.params.scale.base2);
+    weights.pack(scores);
+    if (__builtin_expect(correction.needed, false)) correction.apply(out);
+    start_output();
+    finish_output();
+  }
+
   FLASH_EXT_DEVICE bool is_within_leg() const { return task.tiles % unsigned{kLegTiles} != 0; }
 
   FLASH_EXT_DEVICE void whole_step() {
@@ -124,8 +164,10 @@ struct ForwardConsumer {
     if (drops) kept.draw(tile);
     wait_for<0>(scores);
     turns.pass();
+    send(scores);
+    add_received(scores);
     apply_options<Config::kTier>(scores, tile, bias);
-    k_reader.release(shared.k_ring);
+    finish_keys();
     const auto correction = softmax.update(scores, args.params.scale.base2);
     weights.pack(scores);
     // Or the scores would be kept for these sums.
@@ -183,10 +225,24 @@ struct ForwardConsumer {
       turns.wait();
       turns.pass();
       k_reader.wait(shared.k_ring);
-      k_reader.release(shared.k_ring);
-      v_reader.wait(shared.v_ring);
-      v_reader.release(shared.v_ring);
+      finish_keys();
+      v_reader.wait(shared.ring_of_values());
+      v_reader.release(shared.ring_of_values());
     }
+  }
+
+  // Keys that hold the values too are handed back as those.
+  FLASH_EXT_DEVICE void finish_keys() {
+    Shared::kValuesInKeys ? k_reader.advance() : k_reader.release(shared.k_ring);
+  }
+
+  // The way between two SMs is narrow, so a warp of padding sends nothing.
+  FLASH_EXT_DEVICE bool has_real_rows() const { return mailbox % 4 * 16 < task.real_rows; }
+  FLASH_EXT_DEVICE void send(const Accumulator<kCols>& scores) {
+    if (has_real_rows()) exchange.send(scores, shared.mail[mailbox]);
+  }
+  FLASH_EXT_DEVICE void add_received(Accumulator<kCols>& scores) {
+    if (has_real_rows()) exchange.add_received(scores, shared.mail[mailbox]);
   }
 
   FLASH_EXT_DEVICE void take_task() {
@@ -221,19 +277,19 @@ struct ForwardConsumer {
     if (!task.clear.holds({task.position, task.position + kCols})) apply_masks(scores, own());
     pin(scores);  // Or ptxas moves some aside in every step, to make room for the masks.
     task.position -= kCols;
-    k_reader.release(shared.k_ring);
+    finish_keys();
     --task.tiles;
     if (kQueriesInRegisters ? first : task.tiles == 0) q_reader.release(shared.q_ring[consumer]);
   }
 
   FLASH_EXT_DEVICE void start_output() {
-    v_reader.wait(shared.v_ring);
-    start_accumulation(out, weights, shared.v[v_reader.stage]);
+    v_reader.wait(shared.ring_of_values());
+    start_accumulation(out, weights, shared.values(v_reader.stage));
   }
 
   FLASH_EXT_DEVICE void finish_output() {
     wait_for<0>(out);
-    v_reader.release(shared.v_ring);
+    v_reader.release(shared.ring_of_values());
   }
 
   FLASH_EXT_DEVICE ScoreTile<true> own() const {
@@ -258,7 +314,8 @@ struct ForwardConsumer {
       shared.template store_to<kType>(args.out, args.queries.template as<kFlexible>())(values, tensor, to);
     };
     store_forward_results<kType, kFlexible>(out, rows, args.params, block, pairing,
-                                            rows_of(block, pairing, consumer).begin + row_of_warp(), write);
+                                            rows_of(block, pairing, consumer).begin + row_of_warp(),
+                                            own_slice<Config::kTiles.slices>(), write);
   }
 };
 

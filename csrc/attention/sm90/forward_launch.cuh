@@ -10,11 +10,11 @@ template <DType kElementType, int kQkWidth, int kVWidth, Tier kKernelTier, bool 
           bool kHasCap = false>
 struct ForwardConfig {
   static constexpr DType kType = kElementType;
-  static constexpr HeadDims kDims{kQkWidth, kVWidth};
+  static constexpr HeadDims kDims = HeadDims{kQkWidth, kVWidth}.of_slice();
   static constexpr Tier kTier = kKernelTier;
   static constexpr bool kFlexible = kIsFlexible;
   static constexpr bool kCaps = kHasCap;  // in the plain tier
-  static constexpr Tiles kTiles = forward_tiles(kDims, kTier);
+  static constexpr Tiles kTiles = forward_tiles({kQkWidth, kVWidth}, kTier);
 };
 
 template <class Config>
@@ -24,13 +24,14 @@ struct WithLowBlocks : Config {
 
 // Of the keys or the values.
 template <class Tile>
-Status describe_streamed(CUtensorMap& map, const HalfTensor& tensor, int width, const ForwardParams& params) {
+Status describe_streamed(CUtensorMap& map, const HalfTensor& tensor, int width, const ForwardParams& params,
+                         int rows_of_cache = kPieceRows) {
   const Problem& problem = params.problem;
   if (problem.source == KeySource::kTensors)
     return describe(map, tensor, problem, problem.seqlen_k(), problem.heads_kv, width, box_of<Tile>());
   const Pages& pages = params.cache.pages;
   return describe_cache(map, tensor, pages.count, pages.page_size(), problem.heads_kv, width,
-                        {kPieceRows, Tile::kPanelWidth});
+                        {rows_of_cache, Tile::kPanelWidth});
 }
 
 template <class Config>
@@ -44,19 +45,22 @@ Status launch_output(const ForwardParams& params, const Schedule& schedule, int 
   args.pads_heads = problem.group_size() % (1 << shift) != 0;
   args.eviction = schedule.reads_keys_once ? Eviction::EVICT_FIRST : Eviction::EVICT_NORMAL;
   const bool waits_for_tables = schedule.places != nullptr || schedule.ranges != nullptr || problem.has_mask;
-  args.prefetches_keys = waits_for_tables && schedule.reads_keys_once && !problem.packed;
+  args.prefetches_keys =
+      waits_for_tables && schedule.reads_keys_once && !problem.packed && !problem.dims.is_wide();
   FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, problem.seqlen_q(), problem.heads_q,
                                      problem.dims.qk, box_of<typename Shared::QTile>(shift)));
   FLASH_EXT_RETURN_IF_ERROR(
       describe_streamed<typename Shared::KTile>(args.k, params.k, problem.dims.qk, params));
   FLASH_EXT_RETURN_IF_ERROR(
-      describe_streamed<typename Shared::VTile>(args.v, params.v, problem.dims.v, params));
+      Shared::kValuesInKeys
+          ? describe_streamed<typename Shared::KTile>(args.v, params.k, problem.dims.qk, params,
+                                                      Config::kTiles.cols)
+          : describe_streamed<typename Shared::VTile>(args.v, params.v, problem.dims.v, params));
   if constexpr (Shared::kStages) {
     FLASH_EXT_RETURN_IF_ERROR(decltype(Shared::staging)::describe(
         args.out, params.out, problem, problem.seqlen_q(), problem.heads_q, problem.dims.v, shift));
   }
-  return launch<forward_kernel<Config>>({dim3(ctas), ForwardRoles<Config>::kThreads, sizeof(Shared)}, stream,
-                                        args);
+  return launch<forward_kernel<Config>>(ForwardRoles<Config>::template shape<Shared>(ctas), stream, args);
 }
 
 template <DType kType, int kQkWidth, int kVWidth>
@@ -77,11 +81,12 @@ Status launch_forward(const ForwardParams& params, const Schedule& schedule, int
       if (params.problem.dims.fits_in(kNarrowDims) && !schedule.flexible)
         return launch_output<Narrow>(params, schedule, ctas, stream);
     }
-    return with_flag(schedule.flexible, [&](auto flexible) {
-      using Config =
-          ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, decltype(flexible)::value>;
-      return launch_output<Config>(params, schedule, ctas, stream);
-    });
+    if constexpr (!HeadDims{kQkWidth, kVWidth}.is_wide()) {
+      using Ordinary = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>;
+      if (!schedule.flexible) return launch_output<Ordinary>(params, schedule, ctas, stream);
+    }
+    using Flexible = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, true>;
+    return launch_output<Flexible>(params, schedule, ctas, stream);
   });
 }
 

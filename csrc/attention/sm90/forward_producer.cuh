@@ -19,7 +19,7 @@ struct ForwardProducer {
   Shared& shared;
   RingWriter<Config::kTiles.row_stages> q_writer;
   RingWriter<Config::kTiles.qk_stages> k_writer;
-  RingWriter<Config::kTiles.v_stages> v_writer;
+  RingWriter<Shared::kVStages> v_writer;
   RingWriter<TileRequests::kCount> request_writer;
 
   TileAddress behind;  // V runs one tile behind K, across blocks too, as the consumers free them
@@ -51,8 +51,10 @@ struct ForwardProducer {
     if (reads_cache()) request({{0, 0}, 0, 0, -1});
   }
 
+  static FLASH_EXT_DEVICE int slice() { return own_slice<Config::kTiles.slices>(); }
+
   FLASH_EXT_DEVICE bool reads_cache() const {
-    return kFlexible && args.params.problem.source == KeySource::kCache;
+    return Shared::kValuesInKeys || (kFlexible && args.params.problem.source == KeySource::kCache);
   }
 
   FLASH_EXT_DEVICE void stream(const Block& block, int position) {
@@ -73,7 +75,7 @@ struct ForwardProducer {
     TileAddress keys{};
     if (has_tile) {
       const Tile tile = block.gaps.tile_at<kCols>(position);
-      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, tile.col);
+      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, tile.col).in_slice(slice());
       load_keys(keys, tile);
     }
     if (owes_values) load_values(behind);
@@ -92,10 +94,12 @@ struct ForwardProducer {
   }
 
   FLASH_EXT_DEVICE void load_values(TileAddress from) {
-    v_writer.acquire(shared.v_ring);
-    Barrier& landed = v_writer.expect(shared.v_ring, Shared::VTile::kBytes);
-    load_rows(shared.v[v_writer.stage], 0, args.v, from, landed, eviction());
-    v_writer.advance();
+    if constexpr (!Shared::kValuesInKeys) {
+      v_writer.acquire(shared.v_ring);
+      Barrier& landed = v_writer.expect(shared.v_ring, Shared::VTile::kBytes);
+      load_rows(shared.v[v_writer.stage], 0, args.v, from, landed, eviction());
+      v_writer.advance();
+    }
   }
 
   FLASH_EXT_DEVICE Range queries_of(const Block& block, int consumer) const {
@@ -103,16 +107,23 @@ struct ForwardProducer {
     return pairing.queries_of(rows_of(block, pairing, consumer));
   }
 
+  FLASH_EXT_DEVICE int real_rows(const Block& block, int consumer) const {
+    const Pairing pairing = args.schedule.pairing<kFlexible>(block);
+    return pairing.first_row_of(block.band.rows - block.first_row) - consumer * kWarpgroupRows;
+  }
+
   // Rows of padding get the next heads' queries, whose results are dropped.
-  FLASH_EXT_DEVICE TileAddress address_of(const Block& block, Range queries) const {
-    return args.queries.template as<kFlexible>().address(block.row_origin, block.band.rows, block.head,
-                                                         queries.begin);
+  FLASH_EXT_DEVICE TileAddress address_of(const Block& block, int consumer) const {
+    const int head = block.head + args.schedule.pairing<kFlexible>(block).place_of(consumer * kWarpgroupRows);
+    return args.queries.template as<kFlexible>()
+        .address(block.row_origin, block.band.rows, head, queries_of(block, consumer).begin)
+        .in_slice(slice());
   }
 
   FLASH_EXT_DEVICE void prefetch_queries(const Block& block) const {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      prefetch<typename Shared::QTile>(args.q, address_of(block, queries_of(block, consumer)));
+      prefetch<typename Shared::QTile>(args.q, address_of(block, consumer));
     }
   }
 
@@ -129,8 +140,9 @@ struct ForwardProducer {
                              block.span.count - end,
                              begin,
                              block.seen_by_all(queries) & block.unmasked,
-                             origin + (end - 1) * kCols};
-      const TileAddress from = address_of(block, queries);
+                             origin + (end - 1) * kCols,
+                             Config::kTiles.slices > 1 ? real_rows(block, consumer) : 0};
+      const TileAddress from = address_of(block, consumer);
 
       auto& ring = shared.q_ring[consumer];
       q_writer.acquire(ring);

@@ -24,8 +24,9 @@ struct alignas(16) ForwardTask {
   int tiles;           // to compute; negative says that the work is over
   int skipped_before;  // tiles that only other consumers' queries see
   int skipped_after;
-  Range clear;   // positions known to need no mask
-  int position;  // of the first tile to compute
+  Range clear;    // positions known to need no mask
+  int position;   // of the first tile to compute
+  int real_rows;  // from the consumer's first to the sequence's end, in the kernels for slices
 };
 
 // What the producer asks the loaders of a cache for.
@@ -50,30 +51,50 @@ FLASH_EXT_DEVICE Range rows_of(const Block& block, Pairing pairing, int consumer
   return {first, first + kWarpgroupRows};
 }
 
-// Config gives kType, kDims, kTier, kFlexible, kCaps and kTiles.
+// Config gives kType, kDims (of a slice), kTier, kFlexible, kCaps and kTiles.
 template <class Config>
 struct ForwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;
   using QTile = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.qk>;
   using KTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.qk>;
   using VTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.v>;
+  static constexpr bool kValuesInKeys = kTiles.reads_values_in_keys();
+  static constexpr int kVStages = kValuesInKeys ? kTiles.qk_stages : kTiles.v_stages;
 
   QTile q[kTiles.consumers][kTiles.row_stages];
   KTile k[kTiles.qk_stages];
-  VTile v[kTiles.v_stages];
-  Tile tiles[kTiles.qk_stages];  // where each stage of K lies
-  BlockRing<kTiles.row_stages> blocks;
+  std::conditional_t<kValuesInKeys, char, VTile> v[kVStages];
+  ScoreMailbox<kTiles.slices, kTiles.cols> mail[4 * kTiles.consumers];  // by warp
+  Tile tiles[kTiles.qk_stages];                                         // where each stage of K lies
+  BlockRing<kTiles.row_stages, kTiles.slices> blocks;
   ForwardTask tasks[kTiles.consumers][kTiles.row_stages];
   RingBarriers<kTiles.row_stages> q_ring[kTiles.consumers];
   RingBarriers<kTiles.qk_stages> k_ring;
-  RingBarriers<kTiles.v_stages> v_ring;
+  RingBarriers<kVStages> v_ring;
   TileRequests requests;
 
   FLASH_EXT_DEVICE void init_barriers() {
     for (auto& ring : q_ring) ring.init(4);
     k_ring.init(4 * kTiles.consumers);
     v_ring.init(4 * kTiles.consumers);
-    if constexpr (Config::kFlexible) requests.ring.init(2);
+    if constexpr (Config::kFlexible) requests.ring.init(kValuesInKeys ? 1 : 2);
+    for (auto& box : mail) box.init_barriers();
+  }
+
+  // Where the values are part of the keys, they are read from the keys' buffers, and under their barriers.
+  FLASH_EXT_DEVICE auto& ring_of_values() {
+    if constexpr (kValuesInKeys) {
+      return k_ring;
+    } else {
+      return v_ring;
+    }
+  }
+  FLASH_EXT_DEVICE const auto& values(int stage) const {
+    if constexpr (kValuesInKeys) {
+      return k[stage].template columns<Config::kDims.v>(0);
+    } else {
+      return v[stage];
+    }
   }
 };
 

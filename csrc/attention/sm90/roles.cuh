@@ -15,6 +15,9 @@ inline constexpr int kSharedMemoryLimit = 227 * 1024;
 // The first of this warp's 16 rows within its warpgroup's 64.
 FLASH_EXT_DEVICE int row_of_warp() { return threadIdx.x % kWarpgroupThreads / 32 * 16; }
 
+// Among the warps of all consumers. A wait on a barrier of its own would else count as divergent.
+FLASH_EXT_DEVICE int consumer_warp() { return uniform(threadIdx.x / 32 - 4); }
+
 FLASH_EXT_DEVICE Range rows_of(const Block& block, int consumer) {
   const int first = block.first_row + consumer * kWarpgroupRows;
   return {first, first + kWarpgroupRows};
@@ -36,6 +39,11 @@ struct Roles {
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kBusyProducer ? 40 : 24;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kBusyProducer ? 232 : 240;
 
+  template <class Shared>
+  static LaunchShape shape(int ctas) {
+    return {dim3(ctas, Shared::kTiles.slices), kThreads, sizeof(Shared), Shared::kTiles.slices > 1};
+  }
+
   // The body of a kernel: sets up the barriers, then gives each warpgroup its role and its registers.
   template <class Shared, class Args>
   static FLASH_EXT_DEVICE void run(const Args& args) {
@@ -48,7 +56,8 @@ struct Roles {
       shared.blocks.init_barriers();
       cutlass::arch::fence_barrier_init();
     }
-    __syncthreads();  // Nobody touches a barrier before it is set up.
+    // Nobody touches a barrier before it is set up.
+    Shared::kTiles.slices > 1 ? cute::cluster_sync() : __syncthreads();
     if (args.schedule.overlaps_previous) {
       __threadfence();  // The launch before did the waiting. This drops what L1 may hold from earlier.
     } else {

@@ -22,7 +22,7 @@ class Staging {
   template <class Axis>
   FLASH_EXT_DEVICE void store(const Accumulator<kWidth>& values, const Destination& to,
                               const CUtensorMap& map, Axis axis) {
-    Tile& tile = tiles_[uniform(threadIdx.x / 32 - 4)];
+    Tile& tile = tiles_[consumer_warp()];
     const int first_row = uniform(to.warp_row);
     RegisterOperand<kType, kWidth> rounded;
     rounded.pack(values);

@@ -24,6 +24,9 @@ struct TileAddress {
   int batch;
   int head;
   int row;
+  int slice = 0;  // of a wide head's channels
+
+  FLASH_EXT_HOST_DEVICE TileAddress in_slice(int index) const { return {batch, head, row, index}; }
 };
 
 // How the maps of one side, queries or keys, count its rows.

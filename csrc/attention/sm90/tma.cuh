@@ -24,6 +24,14 @@ FLASH_EXT_DEVICE void load_box(void* destination, const CUtensorMap& map, Barrie
                                destination, col, row, head, batch, int{kWrapIndex});
 }
 
+// The channel that a tile has in this column. A slice of a latent key starts with its slice of the values,
+// and ends with a share of the other channels.
+template <class Tile>
+FLASH_EXT_DEVICE int channel_of(int col, int slice) {
+  if (col < kWidestSlice) return slice * kWidestSlice + col;
+  return kWidestSlice + slice * (Tile::kWidth - kWidestSlice) + col;
+}
+
 // The rows of one box, which go to the tile's rows from `first_row` on. That is a multiple of 8.
 template <class Tile>
 FLASH_EXT_DEVICE void load_rows(Tile& tile, int first_row, const CUtensorMap& map, TileAddress from,
@@ -31,7 +39,7 @@ FLASH_EXT_DEVICE void load_rows(Tile& tile, int first_row, const CUtensorMap& ma
 #pragma unroll
   for (int col = 0; col < Tile::kWidth; col += Tile::kPanelWidth) {
     load_box(&tile.elements[col * Tile::kHeight + first_row * Tile::kPanelWidth], map, barrier, from.batch,
-             from.head, from.row, col, eviction);
+             from.head, from.row, channel_of<Tile>(col, from.slice), eviction);
   }
 }
 
@@ -64,7 +72,8 @@ template <class Tile>
 FLASH_EXT_DEVICE void prefetch(const CUtensorMap& map, TileAddress from) {
 #pragma unroll
   for (int col = 0; col < Tile::kWidth; col += Tile::kPanelWidth) {
-    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, col, from.row, from.head, from.batch, int{kWrapIndex});
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, channel_of<Tile>(col, from.slice), from.row, from.head,
+                                           from.batch, int{kWrapIndex});
   }
 }
 

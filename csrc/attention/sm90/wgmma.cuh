@@ -115,9 +115,9 @@ FLASH_EXT_DEVICE void start_product(Accumulator<kWidth>& result, const Left& lef
 }
 
 // Starts result += left * right, as in P V.
-template <DType kType, int kWidth, int kDepth>
+template <DType kType, int kWidth, int kDepth, int kPanelWidth>
 FLASH_EXT_DEVICE void start_accumulation(Accumulator<kWidth>& result, RegisterOperand<kType, kDepth>& left,
-                                         const SharedTile<kType, kDepth, kWidth>& right) {
+                                         const SharedTile<kType, kDepth, kWidth, kPanelWidth>& right) {
   pin(left);
   pin(result);
   cute::warpgroup_arrive();

@@ -7,13 +7,13 @@
 namespace flash_ext::attention {
 
 // The four threads of a row have the same statistics, so each writes those of another of their rows. It calls
-// write(r, row) if it has one.
+// write(r, row) if it has one. Slices have the same statistics too, and leave them to the first.
 template <int kRows, class Write>
 FLASH_EXT_DEVICE void for_own_row(const Destination& to, Write write) {
   static_assert(kRows <= 4);
   const auto coords = to.coords();
   const int own = coords.first_col / 2;
-  if (own < kRows && to.has_row(coords.row(own))) write(own, coords.row(own));
+  if (own < kRows && to.first_channel == 0 && to.has_row(coords.row(own))) write(own, coords.row(own));
   __syncwarp();
 }
 
@@ -37,7 +37,7 @@ FLASH_EXT_DEVICE void store_part(const Fragment<kHeight, kWidth>& out,
   to.warp_row -= to.pairing.first_row_of(block.first_row);
   to.rows = min(to.rows - block.first_row, parts.most_queries);
   to.origin = split.first_line + split.index * to.rows;
-  if (split.index == 0 && block.head == 0 && to.warp_row == 0 && to.lane() == 0) {
+  if (split.index == 0 && block.head == 0 && to.warp_row == 0 && to.first_channel == 0 && to.lane() == 0) {
     parts.records[split.record] = {split.count,    to.origin,        to.origin + to.rows, to.rows,
                                    block.sequence, block.row_origin, block.first_row,     to.rows};
   }
@@ -80,10 +80,10 @@ FLASH_EXT_DEVICE void store_whole(Fragment<kHeight, kWidth>& out, OnlineSoftmax<
 template <DType kType, bool kMaySplit, int kHeight, int kWidth, class Store = DirectStore<kType>>
 FLASH_EXT_DEVICE void store_forward_results(Fragment<kHeight, kWidth>& out,
                                             OnlineSoftmax<kHeight / 8>& softmax, const ForwardParams& params,
-                                            const Block& block, Pairing pairing, int warp_row,
+                                            const Block& block, Pairing pairing, int warp_row, int slice,
                                             Store store = {}) {
-  const Destination to{block.row_origin,      block.head, warp_row, block.band.rows,
-                       params.problem.dims.v, pairing};
+  const Destination to{block.row_origin,      block.head, warp_row,      block.band.rows,
+                       params.problem.dims.v, pairing,    slice * kWidth};
   for (float& sum : softmax.sum) sum = sum_across_row(block.band.is_wrong() ? NAN : sum);
   if (kMaySplit && uniform(block.split.count) > 1) {
     store_part(out, softmax, params, block, to);

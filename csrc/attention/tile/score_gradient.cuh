@@ -100,7 +100,7 @@ FLASH_EXT_DEVICE void softmax_gradient(Scores& gradient, const Scores& probabili
 template <bool kBeforeCap, int kHeight, int kWidth, class Terms, class ScoreTile>
 FLASH_EXT_DEVICE void general_gradient(Fragment<kHeight, kWidth>& gradient, Fragment<kHeight, kWidth>& scores,
                                        const KeptWeights<kHeight, kWidth>& kept, const Terms& terms,
-                                       const ScoreTile& tile, float scale) {
+                                       const ScoreTile& tile, float scale, int slice = 0) {
   const Options& options = tile.options;
   if (options.dropout.seed != nullptr) kept.apply(gradient);
   gradient.for_each(
@@ -115,7 +115,8 @@ FLASH_EXT_DEVICE void general_gradient(Fragment<kHeight, kWidth>& gradient, Frag
   scores_to_probabilities(scores, terms, scale);
   gradient.for_each([&](float& x, int r, int c) { x *= scores(r, c); });
   // Of the launches that make dS, exactly one holds keys.
-  if (!ScoreTile::kRowsAreQueries && __builtin_expect(options.bias_gradient.data != nullptr, false))
+  if (!ScoreTile::kRowsAreQueries && slice == 0 &&
+      __builtin_expect(options.bias_gradient.data != nullptr, false))
     store_bias_gradient(gradient, tile);
 }
 

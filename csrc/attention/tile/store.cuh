@@ -19,6 +19,7 @@ struct Destination {
   int rows;  // queries or keys
   int cols;  // a multiple of 8
   Pairing pairing = {};
+  int first_channel = 0;  // of a wide head's slice
 
   // The compiler does not know this for threadIdx.x % 32, so it keeps nothing for it through a main loop.
   static FLASH_EXT_DEVICE int lane() { return cutlass::arch::LaneId(); }
@@ -33,8 +34,9 @@ struct Destination {
 
   template <class Element>
   FLASH_EXT_DEVICE Element* row_in(const HeadTensor<Element>& tensor, int row) const {
-    return tensor.at(origin, head_of(row), query_of(row));
+    return tensor.at(origin, head_of(row), query_of(row)) + first_channel;
   }
+  FLASH_EXT_DEVICE int cols_in(int row) const { return has_row(row) ? cols - first_channel : 0; }
 };
 
 // Transposes 4 x 4 words among the threads of a row, so that each holds 16 adjacent bytes.
@@ -61,7 +63,7 @@ FLASH_EXT_DEVICE void store_rounded(const Fragment<kHeight, kWidth>& values, con
 #pragma unroll
   for (int r = 0; r < values.kRows; ++r) {
     uint16_t* const row = to.row_in(tensor, coords.row(r)) + first_col;
-    const int cols_left = to.has_row(coords.row(r)) ? to.cols - first_col : 0;
+    const int cols_left = to.has_row(coords.row(r)) ? to.cols - to.first_channel - first_col : 0;
     const auto word = [&](int c) { return pack_pair<kType>(values(r, c), values(r, c + 1)); };
 #pragma unroll
     for (int col = 0; col < kWidth; col += 32) {
@@ -79,7 +81,7 @@ FLASH_EXT_DEVICE void store_exact(const Fragment<kHeight, kWidth>& values, const
 #pragma unroll
   for (int r = 0; r < values.kRows; ++r) {
     float* const row = to.row_in(tensor, coords.row(r)) + coords.first_col;
-    const int cols_left = to.has_row(coords.row(r)) ? to.cols : 0;
+    const int cols_left = to.cols_in(coords.row(r));
 #pragma unroll
     for (int c = 0; c < values.kCols; c += 2) {
       const int col = coords.col_step(c);
@@ -94,8 +96,9 @@ FLASH_EXT_DEVICE void store_residual(const Fragment<kHeight, kWidth>& out, const
   const auto coords = to.coords();
 #pragma unroll
   for (int r = 0; r < out.kRows; ++r) {
-    const int row = coords.row(r), cols = to.has_row(row) ? to.cols : 0;
-    uint2* group = residual_of(params, to.origin, to.head_of(row), to.query_of(row), coords.first_col / 2);
+    const int row = coords.row(r), cols = to.cols_in(row);
+    uint2* group = residual_of(params, to.origin, to.head_of(row), to.query_of(row), coords.first_col / 2) +
+                   to.first_channel / kResidualGroup * residual_group_stride(params.problem);
 #pragma unroll
     for (int col = 0; col < kWidth; col += kResidualGroup, group += residual_group_stride(params.problem)) {
       const uint2 bytes{residual_word<kType>(out, r, col / 4), residual_word<kType>(out, r, col / 4 + 4)};
@@ -120,8 +123,8 @@ inline constexpr int kNoSplit = -1;
 template <DType kType, int kHeight, int kWidth, class Store = DirectStore<kType>>
 FLASH_EXT_DEVICE void store_gradient(Fragment<kHeight, kWidth>& values, float factor,
                                      const GradientTensor& tensor, const Block& block, int head, int warp_row,
-                                     int split, Store store = {}) {
-  const Destination to{block.row_origin, head, warp_row, block.band.rows, tensor.width};
+                                     int slice, int split, Store store = {}) {
+  const Destination to{block.row_origin, head, warp_row, block.band.rows, tensor.width, {}, slice * kWidth};
   if (block.band.is_wrong()) factor = NAN;
   values.for_each([&](float& x, int, int) { x *= factor; });
   if (split == kNoSplit || tensor.partials.data == nullptr) {

@@ -37,6 +37,8 @@ AttentionCall::AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, co
       row_dim_(options.heads_first ? 2 : 1) {
   read_sizes(q, keys, options);
   if (offsets.of_queries != nullptr) read_offsets(offsets, options);
+  params.problem.int4_caches = keys.int4_caches;
+  params.problem.values_in_keys = keys.values_in_keys;
   throw_if_error(choose_kernel(params.problem, device.info(), kernel));
   if (has_no_queries()) return;
 

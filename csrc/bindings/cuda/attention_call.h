@@ -25,6 +25,8 @@ inline int as_size(int64_t value) {
 
 struct KeySizes {
   int64_t heads, length, value_width;
+  int int4_caches = 0;  // These two are as in Problem.
+  bool values_in_keys = false;
 };
 
 struct ForwardResults {

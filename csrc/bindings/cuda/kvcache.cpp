@@ -26,6 +26,13 @@ struct Stored {
   }
 };
 
+// Whether the values are the keys' first channels, as in a latent cache.
+bool is_part_of(const Tensor& v, const Tensor& k) {
+  bool same = v.data_ptr() == k.data_ptr() && v.size(3) <= k.size(3);
+  for (int dim = 0; dim < 4; ++dim) same &= v.size(dim) <= 1 || v.stride(dim) == k.stride(dim);
+  return same;
+}
+
 // The sizes that all tensors of a cache share, and its indices.
 class CacheLayout {
  public:
@@ -78,7 +85,7 @@ class CacheLayout {
 
   void require_cache(const Stored& stored, int width) const {
     const auto shape = [&](int last) { return shape_of(pages.count, page_size_, last); };
-    require(width > 0 && width <= 1 << kWholeHeadShift, "a head dim must be 1 to 256");
+    require(width > 0, "a head dim must be positive");
     require(stored.is_int4() == stored.offset.has_value(), "an INT4 cache has both a scale and an offset");
     if (!stored.is_int4()) return require_tensor(stored.data, type_, shape(width));
     require_tensor(stored.data, ScalarType::Int, shape(ceil_div(width, kCodesPerWord)));
@@ -159,12 +166,15 @@ Tensor append(const Tensor& k_cache, const OptionalTensor& k_scale, const Option
   require(rows < kMaxLength, "batch * new tokens * heads must be below 2^30");
 
   // A call that will find no kernel to attend with must leave the cache as it was.
-  const HeadDims dims{params.k_and_v[0].width, params.k_and_v[1].width};
+  auto& [keys, values] = params.k_and_v;
+  Problem problem{params.dtype, cache.batch, cache.heads, cache.heads, {keys.width, values.width}, {}};
+  problem.int4_caches = k_scale.has_value() + v_scale.has_value();
+  problem.values_in_keys = problem.int4_caches == 0 && is_part_of(v_cache, k_cache);
   KernelId kernel{};
-  DecodeLauncher launcher = nullptr;
-  throw_if_error(
-      choose_kernel({params.dtype, cache.batch, cache.heads, cache.heads, dims, {}}, device.info(), kernel));
+  ForwardLauncher launcher = nullptr;
+  throw_if_error(choose_kernel(problem, device.info(), kernel));
   throw_if_error(find_launcher(kernel, launcher));
+  if (problem.values_in_keys) values.width = 0;  // They arrive with the keys.
   if (cache.batch > 0) throw_if_error(append_to_cache(params, device.info(), device.stream()));
   return wrong_sequences;
 }
@@ -182,12 +192,14 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
   const CacheLayout cache(q, k_cache, block_table, cu_seqlens_q, heads_first);
   const Stored k{k_cache, k_scale, k_offset, k_group_size}, v{v_cache, v_scale, v_offset, v_group_size};
   const int64_t value_width = v.is_int4() ? v_cache.size(-1) * kCodesPerWord - v_padding : v_cache.size(-1);
-  AttentionCall call(q, {cache.heads, cache.capacity, value_width}, {cu_seqlens_q ? &*cu_seqlens_q : nullptr},
-                     OPTIONS, wrong_sequences.has_value());
+  require(v_cache.dim() == 4, "caches must be 4-D");
+  const KeySizes keys{cache.heads, cache.capacity, value_width, k.is_int4() + v.is_int4(),
+                      is_part_of(v_cache, k_cache)};
+  AttentionCall call(q, keys, {cu_seqlens_q ? &*cu_seqlens_q : nullptr}, OPTIONS,
+                     wrong_sequences.has_value());
   Problem& problem = call.params.problem;
   problem.source = KeySource::kCache;
   problem.may_decode = true;
-  problem.int4_caches = k.is_int4() + v.is_int4();
   problem.num_splits = min_of(as_size(num_splits), kMostSplits);
   require((1.0 * problem.batch * problem.seqlen_q() + (cache.packed ? cache.batch + 2 : 0)) *
                   problem.heads_q * max_of(problem.num_splits, 1) <

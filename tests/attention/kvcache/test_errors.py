@@ -40,7 +40,7 @@ WRONG = [
     ),
     ({"k_cache": Zeros(2, 7, 2, 8)}, ValueError, "k_cache must be .* dim 16"),
     ({"v_cache": Zeros(2, 6, 2, 8)}, ValueError, r"v_cache must be shaped like k_cache .*\(2, 7, 2\)"),
-    ({"v_cache": Zeros(2, 7, 2, 257)}, ValueError, "v_cache's head dim must be 1 to 256, got 257"),
+    ({"v_cache": Zeros(2, 7, 2, 513)}, ValueError, "v_cache's head dim must be 1 to 512, got 513"),
     ({"v_cache": Zeros(2, 7, 2, 8, device="meta")}, ValueError, "v_cache must be on .*, got meta"),
     ({"cache_seqlens": 3}, TypeError, "cache_seqlens must be a tensor of torch.int32 or torch.int64, got 3"),
     ({"cache_seqlens": Zeros(2)}, TypeError, "cache_seqlens must be a tensor of torch.int32"),

@@ -14,6 +14,8 @@ from .cases import Case, assert_same_bytes, every_option, mapped, ours, padded
 
 @each_kernel
 def test_one_step(device, half_dtype, dims, int4):
+    if int4 and dims[0] > 256:
+        pytest.skip("INT4 takes no wide heads")
     Case(device, dims=dims, dtype=half_dtype, int4=int4).check()
 
 

@@ -1,0 +1,6 @@
+// Generated from tools/build/table.py by `python -m tools.build.generate`. Do not edit.
+#include "attention/sm90/forward_launch.cuh"
+
+namespace flash_ext::attention {
+static const Registration kInstance = sm90::register_forward<DType::kBFloat16, 512, 512>();
+}  // namespace flash_ext::attention
