@@ -91,15 +91,19 @@ FLASH_EXT_DEVICE void make_terms(const BackwardParams& params, const BackwardTen
   if (threadIdx.x < kPassRows) terms.write(tensors, products[threadIdx.x]);
 }
 
-// After each kWarps CTAs that make terms, one looks for sensitive rows, a block for each warp. That is a long
-// chain of loads, which the others' work hides.
+// For each kWarps CTAs that make terms, one looks for sensitive rows, a block for each warp. That is a long
+// chain of loads, which only the others' work hides. So those CTAs are spread over the launch's first half.
+// Both kinds take the last rows first, so that the rows that the next kernel starts with are still in L2.
 template <DType kType>
 FLASH_EXT_DEVICE void prepare(const BackwardParams& params, const Schedule& schedule,
-                              const BackwardTensors& tensors, Divisor heads, unsigned index) {
-  const unsigned member = index % (kWarps + 1);
-  const bool searches = member == kWarps;
-  const auto [slot, head] =
-      heads.divide(index / (kWarps + 1) * kWarps + (searches ? uniform(threadIdx.x / 32) : member));
+                              const BackwardTensors& tensors, Divisor heads, unsigned searchers,
+                              unsigned index) {
+  constexpr unsigned kSpacing = kWarps / 2;
+  const bool searches = index % kSpacing == 0 && index / kSpacing < searchers;
+  const unsigned earlier_searchers = min(ceil_div(index, kSpacing), searchers);
+  const unsigned from_end =
+      searches ? earlier_searchers * kWarps + uniform(threadIdx.x / 32) : index - earlier_searchers;
+  const auto [slot, head] = heads.divide(searchers * kWarps - 1 - from_end);
   if (slot >= schedule.slots) return;
   const BlockPlace place = schedule.place_of(slot);
   if (!place.exists()) return;
@@ -114,14 +118,13 @@ template <DType kType, bool kMayIdle>
 __global__ void __launch_bounds__(kThreads, kMayIdle ? 3 : kCtasPerSm)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params,
                             const __grid_constant__ Schedule schedule,
-                            const __grid_constant__ BackwardTensors tensors, Divisor heads, int items) {
+                            const __grid_constant__ BackwardTensors tensors, Divisor heads, int searchers) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  // Last rows first, so that the rows that the next kernel starts with are still in L2.
-  if (!kMayIdle) return prepare<kType>(params, schedule, tensors, heads, items - 1 - blockIdx.x);
+  if (!kMayIdle) return prepare<kType>(params, schedule, tensors, heads, searchers, blockIdx.x);
   if (schedule.is_idle()) return;
-  for (int index = items - 1 - blockIdx.x; index >= 0; index -= gridDim.x) {
-    prepare<kType>(params, schedule, tensors, heads, index);
+  for (int index = blockIdx.x; index < searchers * (kWarps + 1); index += gridDim.x) {
+    prepare<kType>(params, schedule, tensors, heads, searchers, index);
     __syncthreads();  // The next block's products wait for the readers of this one's.
   }
 }
@@ -130,12 +133,12 @@ __global__ void __launch_bounds__(kThreads, kMayIdle ? 3 : kCtasPerSm)
 
 Status prepare_backward(const BackwardParams& params, const BackwardPlan& plan, cudaStream_t stream) {
   const Schedule schedule = plan.passes.schedule_in(params.workspace);
-  const int items = ceil_div(plan.passes.ctas, kWarps) * (kWarps + 1);
+  const int searchers = ceil_div(plan.passes.ctas, kWarps), items = searchers * (kWarps + 1);
   return with_half_type(params.problem.dtype, [&](auto type) {
     return with_flag(schedule.has_work != nullptr, [&](auto may_idle) {
       return launch<prepare_backward_kernel<type(), may_idle()>>(
           {dim3(pass_ctas(schedule, items)), kThreads}, stream, params, schedule, plan.parts.in(params),
-          Divisor(params.problem.heads_q), items);
+          Divisor(params.problem.heads_q), searchers);
     });
   });
 }

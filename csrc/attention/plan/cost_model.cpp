@@ -22,7 +22,7 @@ constexpr Rates kBackward{0.258e-6, 6.4e-6, 43e-6, 2.7e-3, 0.88, 3.0e-5, 0.24};
 constexpr double kOddWidthEntry = 2e-5;
 // A consumer that skips tiles ends its chain of blocks, and the more there are the more do.
 constexpr double kBrokenChain = 0.7;
-constexpr double kSmallLaunch = 2.8;
+constexpr double kSmallLaunch = 1.4;
 
 // For a byte, on one SM.
 constexpr double kForwardByte = 44e-6, kBackwardByte = 24e-6, kPassByte = 83e-6, kMissedByte = 81e-6;
@@ -122,10 +122,11 @@ double step_from_memory(const Launch& launch, HeadDims dims, bool sums) {
   if (launch.rows_are_queries || problem.packed || problem.band.is_full()) return 0;
   const double sum_bytes = sums ? 4 * dims.qk : 0, query_bytes = 2 * (dims.qk + dims.v) + sum_bytes;
   const double between = launch.steps_for_a_tile() * launch.shape.rows * query_bytes * launch.device.sm_count;
-  // Without a window, the blocks that start together stay together.
+  // Without a window, the blocks that start together stay together. In a launch of few waves, most do.
+  const double waves = launch.census.blocks * problem.heads_kv * launch.splits / launch.device.sm_count;
   const bool has_window = problem.band.lo > 1 - problem.band.rows;
-  const double misses =
-      max_of(1 - kUsableL2 * launch.device.l2_bytes / between, 0.0) * (has_window ? 1 : kMissesWithoutWindow);
+  const double misses = max_of(1 - kUsableL2 * launch.device.l2_bytes / between, 0.0) *
+                        (has_window ? 1 : kMissesWithoutWindow * min_of(waves / 3, 1.0));
   return misses * launch.shape.cols * (query_bytes + sum_bytes) * kMissedByte;
 }
 
@@ -138,6 +139,18 @@ double summed_share(const Problem& problem, const BackwardLaunch& last) {
   for (const double length : kPackedLengths)
     share += length * problem.seqlen_k() > 1.0 * most_unsummed * problem.sequences ? length / 3 : 0;
   return share;
+}
+
+// Of a launch's steps, for what the rates leave out.
+double slowdown(const Problem& problem, HeadDims dims, const BackwardLaunch& launch, int splits) {
+  constexpr double kStoredDq = 1.3;       // goes out from registers, in every step
+  constexpr double kNarrowBoxes = 1.15;   // in which TMA loads a width of 96, once for each launch
+  constexpr double kUnevenSplits = 1.04;  // change heads from step to step, and so share less in L2
+  const int group = problem.group_size();
+  const double uneven = group % 2 == 0 && group % splits != 0 && splits % group != 0 ? kUnevenSplits : 1;
+  if (sums_dq(launch.gradients)) return summed_share(problem, launch) == 0 ? kStoredDq * uneven : uneven;
+  const bool waits_for_boxes = launch.shape.traits.persistent && dims.qk == 96 && problem.seqlen_k() <= 512;
+  return waits_for_boxes ? kNarrowBoxes * uneven : uneven;
 }
 
 double queries_of(const Problem& problem) {
@@ -188,7 +201,8 @@ double BackwardCost::time(int splits) const {
     if (census_[i].blocks == 0) continue;
     const bool queries = holds_queries(gradients), sums = sums_dq(gradients);
     const Launch launch{problem_, device_, kBackward, census_[i], shape, queries, queries ? 1 : splits};
-    const double step = launch.step(channels_of(gradients, dims_), sums ? 0 : 0.5);
+    const double step = launch.step(channels_of(gradients, dims_), sums ? 0 : 0.2) *
+                        slowdown(problem_, dims_, launches_[i], launch.splits);
     const Launch::Time own =
         launch.time(max_of(step, step_from_memory(launch, dims_, sums)), launch.block(dims_));
     end = shape.traits.overlaps_launches
@@ -203,9 +217,10 @@ double BackwardCost::time(int splits) const {
                partial_bytes = splits > 1 ? 4.0 * splits : 0;
   const double main_bytes = launches_.size() * 2 * (queries * (qk + v) + key_entries) +
                             queries * qk * (2 + 6 * summed) + key_entries * max_of(partial_bytes, 2.0);
-  // Making the terms, clearing and rounding the sums of dQ, and adding the splits.
+  // Making the terms, clearing and rounding the sums of dQ, and adding the splits. Small sums stay in L2.
+  const double sums_missed = min_of(8 * queries * qk / device_.l2_bytes, 1.0);
   const double pass_bytes =
-      queries * (5 * v + 10 * qk * summed) + (splits > 1) * key_entries * (partial_bytes + 2);
+      queries * (5 * v + 10 * qk * summed * sums_missed) + (splits > 1) * key_entries * (partial_bytes + 2);
   const int passes = 3 + (summed > 0) + (splits > 1);
   return overlapped(end, main_bytes * kBackwardByte / device_.sm_count) +
          pass_bytes * kPassByte / device_.sm_count + passes * kSmallLaunch;

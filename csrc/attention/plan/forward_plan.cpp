@@ -30,9 +30,12 @@ int choose_pair_shift(const Problem& problem, int block_rows, float worth) {
 }
 
 // Under a narrow window three consumers skip different tiles, and with turns each would wait through its own.
-bool should_take_turns(const Band& band, BlockShape shape) {
+// Nor do turns pay where a softcap makes the softmax outlast them.
+bool should_take_turns(const Problem& problem, BlockShape shape) {
+  const Band& band = problem.band;
   const bool narrow_window = band.lo > 1 - band.rows && int64_t{band.hi} - band.lo <= 512;
-  return !narrow_window || shape.rows <= 128;
+  const bool long_softmax = problem.only_softcap && problem.dims.qk == 128;
+  return (!narrow_window || shape.rows <= 128) && !long_softmax;
 }
 
 // With the lengths on the host, every block is split alike.
@@ -110,7 +113,7 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
   plan.rule = tiles.rule;
   plan.launch = plan_launch(problem, device, shape, tiles.cut, plan.workspace);
   Schedule& schedule = plan.launch.schedule;
-  schedule.takes_turns = should_take_turns(problem.band, shape);
+  schedule.takes_turns = should_take_turns(problem, shape);
   schedule.reads_keys_once = tiles.rule.members == 1 && problem.seqlen_q() <= tiles.rule.block_queries;
   if (tiles.sizes.lines > 0)
     plan.merge = MergePlan::of(problem, device, tiles.sizes, problem.has_lengths_on_device(), plan.workspace);
@@ -137,7 +140,8 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
   constexpr float kNoticeable = 0.95f;
   BlockShape shape = forward_shape(problem, kernel, false);
   TileCut tiles = cut_tiles(problem, device, shape, least_queries, shape.traits.flexible_speed);
-  const bool flexible = tiles.is_flexible(problem) || kernel.dims.is_wide();  // which has no other
+  const bool flexible =
+      tiles.is_flexible(problem) || kernel.dims.is_wide();  // Wide heads have no other form.
   if (flexible) {
     shape = forward_shape(problem, kernel, true);
     tiles = cut_tiles(problem, device, shape, least_queries, kNoticeable);

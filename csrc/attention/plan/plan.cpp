@@ -31,9 +31,9 @@ void order_dense_blocks(const Problem& problem, Schedule& schedule, int sm_count
   // side in memory. That counts where memory bounds short blocks, or where heads share sectors.
   constexpr int kManyWaves = 12;
   const bool is_long = 1.0 * order.groups * order.members * order.blocks > kManyWaves * sm_count;
-  const bool wants_neighbours =
-      is_long && ((order.blocks == 1 && band.cols <= 256) || problem.dims.qk % 16 != 0);
-  order.draws_tickets = uneven || ragged || wants_neighbours;
+  const bool wants_neighbours = is_long && (band.cols <= 256 || problem.dims.qk % 16 != 0);
+  // Where rows are keys the counters are cleared in any case, which is most of what tickets cost.
+  order.draws_tickets = uneven || ragged || wants_neighbours || !schedule.rows_are_queries;
   const int to_balance = ceil_div(items_to_balance, std::max(order.members * order.splits * order.blocks, 1));
   order.groups_per_section = uneven ? std::min(order.groups, to_balance) : 1;
   order.lone_groups = order.groups - order.groups_per_section;

@@ -66,14 +66,15 @@ FLASH_EXT_DEVICE void store_whole(Fragment<kHeight, kWidth>& out, OnlineSoftmax<
   }
   for (float& factor : factors.of_row) factor *= params.options.dropout.scale;
 
+  // The output goes first, since a staged store's fence would wait for the other writes.
+  factors.apply(out);
+  store(out, params.out, to);
   for_own_row<kRows>(to, [&](int r, int row) {
     const int64_t index = row_index(params.problem, to.origin, to.head_of(row), to.query_of(row));
     const RowStats stats{of_row(softmax.max, r), __log2f(of_row(softmax.sum, r))};
     params.lse[index] = log_sum_exp(stats, of_row(sinks, r), params.scale);
     if (params.row_stats != nullptr) params.row_stats[index] = stats;
   });
-  factors.apply(out);
-  store(out, params.out, to);
   if (params.out_residual != nullptr) store_residual<kType>(out, params, to);
 }
 
