@@ -34,7 +34,7 @@ def test_few_queries_share_tiles_and_split_their_keys(cuda, dims):
     tensors = make_qkv(cuda, torch.float16, batch=1, lengths=(2, 16384), heads=(8, 2), dims=dims)
     explanation = explain(*tensors, causal=True)
     assert explanation.forward.heads == 4 and explanation.forward.splits > 1
-    assert explanation.decode.ctas > 0
+    assert explanation.decode is None if max(dims) > 256 else explanation.decode.ctas > 0
 
 
 @each_kernel

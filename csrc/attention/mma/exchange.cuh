@@ -41,8 +41,7 @@ class PartialScores {
       const auto [a, b, c, d] = scores.blocks[0][piece];
       pieces_[piece][threadIdx.x] = {a, b, c, d};
     }
-    // The two warps that have the same rows wait for each other. CUTLASS has named barriers only for Hopper.
-    asm volatile("bar.sync %0, 64;" ::"r"(1 + threadIdx.x / 32) : "memory");
+    __syncthreads();  // Each warp waits for the one that has its rows in the other team.
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const float4 theirs = other.pieces_[piece][threadIdx.x];

@@ -28,7 +28,10 @@ struct alignas(16) WarpRows {
     __syncwarp();
   }
 
-  FLASH_EXT_DEVICE bool sees(Tile tile) const { return seen.overlaps({tile.col, tile.col + kCols}); }
+  // With slices no warp skips a tile, since all meet in the middle of a step (exchange.cuh).
+  FLASH_EXT_DEVICE bool sees(Tile tile) const {
+    return Config::kTiles.slices > 1 || seen.overlaps({tile.col, tile.col + kCols});
+  }
 
   template <bool kRowsAreQueries>
   FLASH_EXT_DEVICE ScoreTile<kRowsAreQueries> part_of(Tile tile, const Options& options,

@@ -13,7 +13,7 @@
 // each other.
 //
 // A wide head takes two CTAs, each with a slice of the channels. They add up their parts of S (exchange.cuh),
-// and then each has all that it needs for its part of O. Those kernels have no chains.
+// and then each has all that it needs for its part of O.
 #pragma once
 
 #include "attention/sm90/cache_loader.cuh"
@@ -74,9 +74,7 @@ struct ForwardConsumer {
         continue;
       }
       Finished finished;
-      if constexpr (kPlain && Config::kTiles.slices > 1) {
-        finished = run_sliced_leg();
-      } else if constexpr (kPlain) {
+      if constexpr (kPlain) {
         finished = run_chain();
       } else {
         finished = run_leg();
@@ -120,37 +118,6 @@ struct ForwardConsumer {
     return {task.block, task.skipped_after, task.tiles > 0, false};
   }
 
-  // The same for a slice in the plain tier. A tile's scores travel while the tile before is finished.
-  FLASH_EXT_DEVICE Finished run_sliced_leg() {
-    out.clear();
-    softmax.clear();
-    Accumulator<kCols> sent;
-    start_scores(sent);
-    turns.pass();
-    finish_scores<0>(sent, false);
-    send(sent);
-    while (is_within_leg()) {
-      Accumulator<kCols> scores = sent;
-      start_scores(sent);
-      turns.pass();
-      add_received(scores);
-      finish_scores<0>(sent, false);
-      send(sent);
-      add_to_output(scores);
-    }
-    add_received(sent);
-    add_to_output(sent);
-    return {task.block, task.skipped_after, task.tiles > 0, false};
-  }
-
-  FLASH_EXT_DEVICE void add_to_output(Accumulator<kCols>& scores) {
-    const auto correction = softmax.update(scores, args.params.scale.base2);
-    weights.pack(scores);
-    if (__builtin_expect(correction.needed, false)) correction.apply(out);
-    start_output();
-    finish_output();
-  }
-
   FLASH_EXT_DEVICE bool is_within_leg() const { return task.tiles % unsigned{kLegTiles} != 0; }
 
   FLASH_EXT_DEVICE void whole_step() {
@@ -164,8 +131,7 @@ struct ForwardConsumer {
     if (drops) kept.draw(tile);
     wait_for<0>(scores);
     turns.pass();
-    send(scores);
-    add_received(scores);
+    add_other_slice(scores);
     apply_options<Config::kTier>(scores, tile, bias);
     finish_keys();
     const auto correction = softmax.update(scores, args.params.scale.base2);
@@ -237,12 +203,10 @@ struct ForwardConsumer {
   }
 
   // The way between two SMs is narrow, so a warp of padding sends nothing.
-  FLASH_EXT_DEVICE bool has_real_rows() const { return mailbox % 4 * 16 < task.real_rows; }
-  FLASH_EXT_DEVICE void send(const Accumulator<kCols>& scores) {
-    if (has_real_rows()) exchange.send(scores, shared.mail[mailbox]);
-  }
-  FLASH_EXT_DEVICE void add_received(Accumulator<kCols>& scores) {
-    if (has_real_rows()) exchange.add_received(scores, shared.mail[mailbox]);
+  FLASH_EXT_DEVICE void add_other_slice(Accumulator<kCols>& scores) {
+    if (mailbox % 4 * 16 >= task.real_rows) return;
+    exchange.send(scores, shared.mail[mailbox]);
+    exchange.add_received(scores, shared.mail[mailbox]);
   }
 
   FLASH_EXT_DEVICE void take_task() {
@@ -273,6 +237,7 @@ struct ForwardConsumer {
   template <int kNewerProducts>
   FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores, bool first) {
     wait_for<kNewerProducts>(scores);
+    add_other_slice(scores);
     if constexpr (Config::kCaps) cap_scores(scores, args.params.options.cap_factor);
     if (!task.clear.holds({task.position, task.position + kCols})) apply_masks(scores, own());
     pin(scores);  // Or ptxas moves some aside in every step, to make room for the masks.
