@@ -379,7 +379,7 @@ def test_another_librarys_forward_is_kept():
         (Attention, "flash", False, "its settings"),
         (ByMethod, "flash", False, "its settings"),
         (VisionAttention, "fused_attn", False, "its settings"),
-        (VisionAttention, "head_dim", 512, "head dim"),
+        (VisionAttention, "head_dim", 520, "head dim"),
     ],
 )
 def test_a_call_that_never_reaches_our_kernel_is_reported_as_left(style, setting, value, reason):

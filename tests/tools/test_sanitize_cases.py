@@ -56,7 +56,7 @@ def test_kernels_that_cannot_run_are_named_and_left_out(monkeypatch, capsys):
     monkeypatch.setattr(workload, "_why_no_kernel", lambda _, dims: None if dims.qk == 96 else "not built")
     kernels = {name.split()[0] for name, _ in workload.cases_of("sm90", "cpu")}
     assert kernels == {"hdim96_fp16", "hdim96_bf16"}
-    assert capsys.readouterr().out == "skipped: not built\n" * 10
+    assert capsys.readouterr().out == "skipped: not built\n" * 14
 
 
 def test_nan_stops_the_workload(monkeypatch):

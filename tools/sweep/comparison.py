@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import flash_ext
@@ -23,6 +25,16 @@ FLOORS = {torch.float32: 1e-4, torch.bfloat16: 2**-7}
 DRAWS = 3
 
 Values = dict[str, Tensor]
+
+
+class _ExactLayerNorms(TorchFunctionMode):
+    """Runs LayerNorm in fp64. In fp32 the reference would share stock's rounding, and stock would seem to have none."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.layer_norm:
+            return function(*args, **(kwargs or {}))
+        wide_args, wide_kwargs = tree_map_only(Tensor, Tensor.double, (args, kwargs or {}))
+        return function(*wide_args, **wide_kwargs).to(args[0].dtype)
 
 
 def compare(library: str, name: str, device: str, announce_patching: Callable[[], None]) -> Result:
@@ -44,7 +56,8 @@ def _compare_once(library: str, name: str, device: str, announce_patching: Calla
         case = cases_of(library).build(name)
         eager = copy.deepcopy(case.model).to(device)
         case.make_eager(eager)
-        exact = _measure(case, eager, device, torch.float32)
+        with _ExactLayerNorms():
+            exact = _measure(case, eager, device, torch.float32)
         del eager
         model = _cast(case.model.to(device), dtype)
         stock = _measure(case, copy.deepcopy(model), device, dtype)  # Some models cache what a call computes.
