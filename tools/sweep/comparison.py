@@ -28,7 +28,7 @@ Values = dict[str, Tensor]
 
 
 class _ExactLayerNorms(TorchFunctionMode):
-    """Runs LayerNorm in fp64. In fp32 the reference would share stock's rounding, and stock would seem to have none."""
+    """Runs LayerNorm in fp64. Else the reference shares stock's rounding, and stock seems to have none."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not F.layer_norm:
