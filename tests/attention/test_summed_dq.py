@@ -19,6 +19,11 @@ def test_every_kernel(cuda, half_dtype, dim, options, causal):
     check(*qkv, True, causal=causal, **options)
 
 
+@pytest.mark.parametrize("dims", [(96, 96), (184, 120), (248, 256)], ids=str)
+def test_the_further_kernels_of_sm80(cuda, dims, causal):
+    check(*make_qkv(cuda, batch=1, lengths=LENGTHS, heads=HEADS, dims=dims), True, causal=causal)
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("dim", [32, 64, 128])
 def test_options(cuda, name, dim):

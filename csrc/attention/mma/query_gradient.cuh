@@ -14,9 +14,10 @@ template <class Config>
 struct QueryGradient {
   static constexpr int kKeys = Config::kTiles.rows();
   static constexpr int kCols = Config::kTiles.cols;
-  // A warp's piece.
-  static constexpr int kQueries = 32;
-  static constexpr int kWarpsAcross = Config::kTiles.warps / (kCols / kQueries);
+  // A warp's piece: these many queries, and of each kStride channels 16.
+  static constexpr int kQueries = Config::kDims.qk / 16 % (Config::kTiles.warps * 32 / kCols) == 0 ? 32 : 16;
+  static constexpr int kWarpsAcross = Config::kTiles.warps * kQueries / kCols;
+  static constexpr int kStride = kWarpsAcross * 16;
   static constexpr int kChannels = Config::kDims.qk / kWarpsAcross;
 
   SharedTile<kKeys, kCols> score_gradient;
@@ -33,9 +34,9 @@ struct QueryGradient {
 
   // After a barrier that follows every warp's `pass_on`. `width` is that of the sums.
   FLASH_EXT_DEVICE void add(const SharedTile<kKeys, Config::kDims.qk>& keys, int width) const {
-    static_assert(kChannels % 16 == 0 && 64 % kChannels == 0);
+    static_assert(kChannels % 16 == 0);
     const int warp = uniform(threadIdx.x / 32);
-    const int first_query = warp / kWarpsAcross * kQueries, first_channel = warp % kWarpsAcross * kChannels;
+    const int first_query = warp / kWarpsAcross * kQueries, first_channel = warp % kWarpsAcross * 16;
     if (first_query >= queries || first_channel >= width) return;
 
     Fragment<kQueries, kChannels> piece;
@@ -48,7 +49,7 @@ struct QueryGradient {
         score_gradient.read_left_by_cols(left[row / 16], key, row, first_query);
 #pragma unroll
       for (int channel = 0; channel < kChannels; channel += 16) {
-        keys.read_right_by_cols(right, key, channel, first_channel);
+        keys.read_right_by_cols(right, key, channel / 16 * kStride, first_channel);
 #pragma unroll
         for (int row = 0; row < kQueries; row += 16)
           multiply_block<Config>(piece, row, channel, left[row / 16], right);
@@ -63,7 +64,9 @@ struct QueryGradient {
       __builtin_assume(__isGlobal(own));
 #pragma unroll
       for (int i = 0; i < kChannels / 2; ++i) {
-        if (first_channel + i / 4 * 8 < width) atomicAdd(own + i * 32, piece.blocks[row / 16][i / 4][i % 4]);
+        const int step = i / 8 * kStride + i / 4 % 2 * 8;  // from the warp's first channel
+        if (first_channel + step < width)
+          atomicAdd(own + step * 16 + i % 4 * 32, piece.blocks[row / 16][i / 4][i % 4]);
       }
     }
   }

@@ -68,7 +68,7 @@ constexpr bool makes_dk_and_dv_together(Family family, HeadDims dims) {
 // Whether the launch that makes dK can make dQ as well.
 constexpr bool can_sum_dq(Family family, HeadDims dims, Tier tier) {
   if (family == Family::kSm75 || tier != Tier::kPlain) return false;
-  return dims.qk == 64 || dims.qk == 128 || (dims.qk == 256 && family == Family::kSm80);
+  return dims.qk == 64 || dims.qk == 128 || family == Family::kSm80;
 }
 
 constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
@@ -91,6 +91,8 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   if (gradients == Gradients::kQueryAndKey && roomy) return {8, 16, 32, 2, 1, 1};
   if (gradients == Gradients::kAll) {
     if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
+    if (dims.qk == 96 && roomy) return {8, 16, 64, 2, 1, 1};
+    if (dims.qk == 192 && roomy) return {8, 16, 32, 2, 0, 1};
     return roomy ? Tiles{8, 16, 64, 2, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
   }
   if (gradients == Gradients::kKeyAndValue) {
