@@ -168,14 +168,16 @@ void bind_planner(py::module_& module) {
 
   py::class_<BackwardLaunchPlan, LaunchPlan>(module, "BackwardLaunchPlan")
       .def_property_readonly("gradients",
-                             [](const BackwardLaunchPlan& plan) { return name_of(plan.gradients); });
+                             [](const BackwardLaunchPlan& plan) { return name_of(plan.gradients); })
+      .def_property_readonly(
+          "chunk",
+          [](const BackwardLaunchPlan& plan) {
+            return std::pair{as_pair(plan.chunk.groups), as_pair(plan.chunk.queries)};
+          },
+          "(groups, queries), where scores are stored");
 
   py::class_<BackwardPlan>(module, "BackwardPlan")
-      .def_property_readonly("launches",
-                             [](const BackwardPlan& plan) {
-                               return std::vector(plan.launches.begin(),
-                                                  plan.launches.begin() + plan.launch_count);
-                             })
+      .def_readonly("launches", &BackwardPlan::launches)
       .def_readonly("short", &BackwardPlan::short_launch)
       .def_property_readonly("bias_gradient",
                              [](const BackwardPlan& plan) {
@@ -192,7 +194,9 @@ void bind_planner(py::module_& module) {
                                                {"sensitive", parts.sensitive},
                                                {"dq_sums", parts.dq_sums},
                                                {"dk_partials", parts.dk_partials},
-                                               {"dv_partials", parts.dv_partials}});
+                                               {"dv_partials", parts.dv_partials},
+                                               {"stored_scores", parts.stored.scores},
+                                               {"stored_sums", parts.stored.sums}});
                              })
       .def_property_readonly("workspace_bytes",
                              [](const BackwardPlan& plan) { return plan.workspace.bytes; });

@@ -20,22 +20,26 @@ Status fill_bias_table(Params& params, const BiasTablePlan& plan, bool rows_are_
   return arrange_bias(params, rows_are_queries, stream);
 }
 
-// Without keys, the launches that hold them have no CTA. They come last.
+// Without keys, the launches that hold them have no CTA.
 template <class Visit>
 Status for_each_launch(const BackwardPlan& plan, Visit visit) {
-  for (int index = 0; index < plan.launch_count && plan.launches[index].ctas > 0; ++index) {
-    FLASH_EXT_RETURN_IF_ERROR(visit(plan.launches[index]));
+  for (const BackwardLaunchPlan& launch : plan.launches) {
+    if (launch.ctas > 0) FLASH_EXT_RETURN_IF_ERROR(visit(launch));
   }
   return {};
 }
 
-Counters counters_of(const BackwardPlan& plan, char* workspace) {
+Status clear_backward_counters(const BackwardPlan& plan, char* workspace, cudaStream_t stream) {
   Counters counters{plan.parts.any_shift.in<int>(workspace), plan.deltas.has_work.in<int>(workspace),
                     plan.deltas.ticket_counter.in<int>(workspace)};
-  for (int index = 0; index < plan.launch_count; ++index) {
-    counters.pointers[3 + index] = plan.launches[index].ticket_counter.in<int>(workspace);
+  if (const Part& tickets = plan.tickets_of_chunks; tickets.bytes > 0) {
+    FLASH_EXT_RETURN_IF_ERROR(cuda_status(
+        cudaMemsetAsync(tickets.in<char>(workspace), 0, tickets.bytes, stream), "clearing counters"));
+  } else if (!plan.stores_scores()) {
+    for (size_t index = 0; index < plan.launches.size(); ++index)
+      counters.pointers[3 + index] = plan.launches[index].ticket_counter.in<int>(workspace);
   }
-  return counters;
+  return clear_counters(counters, stream);
 }
 
 Status place_backward_blocks(const Params& params, const BackwardPlan& plan, cudaStream_t stream) {
@@ -80,7 +84,7 @@ Status run_decode(const ForwardParams& forward, const DecodePlan& plan, DecodeLa
 Status run_tile_launches(const BackwardParams& params, const BackwardPlan& plan, BackwardLauncher launch_main,
                          cudaStream_t stream) {
   const BackwardTensors tensors = plan.parts.in(params);
-  FLASH_EXT_RETURN_IF_ERROR(clear_counters(counters_of(plan, params.workspace), stream));
+  FLASH_EXT_RETURN_IF_ERROR(clear_backward_counters(plan, params.workspace, stream));
   if (params.problem.packed) FLASH_EXT_RETURN_IF_ERROR(place_backward_blocks(params, plan, stream));
   FLASH_EXT_RETURN_IF_ERROR(for_each_launch(plan, [&](const BackwardLaunchPlan& launch) {
     return summarize_masks(params, launch.schedule_in(params.workspace), stream);

@@ -54,6 +54,7 @@ class Explanation:
     backward: tuple[Launch, ...] = ()
     backward_workspace_bytes: int = 0
     decode: Launch | None = None  # takes forward's place in a call without gradients
+    backward_chunks: int = 1  # for each of which its launches are made again
 
     def __str__(self) -> str:
         if self.kernel is None:
@@ -61,6 +62,7 @@ class Explanation:
         lines = [f"kernel {self.kernel}, {self.tier} tier", f"forward  {self.forward}"]
         lines += [f"or, without gradients, decode {self.decode}"] if self.decode else []
         lines += [f"backward {launch}" for launch in self.backward]
+        lines += [f"those for each of {self.backward_chunks} chunks"] if self.backward_chunks > 1 else []
         return "\n  ".join([*lines, f"backward workspace: {self.backward_workspace_bytes:,} bytes"])
 
 
@@ -152,12 +154,14 @@ def explain_on(
     may_decode = options.mask is None and options.bias is None and options.dropout_p == 0
     few = host.plan_forward(describe(may_decode=may_decode), gpu, kernel).decode
     decode = Launch("out", few.tile_rows, few.tile_cols, few.ctas, few.ctas) if few.ctas else None
+    first_chunk = backward.launches[:2] if "stored_scores" in backward.parts else backward.launches
     needs_general_before_hopper = options.mask is not None or kernel.head_dims[0] > 256
     return Explanation(
         kernel=kernel.name,
         tier="general" if general or (needs_general_before_hopper and kernel.arch != 90) else "plain",
         forward=_launch("out", forward.launch),
-        backward=tuple(_launch(plan.gradients, plan) for plan in backward.launches),
+        backward=tuple(_launch(plan.gradients, plan) for plan in first_chunk),
+        backward_chunks=len(backward.launches) // len(first_chunk),
         backward_workspace_bytes=backward.workspace_bytes,
         decode=decode,
     )

@@ -84,7 +84,8 @@ def test_older_gpus_start_a_cta_for_each_item_and_make_each_gradient_once(gpu, d
 
 @each_kernel
 def test_a_large_problem_fills_the_gpu_and_makes_each_gradient_once(dims):
-    forward, backward = plans(batch=4, lengths=(4096, 4096), heads=(16, 16), dims=dims, window=(-1, 0))
+    shape = {"batch": 4, "lengths": (4096, 4096), "heads": (16, 16), "window": (-1, 0)}
+    forward, backward = plans(**shape, dims=dims, has_key_range=dims[0] >= 256)  # That rules out chunks.
     assert all(
         plan.ctas == 132 // cluster_size(dims) and plan.order.draws_tickets
         for plan in [forward, *backward.launches]
@@ -96,7 +97,7 @@ def test_a_large_problem_fills_the_gpu_and_makes_each_gradient_once(dims):
 @each_kernel
 @pytest.mark.parametrize("gpu", [A100, H100], ids=["a100", "h100"])
 def test_on_hopper_later_launches_take_sms_as_they_come_free(gpu, dims):
-    forward, backward = plans(gpu, batch=4, lengths=(4096, 4096), dims=dims, deterministic=True)
+    forward, backward = plans(gpu, lengths=(16384, 16384), sequences=4, dims=dims, deterministic=True)
     first, *later = backward.launches
     assert not (forward.overlaps_previous or first.overlaps_previous)
     assert {(plan.overlaps_previous, plan.order.draws_tickets) for plan in later} == {(gpu is H100,) * 2}

@@ -44,7 +44,8 @@ def test_work_items_partition_the_rows(gpu, dims, window):
     for batch, lengths, heads in SHAPES:
         forward, backward = plans(gpu, batch=batch, lengths=lengths, heads=heads, dims=dims, window=window)
         group = heads[0] // heads[1]
-        for plan in [forward, *backward.launches]:
+        has_chunks = "stored_scores" in backward.parts  # test_chunks.py looks at those.
+        for plan in [forward] if has_chunks else [forward, *backward.launches]:
             if plan is forward:
                 members = -(-group // plan.heads_per_block)
                 assert_partition(plan, batch, heads[1], members, plan.order.splits, lengths[0])

@@ -93,3 +93,10 @@ def test_shapes_reach_the_planners_other_paths(monkeypatch, family):
         assert plans_of("more blocks than SMs")[0].order.draws_tickets
         for name in ("summed dq", "summed dq, general"):
             assert len(plans_of(name)[1].launches) == 1
+
+
+def test_shapes_reach_the_launches_for_stored_scores(monkeypatch):
+    monkeypatch.delenv("FLASH_EXT_FORCE_ARCH", raising=False)
+    for name in ("stored scores", "stored scores, general"):
+        assert all("stored_scores" in plans_of(name, (dim, dim))[1].parts for dim in (256, 512))
+    assert "stored_sums" in plans_of("stored scores, in chunks of queries", (256, 256))[1].parts

@@ -36,6 +36,11 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "softcap alone", partial(dense, (200, 330), (2, 2), softcap=5.0, causal=True)
     yield "split keys' gradients", partial(dense, (1100, 40), heads=(4, 1))
     yield "more blocks than SMs", partial(dense, (70, 20), heads=(70, 70), batch=4, causal=True)
+    if dims[1] >= 256:
+        yield "stored scores", partial(dense, (330, 210), (12, 3), 5, causal=True)
+        yield "stored scores, general", partial(dense, (200, 210), (8, 2), 7, softcap=5.0)
+    if dims[1] == 256:
+        yield "stored scores, in chunks of queries", partial(dense, (200, 1130), (16, 1), 7, causal=True)
     for length in (13, 27, 49):
         yield f"short sequences of {length}", partial(dense, (length, length - 2), (140, 70), 2, causal=True)
     if dims[0] <= 64:  # They are built with that head dim.

@@ -26,6 +26,7 @@ FLASH_EXT_HOST_DEVICE Range share_of(int total, int part, int parts) {
 // leaves SMs idle. So the later groups go in sections, in which the longest blocks of all come first.
 struct WorkOrder {
   int groups;
+  int first_group;
   int heads_kv;
   int lone_groups;
   int groups_per_section;  // divides the rest
@@ -54,12 +55,12 @@ struct WorkOrder {
     const auto [block, in_block] = by.per_block.divide(index);
     auto [group, rank] = by.blocks.divide(block);
     if (static_cast<int>(group) >= lone_groups) {
-      const unsigned first_group = group - by.section.divide(group - lone_groups).remainder;
-      const Divisor::Result in_section = by.section.divide(block - first_group * blocks);
-      group = first_group + in_section.remainder, rank = in_section.quotient;
+      const unsigned section = group - by.section.divide(group - lone_groups).remainder;
+      const Divisor::Result in_section = by.section.divide(block - section * blocks);
+      group = section + in_section.remainder, rank = in_section.quotient;
     }
     const auto [split, member] = by.members.divide(in_block);
-    const auto [outer, inner] = by.inner_groups.divide(group);
+    const auto [outer, inner] = by.inner_groups.divide(first_group + group);
     return {static_cast<int>(batch_first ? inner : outer), static_cast<int>(batch_first ? outer : inner),
             static_cast<int>(member), static_cast<int>(split),
             longest_block_row + static_cast<int>(rank) * row_step};

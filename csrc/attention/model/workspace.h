@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/model/params.h"
+#include "attention/model/stored_scores.h"
 
 namespace flash_ext::attention {
 
@@ -73,12 +74,19 @@ struct BackwardTensors {
   float* sink_shares;  // with sinks
   int* any_sensitive;
   bool* sensitive;  // laid out as lse is: whether a query's delta is to be corrected
+  StoredScores stored;
+};
+
+struct StoredParts {
+  Part scores, sums;
+  int strips_per_head;
 };
 
 struct BackwardParts {
   Part any_shift, terms, dq_sums, dk_partials, dv_partials, sink_shares;
   int most_unsummed_keys = -1;
   Part any_sensitive = {}, sensitive = {};
+  StoredParts stored = {};
 
   // With `splits` > 1, that many CTAs share a key block's queries and each leaves an fp32 partial sum.
   static BackwardParts of(const Problem& problem, int splits, bool sums_dq, int most_unsummed_keys,
@@ -115,7 +123,9 @@ struct BackwardParts {
             of_keys(params.dv, dv_partials, problem.dims.v),
             sink_shares.in<float>(params.workspace),
             any_sensitive.in<int>(params.workspace),
-            sensitive.in<bool>(params.workspace)};
+            sensitive.in<bool>(params.workspace),
+            {stored.scores.in<char>(params.workspace), stored.sums.in<float>(params.workspace),
+             stored.strips_per_head, StoredScores::most_pieces(problem.band)}};
   }
 
  private:

@@ -8,9 +8,11 @@
 
 namespace flash_ext::attention {
 
+inline constexpr int kMostLaunches = 3;  // that make gradients, where there are no chunks
+
 // Of backward: that of the passes, then those of the launches.
 struct Schedules {
-  Schedule each[BackwardPlan::kMaxLaunches + 2];
+  Schedule each[kMostLaunches + 2];
   int count;
 };
 
@@ -29,7 +31,7 @@ Status arrange_bias(const Params& params, bool rows_are_queries, cudaStream_t st
 Status merge_splits(const ForwardParams& params, const MergePlan& plan, cudaStream_t stream);
 
 struct Counters {
-  int* pointers[BackwardPlan::kMaxLaunches + 3];  // may be null
+  int* pointers[kMostLaunches + 3];  // may be null
 };
 
 // A kernel and not a memset, so that the launches on both sides of it can overlap their start-up.

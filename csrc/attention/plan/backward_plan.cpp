@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "attention/plan/chunks.h"
+
 namespace flash_ext::attention {
 namespace {
 
@@ -62,6 +64,14 @@ void add_launch_for_deltas(BackwardPlan& plan, const Problem& problem, const Dev
       workspace.reserve<bool>(int64_t{problem.batch} * problem.heads_q * problem.seqlen_q());
 }
 
+void add_passes(BackwardPlan& plan, const Problem& problem, const DeviceInfo& device) {
+  Problem every_query = problem;
+  every_query.has_key_range = every_query.has_mask = false;
+  const BlockShape shape(kPassRows);
+  plan.passes = plan_launch(every_query, device, shape, cut_of(problem, shape, true), plan.workspace);
+  plan.short_launch.leave_rest_to(plan.passes);
+}
+
 void plan_launches(BackwardPlan& plan, const Problem& problem, const DeviceInfo& device,
                    const Choice& choice) {
   const BackwardLaunch& last = choice.launches.back();
@@ -72,21 +82,35 @@ void plan_launches(BackwardPlan& plan, const Problem& problem, const DeviceInfo&
   plan.parts = BackwardParts::of(problem, plan.splits, sums, most_unsummed_keys, plan.workspace);
   for (const auto& [gradients, shape] : choice.launches) {
     Cut cut = cut_of(problem, shape, holds_queries(gradients), plan.splits);
-    cut.overlaps_previous = shape.traits.overlaps_launches && plan.launch_count > 0;
-    BackwardLaunchPlan& launch = plan.launches[plan.launch_count++];
-    launch = {plan_launch(problem, device, shape, cut, plan.workspace), gradients};
-    plan.short_launch.leave_rest_to(launch);
+    cut.overlaps_previous = shape.traits.overlaps_launches && !plan.launches.empty();
+    plan.launches.push_back({plan_launch(problem, device, shape, cut, plan.workspace), gradients});
+    plan.short_launch.leave_rest_to(plan.launches.back());
   }
-  Problem every_query = problem;
-  every_query.has_key_range = every_query.has_mask = false;
-  const BlockShape pass_shape(kPassRows);
-  plan.passes =
-      plan_launch(every_query, device, pass_shape, cut_of(problem, pass_shape, true), plan.workspace);
-  plan.short_launch.leave_rest_to(plan.passes);
+  add_passes(plan, problem, device);
 }
 
-void plan_tiles(BackwardPlan& plan, const Problem& problem, const DeviceInfo& device,
-                const KernelId& kernel) {
+void plan_chunks(BackwardPlan& plan, const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel,
+                 const Chunking& chunking) {
+  Workspace& workspace = plan.workspace;
+  plan.splits = 1;
+  plan.parts = BackwardParts::of(problem, 1, false, -1, workspace);
+  plan.parts.stored = chunking.reserve(problem, kernel.dims, workspace);
+  const int64_t first_ticket = workspace.bytes;
+  chunking.for_each(problem, [&](const Chunk& chunk) {
+    const auto add = [&](Gradients gradients, const DeviceInfo& device, int splits) {
+      const Cut cut{holds_queries(gradients), 0, splits, 0, false, &chunk};
+      const BlockShape shape = shape_of(problem, kernel, gradients);
+      plan.launches.push_back({plan_launch(problem, device, shape, cut, workspace), gradients, chunk});
+    };
+    add(Gradients::kQueryAndScores, as_seen_by(kernel, gpu), 1);
+    add(Gradients::kKeyAndValueFromScores, gpu, results_from_scores(kernel.dims));
+  });
+  plan.tickets_of_chunks = {first_ticket, workspace.bytes - first_ticket};
+  add_passes(plan, problem, as_seen_by(kernel, gpu));
+}
+
+void plan_tiles(BackwardPlan& plan, const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel) {
+  const DeviceInfo device = as_seen_by(kernel, gpu);
   // Adding the splits' sums would overwrite the gradients of short sequences.
   const bool may_split = plan.short_launch.ctas == 0;
   Choice best(problem, device, kernel.dims, launches_of(problem, kernel, false), may_split);
@@ -94,7 +118,13 @@ void plan_tiles(BackwardPlan& plan, const Problem& problem, const DeviceInfo& de
     Choice summed(problem, device, kernel.dims, launches_of(problem, kernel, true), may_split);
     if (summed.time < best.time) best = std::move(summed);
   }
-  plan_launches(plan, problem, device, best);
+  constexpr double kWorthTheMemory = 0.95;
+  const std::optional<Chunking> chunking = Chunking::best(problem, gpu, kernel);
+  if (chunking && chunking->time < kWorthTheMemory * best.time) {
+    plan_chunks(plan, problem, gpu, kernel, *chunking);
+  } else {
+    plan_launches(plan, problem, device, best);
+  }
   add_launch_for_deltas(plan, problem, device, shape_of(problem, kernel, Gradients::kDeltas));
 }
 
@@ -117,10 +147,11 @@ BackwardPlan plan_backward(const Problem& problem, const DeviceInfo& gpu, const 
   BackwardPlan plan{};
   plan.short_launch = plan_short(problem, device, kernel, true, plan.workspace);
   const bool is_short = plan.short_launch.takes_all();
-  is_short ? plan_one_launch(plan, problem) : plan_tiles(plan, problem, device, kernel);
+  is_short ? plan_one_launch(plan, problem) : plan_tiles(plan, problem, gpu, kernel);
   if (is_short || holds_queries(plan.launches[0].gradients))
     plan.bias_by_query = BiasTablePlan::of(problem, true, plan.workspace);
-  if (!is_short) plan.bias_by_key = BiasTablePlan::of(problem, false, plan.workspace);
+  if (!is_short && !plan.stores_scores())
+    plan.bias_by_key = BiasTablePlan::of(problem, false, plan.workspace);
   plan.bias = BiasPlan::of(problem, device, is_short, plan.bias_by_key.table, plan.workspace);
   return plan;
 }

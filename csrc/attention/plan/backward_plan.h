@@ -1,7 +1,7 @@
 // Which launches make the gradients, and their scratch memory.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "attention/plan/bias_plan.h"
 #include "attention/plan/cost_model.h"
@@ -11,13 +11,12 @@ namespace flash_ext::attention {
 
 struct BackwardLaunchPlan : LaunchPlan {
   Gradients gradients;
+  Chunk chunk = {};  // where scores are stored
 };
 
 struct BackwardPlan {
-  static constexpr int kMaxLaunches = 3;
-
-  std::array<BackwardLaunchPlan, kMaxLaunches> launches;
-  int launch_count;
+  std::vector<BackwardLaunchPlan> launches;  // up to three, or two for each chunk
+  Part tickets_of_chunks;
   BackwardLaunchPlan deltas;  // before those; it has no CTA if no delta is ever corrected
   LaunchPlan passes;
   int splits;              // CTAs that share one key block's queries
@@ -27,6 +26,8 @@ struct BackwardPlan {
   BiasPlan bias;
   BackwardParts parts;
   Workspace workspace;
+
+  bool stores_scores() const { return parts.stored.scores.bytes > 0; }
 };
 
 // The problem must have queries.

@@ -186,6 +186,37 @@ double forward_time(const Problem& problem, const DeviceInfo& device, HeadDims d
   return overlapped(compute, bytes * kForwardByte / device.sm_count);
 }
 
+double chunk_time(const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel, const Chunk& chunk) {
+  constexpr double kStoring = 1.06;  // of the steps that make dQ
+  constexpr double kStoredStep = 0.85, kStoredBlock = 4, kKeepingSums = 5, kGapBetweenLaunches = 3;
+  const auto [first, end] = chunk.queries;
+  Problem part = problem;
+  part.batch = chunk.groups.end - chunk.groups.begin;
+  part.heads_kv = 1, part.heads_q = problem.group_size();
+  part.band = {end - first, problem.band.cols, problem.band.lo + first, problem.band.hi + first};
+
+  const DeviceInfo device = as_seen_by(kernel, gpu);
+  const BlockShape shape = backward_tiles(kernel.dims, problem.tier, Gradients::kQueryAndScores);
+  const BlockCensus of_queries = BlockCensus::of(part, shape, true);
+  const Launch storing{part, device, kBackward, of_queries, shape, true};
+  const double step = storing.step(channels_of(Gradients::kQuery, kernel.dims), 0.2) * kStoring;
+  const double storing_time = storing.time(step, storing.block(kernel.dims)).end;
+
+  part.batch *= results_from_scores(kernel.dims);
+  const BlockCensus of_keys = BlockCensus::of(part, kStoredTiles, false);
+  const Launch reading{part, gpu, kBackward, of_keys, kStoredTiles, false};
+  const double block = kStoredBlock + (end - first < problem.seqlen_q() ? kKeepingSums : 0);
+  return storing_time + reading.time(kStoredStep, block).end + 2 * kGapBetweenLaunches;
+}
+
+double time_with_stored_scores(const Problem& problem, const DeviceInfo& device, double launches) {
+  const auto [qk, v] = problem.dims;
+  const double queries = queries_of(problem);
+  const double bytes = 4 * (queries + keys_of(problem)) * (qk + v) + 2 * queries * qk;
+  return overlapped(launches, bytes * kBackwardByte / device.sm_count) +
+         queries * 5 * v * kPassByte / device.sm_count + 3 * kSmallLaunch;
+}
+
 BackwardCost::BackwardCost(const Problem& problem, const DeviceInfo& device, HeadDims dims,
                            const std::vector<BackwardLaunch>& launches)
     : problem_(problem), device_(device), dims_(dims), launches_(launches), census_{} {

@@ -27,6 +27,11 @@ struct BackwardLaunch {
   BlockShape shape;
 };
 
+// Of the two launches for a chunk whose scores are stored, and of the whole pass if all those take
+// `launches`.
+double chunk_time(const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel, const Chunk& chunk);
+double time_with_stored_scores(const Problem& problem, const DeviceInfo& device, double launches);
+
 // Of a whole backward pass with these main launches.
 class BackwardCost {
  public:

@@ -7,21 +7,26 @@ namespace flash_ext::attention {
 namespace {
 
 // Blocks of the band's rows, longest first. The last section has at least `items_to_balance`.
-void order_dense_blocks(const Problem& problem, Schedule& schedule, int sm_count, int items_to_balance) {
+void order_dense_blocks(const Problem& problem, const Chunk* chunk, Schedule& schedule, int sm_count,
+                        int items_to_balance) {
   WorkOrder& order = schedule.order;
   const Band& band = schedule.band;
   const int block_rows = schedule.block_rows;
-  order.groups = problem.batch * problem.heads_kv;
-  order.blocks = ceil_div(band.rows, block_rows);
+  const Range groups = chunk != nullptr ? chunk->groups : Range{0, problem.batch * problem.heads_kv};
+  const Range rows = chunk != nullptr && schedule.rows_are_queries ? chunk->queries : Range{0, band.rows};
+  order.first_group = groups.begin;
+  order.groups = groups.end - groups.begin;
+  order.blocks = ceil_div(rows.end - rows.begin, block_rows);
 
   // Blocks line up with the end where rows are longest, so that the partly empty block is the cheapest. The
-  // tables of a key range or a mask need them to line up with the start, and so do forward's parts.
+  // tables of a key range or a mask need them to line up with the start, and so do chunks and forward's
+  // parts.
   const bool has_tables = problem.has_key_range || problem.has_mask;
-  const bool from_start =
-      has_tables || schedule.pair_shift > 0 || (schedule.rows_are_queries && order.splits > 1);
-  const int padded_rows = round_up(band.rows, from_start ? block_rows : std::gcd(block_rows, 64));
+  const bool from_start = has_tables || chunk != nullptr || schedule.pair_shift > 0 ||
+                          (schedule.rows_are_queries && order.splits > 1);
+  const int padded_rows = round_up(rows.end, from_start ? block_rows : std::gcd(block_rows, 64));
   const bool last_is_longest = band.last_row_is_longest();
-  order.longest_block_row = last_is_longest ? padded_rows - block_rows : 0;
+  order.longest_block_row = last_is_longest ? padded_rows - block_rows : rows.begin;
   order.row_step = last_is_longest ? -block_rows : block_rows;
 
   const bool uneven = !band.is_full() || has_tables;
@@ -139,10 +144,10 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
     order_slots(problem, order, cut.slots, run_of_slots(problem, schedule),
                 drifts(problem, shape, cut.rows_are_queries) ? 8 : 16);
   } else {
-    order_dense_blocks(problem, schedule, device.sm_count,
+    order_dense_blocks(problem, cut.chunk, schedule, device.sm_count,
                        items_to_balance(problem, device, shape, cut.rows_are_queries));
   }
-  order.batch_first = shares_large_bias(problem, device);
+  order.batch_first = cut.chunk == nullptr && shares_large_bias(problem, device);
   order.make_divisors();
   schedule.slots = order.groups / order.heads_kv * order.blocks;
   plan.ctas = shape.traits.persistent ? std::min(order.size(), device.sm_count) : order.size();

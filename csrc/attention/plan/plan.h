@@ -52,6 +52,7 @@ struct Cut {
   int splits = 1;  // of every block
   int slots = 0;   // in a table of blocks that the device fills, at most; 0 if the host knows the blocks
   bool overlaps_previous = false;
+  const Chunk* chunk = nullptr;  // if it takes only that of a dense problem
 };
 
 struct LaunchPlan {

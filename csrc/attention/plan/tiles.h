@@ -6,16 +6,28 @@
 namespace flash_ext::attention {
 
 // Which gradients one launch of the backward kernel makes. kDeltas makes none, only what they start from
-// (tile/delta_sums.cuh).
-enum class Gradients { kQuery, kKey, kValue, kKeyAndValue, kQueryAndKey, kAll, kDeltas };
+// (tile/delta_sums.cuh). The last two are a pair (model/stored_scores.h).
+enum class Gradients {
+  kQuery,
+  kKey,
+  kValue,
+  kKeyAndValue,
+  kQueryAndKey,
+  kAll,
+  kDeltas,
+  kQueryAndScores,
+  kKeyAndValueFromScores
+};
 
 constexpr const char* name_of(Gradients gradients) {
-  constexpr const char* kNames[] = {"dq", "dk", "dv", "dk, dv", "dq, dk", "dq, dk, dv", "deltas"};
+  constexpr const char* kNames[] = {"dq",         "dk",     "dv", "dk, dv", "dq, dk",
+                                    "dq, dk, dv", "deltas", "dq", "dk, dv"};
   return kNames[static_cast<int>(gradients)];
 }
 
 constexpr bool holds_queries(Gradients gradients) {
-  return gradients == Gradients::kQuery || gradients == Gradients::kDeltas;
+  return gradients == Gradients::kQuery || gradients == Gradients::kDeltas ||
+         gradients == Gradients::kQueryAndScores;
 }
 
 constexpr bool makes_dv(Gradients gradients) {
@@ -80,7 +92,13 @@ constexpr bool can_sum_dq(HeadDims dims, Tier tier) {
   return dims.qk <= 128 || (dims == HeadDims{192, 192} && tier == Tier::kPlain);
 }
 
+constexpr bool can_store_scores(HeadDims dims) { return dims.v >= kWidestSlice; }
+// Each slice of dK and of dV is a work item of its own.
+constexpr int results_from_scores(HeadDims dims) { return (dims.qk + dims.v) / kWidestSlice; }
+inline constexpr Tiles kStoredTiles{2, 64, 2, 4, 0, false};
+
 constexpr Tiles backward_tiles(HeadDims dims, Tier tier, Gradients gradients) {
+  if (gradients == Gradients::kKeyAndValueFromScores) return kStoredTiles;
   const bool plain = tier == Tier::kPlain;
   if (dims.is_wide())
     return gradients == Gradients::kValue ? Tiles{2, 64, 1, 2, 2, false, 2} : Tiles{2, 48, 1, 2, 1, false, 2};

@@ -8,16 +8,19 @@
 //
 // With a launch for each side, no gradient is shared between CTAs and the result is the same bits every time,
 // but S and dP are made twice. So where it pays, the launch that holds keys makes dQ too
-// (query_gradient.cuh).
+// (query_gradient.cuh), or the launch that holds queries stores P and dS (stored_backward.cuh).
 //
 // This file has the consumers' loop for each kind of launch. backward_step.cuh makes their P and dS, and
 // backward_consumer.cuh takes the operands that backward_producer.cuh loads. In names, `qk` is Q or K and `v`
 // is dO or V, whichever the side has.
 #pragma once
 
+#include <tuple>
+
 #include "attention/sm90/backward_producer.cuh"
 #include "attention/sm90/backward_step.cuh"
 #include "attention/sm90/query_gradient.cuh"
+#include "attention/sm90/score_strips.cuh"
 #include "attention/tile/delta_sums.cuh"
 
 namespace flash_ext::attention::sm90 {
@@ -43,6 +46,38 @@ struct DqOrDkLoop {
     start_accumulation(sum, ds, consumer.streamed_qk());
     consumer.release_held_if_last();
     wait_for<0>(sum);
+    consumer.release_qk();
+  }
+};
+
+// The loop for dQ, which also stores P and dS. Both slices of a wide head have both, and each stores one.
+template <class Config>
+struct DqAndScoresLoop {
+  using Step = BackwardStep<Config>;
+  using Rounded = typename Step::Rounded;
+  BackwardConsumer<Config> consumer;
+  Accumulator<Config::kDims.qk> dq{};
+
+  FLASH_EXT_DEVICE void run() {
+    consumer.for_each_block([&] {
+      const BackwardArgs& args = consumer.args;
+      const StripWriter strips(args.tensors.stored, args.params.problem, args.chunk, consumer.block(),
+                               consumer.index);
+      dq.clear();
+      consumer.for_each_seen_step([&] { step(strips); });
+      consumer.store_dq_or_dk(dq);
+    });
+  }
+
+  FLASH_EXT_DEVICE void step(const StripWriter& strips) {
+    Rounded p, ds;
+    Step::make_p_and_ds(consumer, p, ds);
+    start_accumulation(dq, ds, consumer.streamed_qk());
+    consumer.release_held_if_last();
+    const int slice = consumer.shared.slice();
+    strips.write(StoredScores::kProbabilities, p, consumer.tile.col, slice == 0);
+    strips.write(StoredScores::kGradient, ds, consumer.tile.col, slice == Config::kTiles.slices - 1);
+    wait_for<0>(dq);
     consumer.release_qk();
   }
 };
@@ -237,16 +272,12 @@ struct DeltasLoop {
   }
 };
 
+// In the order of Gradients.
 template <class Config>
-using LoopWithDv =
-    std::conditional_t<Config::kGradients == Gradients::kValue, DvLoop<Config>, DkAndDvLoop<Config>>;
-template <class Config>
-using LoopWithoutDv =
-    std::conditional_t<Config::kGradients == Gradients::kDeltas, DeltasLoop<Config>, DqOrDkLoop<Config>>;
-template <class Config>
-using BackwardLoop = std::conditional_t<
-    sums_dq(Config::kGradients), SummedDqLoop<Config>,
-    std::conditional_t<makes_dv(Config::kGradients), LoopWithDv<Config>, LoopWithoutDv<Config>>>;
+using BackwardLoop = std::tuple_element_t<
+    static_cast<int>(Config::kGradients),
+    std::tuple<DqOrDkLoop<Config>, DqOrDkLoop<Config>, DvLoop<Config>, DkAndDvLoop<Config>,
+               SummedDqLoop<Config>, SummedDqLoop<Config>, DeltasLoop<Config>, DqAndScoresLoop<Config>>>;
 
 // What Roles gives a loop initializes its first member, the consumer.
 template <class Config>

@@ -3,6 +3,7 @@
 
 #include "attention/registry.h"
 #include "attention/sm90/backward.cuh"
+#include "attention/sm90/stored_backward.cuh"
 
 namespace flash_ext::attention::sm90 {
 
@@ -34,7 +35,7 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
   constexpr int kCols = Config::kTiles.cols;
   const Problem& problem = params.problem;
 
-  BackwardArgs args{{}, {}, {}, {}, {}, params, plan.schedule_in(params.workspace), tensors};
+  BackwardArgs args{{}, {}, {}, {}, {}, params, plan.schedule_in(params.workspace), tensors, plan.chunk};
   FLASH_EXT_RETURN_IF_ERROR(describe_side(args.held, params, kHoldsQueries, box_of<typename Shared::HeldQk>(),
                                           box_of<typename Shared::HeldV>()));
   FLASH_EXT_RETURN_IF_ERROR(describe_side(args.streamed, params, !kHoldsQueries,
@@ -55,12 +56,38 @@ Status launch_gradients(const BackwardParams& params, const BackwardLaunchPlan& 
                                          args);
 }
 
+template <DType kType, int kWidth>
+Status launch_from_scores(const BackwardParams& params, const BackwardLaunchPlan& plan,
+                          const BackwardTensors& tensors, cudaStream_t stream) {
+  using Shared = StoredShared<kType>;
+  const Problem& problem = params.problem;
+  const float dv_factor = problem.tier == Tier::kPlain ? 1.f : params.options.dropout.scale;
+  StoredArgs args{{},
+                  {tensors.dv, tensors.dk},
+                  {dv_factor, params.gradient_scale},
+                  problem,
+                  plan.schedule_in(params.workspace),
+                  plan.chunk,
+                  tensors.stored};
+  constexpr Box kBox = box_of<typename Shared::Streamed>();
+  FLASH_EXT_RETURN_IF_ERROR(describe_side(args.queries, params, true, kBox, kBox));
+  return launch<stored_backward_kernel<kType, kWidth>>(StoredRoles<kType>::template shape<Shared>(plan.ctas),
+                                                       stream, args);
+}
+
 template <DType kType, int kQkWidth, int kVWidth>
 Status launch_backward(const BackwardParams& params, const BackwardLaunchPlan& plan,
                        const BackwardTensors& tensors, cudaStream_t stream) {
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
   return with_tier(params.problem.tier, [&](auto tier) {
     static constexpr Tier kTier = decltype(tier)::value;
+    if constexpr (can_store_scores(kDims)) {
+      using Storing = BackwardConfig<kType, kQkWidth, kVWidth, kTier, Gradients::kQueryAndScores>;
+      if (plan.gradients == Storing::kGradients)
+        return launch_gradients<Storing>(params, plan, tensors, stream);
+      if (plan.gradients == Gradients::kKeyAndValueFromScores)
+        return launch_from_scores<kType, kQkWidth>(params, plan, tensors, stream);
+    }
     return with_gradients<makes_dk_and_dv_together(kDims), can_sum_dq(kDims, kTier)>(
         plan.gradients, [&](auto made) {
           constexpr Gradients kMade = decltype(made)::value;

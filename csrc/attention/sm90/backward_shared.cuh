@@ -20,6 +20,7 @@ struct BackwardArgs {
   BackwardParams params;
   Schedule schedule;
   BackwardTensors tensors;
+  Chunk chunk;
 };
 
 // A consumer's share of a block.
@@ -38,6 +39,7 @@ struct BackwardLoads {
   static constexpr bool kSumsDeltas = Config::kGradients == Gradients::kDeltas;
   static constexpr bool kMakesDp = Config::kGradients != Gradients::kValue;
   static constexpr bool kMakesDv = makes_dv(Config::kGradients);
+  static constexpr bool kStoresScores = Config::kGradients == Gradients::kQueryAndScores;
   static constexpr bool kSumsDq = sums_dq(Config::kGradients);
   static constexpr int kHeldTiles = kTiles.consumers * kTiles.row_stages;
   static constexpr int kDsStages = 2;

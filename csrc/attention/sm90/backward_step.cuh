@@ -30,13 +30,13 @@ struct BackwardStep {
     ds.pack(gradient);
   }
 
-  // `p` is after dropout, and is made only where dV is.
+  // `p` is after dropout, and is made only for dV.
   static FLASH_EXT_DEVICE void make_p_and_ds(Consumer& consumer, Rounded& p, Rounded& ds) {
     Scores probabilities, gradient;
     KeptWeights<16, kCols> kept;
     make_unrounded(consumer, probabilities, gradient, kept);
     ds.pack(gradient);
-    if constexpr (Shared::kMakesDv) {
+    if constexpr (Shared::kMakesDv || Shared::kStoresScores) {
       pin(ds);
       p.pack(probabilities);
       if (consumer.drops()) kept.apply(p);
