@@ -132,7 +132,8 @@ def quantize_int4(x: Tensor, group_size: int | None = 128, *, symmetric: bool = 
     Args:
         x: fp16, bf16 or fp32, of any shape. No gradient flows back to it.
         group_size: 32, 64 or 128 elements of the last dimension, or None for all of it.
-        symmetric: scale by absmax / 7. Otherwise by (max - min) / 15, with the minimum as offset.
+        symmetric: search for the scale of least squared error that leaves each value within half a step.
+            Otherwise scale by (max - min) / 15, with the minimum as offset.
     """
     check_rows("x", x)
     group_size = _checked_group_size(group_size)

@@ -5,6 +5,7 @@
 #include "common/unaligned_span.cuh"
 #include "int4/format.cuh"
 #include "int4/int4.h"
+#include "int4/scale_search.cuh"
 
 namespace flash_ext {
 namespace {
@@ -61,6 +62,21 @@ FLASH_EXT_DEVICE void widen_bounds(Floats<2>& bounds, const Row<T>& x, const Spa
   }
 }
 
+// Past the row's end an aligned span holds zeros, which add nothing, and an unaligned one repeats its first.
+template <bool kAligned, class T>
+FLASH_EXT_DEVICE uint32_t squared_misses(const Row<T>& x, const Span<T>& span, int end,
+                                         float ticks_per_unit) {
+  uint32_t sum = 0;
+#pragma unroll
+  for (int k = 0; k < kSpanVectors; ++k) {
+    const Vector values = x.unpack(span.raw[k]);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) sum += squared_miss(values[i], ticks_per_unit);
+  }
+  const uint32_t repeats = kAligned ? 0 : clamped(span.first + kSpan - end, 0, kSpan);
+  return sum - repeats * squared_miss(x.unpack(span.raw[0])[0], ticks_per_unit);
+}
+
 template <bool kAligned, class T>
 FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const GroupCoding& coding,
                                   uint32_t* row_words, int width, bool aligned_words) {
@@ -95,7 +111,7 @@ FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const Gr
   }
 }
 
-template <class T, bool kAligned>
+template <class T, bool kAligned, bool kSymmetric>
 __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ QuantizeParams p) {
   const Int4Rows& result = p.result;
   const uint32_t group = blockIdx.x * blockDim.y + threadIdx.y;
@@ -119,21 +135,34 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ 
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
-  // The first span stays in registers. Only a group of over 16,384 elements has more, which are read twice.
+  // The first span stays in registers. Only a group of over 16,384 elements has more, which are read again.
   const Span<T> kept = load_span(begin + threadIdx.x * kSpan);
   const int step = blockDim.x * kSpan;
   Floats<2> bounds = {-INFINITY, -INFINITY};
   widen_bounds(bounds, x, kept);
 #pragma unroll 1
   for (int first = kept.first + step; first < end; first += step) widen_bounds(bounds, x, load_span(first));
-  bounds = TeamReducer().reduce<Max>(bounds);
-  if (!x.holds(kept.first)) return;
+  TeamReducer team;
+  bounds = team.reduce<Max>(bounds);
+  if (!kSymmetric && !x.holds(kept.first)) return;
 
-  GroupCoding coding = coding_for(-bounds[0], bounds[1], result.offset == nullptr, x.dtype());
-  coding.scale = x.rounded(Vector{coding.scale})[0];
+  const auto as_stored = [&](float scale) { return x.rounded(Vector{scale})[0]; };
+  GroupCoding coding = coding_for(-bounds[0], bounds[1], kSymmetric, x.dtype());
+  coding.scale = as_stored(coding.scale);
+  if constexpr (kSymmetric) {
+    const auto misses_of_group = [&](float ticks_per_unit) {
+      uint64_t sum = squared_misses<kAligned>(x, kept, end, ticks_per_unit);
+#pragma unroll 1
+      for (int first = kept.first + step; first < end; first += step)
+        sum += squared_misses<kAligned>(x, load_span(first), end, ticks_per_unit);
+      return exact_sum(team, sum);
+    };
+    coding.scale = scale_of_least_error(coding.scale, -bounds[0], bounds[1], as_stored, misses_of_group);
+    if (!x.holds(kept.first)) return;
+  }
   if (threadIdx.x == 0) {
     store_parameter(result.scale, group, x.dtype(), coding.scale);
-    if (result.offset != nullptr) store_parameter(result.offset, group, x.dtype(), coding.offset);
+    if (!kSymmetric) store_parameter(result.offset, group, x.dtype(), coding.offset);
   }
 
 #pragma unroll 1
@@ -155,8 +184,12 @@ Status quantize_int4(const RowSpace& space, const Rows& x, const Int4Rows& resul
   const QuantizeParams params = {space, x, result, groups, aligned_words};
   const auto run = [&](auto type) {
     using T = decltype(type);
-    return x.aligned ? launch<quantize<T, true>>(shape, stream, params)
-                     : launch<quantize<T, false>>(shape, stream, params);
+    if (result.offset == nullptr) {
+      return x.aligned ? launch<quantize<T, true, true>>(shape, stream, params)
+                       : launch<quantize<T, false, true>>(shape, stream, params);
+    }
+    return x.aligned ? launch<quantize<T, true, false>>(shape, stream, params)
+                     : launch<quantize<T, false, false>>(shape, stream, params);
   };
   if (x.dtype == DType::kFloat32) return run(float{});
   return x.dtype == DType::kFloat16 ? run(__half{}) : run(__nv_bfloat16{});

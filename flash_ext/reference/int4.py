@@ -18,6 +18,11 @@ LARGEST_CODE = 15
 # Above this scale a group's range may overflow fp32, so its values are halved while they are worked on.
 HUGE_SCALE = 2.0**120
 
+# The search for a symmetric scale counts errors in whole ticks, so that their sum is exact in any order.
+TICKS_PER_STEP = 256
+SMALLEST_SEARCHED_SCALE = 2.0**-100  # Far below it, fp32 cannot hold a unit's ticks.
+STRETCHES = [1 + (1 + 3 * i) / 256 for i in range(16)]
+
 
 def packed_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-1], (shape[-1] + CODES_PER_WORD - 1) // CODES_PER_WORD)
@@ -93,6 +98,8 @@ def _group_coding(x: Tensor, group_size: int, symmetric: bool) -> tuple[Tensor, 
         shrink = torch.where(extent.isinf(), 0.5, 1.0).float()
         scale, offset = (high * shrink - low * shrink) / (steps * shrink), low
     scale = _stored_scale(scale, extent, steps, x.dtype)
+    if symmetric:
+        scale = _scale_of_least_error(x, size, scale, low, high)
     not_finite = ~(low.isfinite() & high.isfinite())
     return scale.masked_fill(not_finite, torch.nan), offset.to(x.dtype).masked_fill(not_finite, torch.nan)
 
@@ -103,6 +110,32 @@ def _stored_scale(scale: Tensor, extent: Tensor, steps: int, dtype: torch.dtype)
     rounded = scale.to(dtype).float()
     falls_short = (rounded < info.tiny) & (2 * extent > (2 * steps + 1) * rounded)
     return torch.where(falls_short, rounded + info.tiny * info.eps, rounded).to(dtype)
+
+
+def _scale_of_least_error(x: Tensor, group_size: int, plain: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The best of `plain` and of the candidates that leave every value within half a step of a code."""
+    best = plain.float()
+    searched = best >= SMALLEST_SEARCHED_SCALE
+    least_error = _squared_error(x, group_size, best)
+    tightest = torch.maximum(high / 7.5, low / -8.5)
+    for candidate in (torch.maximum(high / 7, low / -8), *(tightest * each for each in STRETCHES)):
+        scale = candidate.to(x.dtype).float()
+        error = _squared_error(x, group_size, scale)
+        better = searched & (high < 7.5 * scale) & (low > -8.5 * scale) & (error < least_error)
+        best, least_error = torch.where(better, scale, best), torch.where(better, error, least_error)
+    return best.to(x.dtype)
+
+
+def _squared_error(x: Tensor, group_size: int, scale: Tensor) -> Tensor:
+    """Of each group in fp64, up to a common factor, if no code is clamped."""
+    ticks_per_unit = scale.reciprocal() * TICKS_PER_STEP
+    sums = torch.zeros_like(scale, dtype=torch.float64)
+    for index in chunks_of(x):
+        _, groups = _words_and_groups(index, group_size)
+        ticks = (grouped(x[index], group_size, 0) * ticks_per_unit[groups].unsqueeze(-1)).round_()
+        misses = ticks.sub_((ticks / TICKS_PER_STEP).round_(), alpha=TICKS_PER_STEP)
+        sums[groups] += misses.square_().sum(-1, dtype=torch.float64)
+    return sums * scale.double().square()
 
 
 def _element_coding(scale: Tensor, offset: Tensor, group_size: int, width: int) -> tuple[Tensor, ...]:

@@ -57,7 +57,9 @@ def test_safetensors(quantized, device, tmp_path):
 def test_format_version_1_is_pinned(device, dtype, mode, group_size):
     state = pytest.importorskip("safetensors.torch").load_file(VERSION_1, device=device)
     stored = Int4Tensor.from_state_dict(state, f"{dtype}.{mode}.")
-    assert_same(quantize_int4(state[f"{dtype}.input"], group_size, symmetric=mode == "symmetric"), stored)
+    assert (stored.group_size, stored.offset is None) == (group_size, mode == "symmetric")
+    if mode != "symmetric":  # The format leaves a symmetric scale to the quantizer.
+        assert_same(quantize_int4(state[f"{dtype}.input"], group_size, symmetric=False), stored)
     assert_identical("values", dequantize_int4(stored), state[f"{dtype}.{mode}.values"])
 
 

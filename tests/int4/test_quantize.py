@@ -133,10 +133,39 @@ def test_nan_stays_visible_and_in_its_group(device, dtype, symmetric, poison):
     assert_identical("other groups", values, expected)
 
 
+def squared_errors(x, scale):
+    """Of each row of x, for each of that row's scales."""
+    x, scale = x.double()[:, None], scale.double()[..., None]
+    return ((x / scale).round().clamp(-8, 7) * scale - x).square().sum(-1)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [32, 128, 1000])
+def test_the_symmetric_scale_has_the_least_error(device, dtype, width):
+    """Against a far finer search among the scales that leave each value within half a step."""
+    x = torch.randn(200, width, device=device).to(dtype)
+    errors = squared_errors(x, quantize_int4(x, None).scale)
+    low, high = x.double().aminmax(dim=-1, keepdim=True)
+    scales = torch.maximum(high / 7.5, low / -8.5) * torch.linspace(1, 1.5, 200, device=device)
+    assert errors.sum() < 1.02 * squared_errors(x, scales).amin(-1).sum()
+    plain = squared_errors(x, (torch.maximum(high, -low) / 7).to(dtype))
+    assert errors.sum() < 0.87 * plain.sum()
+    assert (errors < 1.005 * plain).all()  # The search measures each error to 1/256 of a step.
+
+
+@each_dtype
+@pytest.mark.parametrize("ends", [(-7, 7), (-7, 3), (-8, 7), (-8, 2), (-2, 7)], ids=str)
+def test_values_on_a_grid_come_back_exactly(device, dtype, ends):
+    steps = torch.randint(ends[0], ends[1] + 1, (50, 64), device=device)
+    steps[:, :2] = torch.tensor(ends)
+    x = (steps * torch.randint(1, 32, (50, 1), device=device) / 1024).to(dtype)
+    assert_identical("values", quantize_like_the_cpu(x, 64, symmetric=True)[1], x)
+
+
 def test_known_words(device):
-    x = torch.tensor([-7, -2.5, -0.5, 0, 0.5, 1.5, 2.5, 7, 1, -1], device=device) * 2
+    x = torch.tensor([-8, -3, -1, 0, 1, 2, 3, 7, 1, -1], device=device) * 2.0
     t = quantize_int4(x, None)
-    assert [word & 0xFFFFFFFF for word in t.packed.tolist()] == [0xFAA88861, 0x00000079]
+    assert [word & 0xFFFFFFFF for word in t.packed.tolist()] == [0xFBA98750, 0x00000079]
     assert t.scale.tolist() == [2]
 
     t = quantize_int4(torch.tensor([10, 10.5, 11.5, 25], device=device), 32, symmetric=False)
