@@ -14,6 +14,7 @@ from .attention import (
 )
 from .int4 import Int4Tensor, dequantize_int4, empty_int4, quantize_int4
 from .integrations import patch, register
+from .linear import int4_linear, load_int4, quantize_model
 from .rows import (
     ada_norm,
     add_rms_norm,
@@ -38,13 +39,16 @@ __all__ = [
     "empty_int4",
     "explain",
     "geglu",
+    "int4_linear",
     "layer_norm",
     "linear_cross_entropy",
+    "load_int4",
     "merge_attn",
     "nn",
     "patch",
     "qk_norm_rope",
     "quantize_int4",
+    "quantize_model",
     "register",
     "rms_norm",
     "rope",

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .linear import Int4Linear
 from .rows import rms_norm
 from .rows.checks import as_integer, as_number, check_rows
 
-__all__ = ["RMSNorm"]
+__all__ = ["Int4Linear", "RMSNorm"]
 
 _DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's, for every type that is computed in fp32
 

@@ -75,6 +75,16 @@ def int4(device, batch, length):
     return call, [stored.packed, stored.scale, x]
 
 
+def int4_linear(device, batch, length):
+    x = rows.randn((batch, 8192), torch.float16, device)
+    stored = flash_ext.quantize_int4(rows.randn((length, 8192), torch.float16, device))
+
+    def call(packed, scale, x):
+        return {"out": flash_ext.int4_linear(x, flash_ext.Int4Tensor(packed, scale, None, stored.shape, 128))}
+
+    return call, [stored.packed, stored.scale, x]
+
+
 OPS = {
     "attn_fwd-forward": partial(dense, backward=False),
     "attn_fwd-backward": partial(dense, backward=True),
@@ -84,6 +94,7 @@ OPS = {
     "merge_attn": merge,
     **{name: partial(row_op, name=name) for name in rows.OPERANDS},
     "int4": int4,
+    "int4_linear": int4_linear,
 }
 each_op = pytest.mark.parametrize("make", OPS.values(), ids=OPS)
 

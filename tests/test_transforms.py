@@ -24,6 +24,12 @@ def dequantize_int4(scale, offset):
     return flash_ext.dequantize_int4(flash_ext.Int4Tensor(packed, scale, offset, ROWS, 32))
 
 
+def int4_linear(x, bias):
+    packed = torch.full((5, 8), 0x12345678, dtype=torch.int32, device=x.device)
+    scale = torch.full((5, 2), 1 / 16, dtype=x.dtype, device=x.device)
+    return flash_ext.int4_linear(x, flash_ext.Int4Tensor(packed, scale, None, (5, 64), 32), bias)
+
+
 OPERATIONS = {
     "attn_fwd": (attn_fwd, [QKV, QKV, QKV, (9, 9), (2,)]),
     "attn_varlen": (attn_varlen, [PACKED, PACKED, PACKED, (2,)]),
@@ -35,6 +41,7 @@ OPERATIONS = {
     "swiglu": (flash_ext.swiglu, [ROWS, ROWS]),
     "geglu": (flash_ext.geglu, [ROWS, ROWS]),
     "dequantize_int4": (dequantize_int4, [(3, 2), (3, 2)]),
+    "int4_linear": (int4_linear, [ROWS, (5,)]),
 }
 
 
@@ -145,7 +152,9 @@ FORWARD_MODE = {
 def test_forward_mode_is_refused(operation, transform):
     for index, (of_one, batch) in enumerate(each_argument(*operation)):
         # These gradients are written in PyTorch, which carries their tangents.
-        in_pytorch = operation[0] is dequantize_int4 or (operation[0] is flash_ext.rope and index > 0)
+        in_pytorch = operation[0] in (dequantize_int4, int4_linear) or (
+            operation[0] is flash_ext.rope and index > 0
+        )
         if transform == "dual_gradient" and in_pytorch:
             continue
         with pytest.raises(NotImplementedError, match="does not support forward mode"):

@@ -1,4 +1,4 @@
-"""What `patch` did, and how to take it back."""
+"""What `patch` or `quantize_model` did, and how to take it back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    part: str  # the argument of `patch`: "attention", "norms", "rope", "mlp" or "loss"
+    part: str  # the argument of `patch`: "attention", "norms", "rope", "mlp" or "loss"; or else "linear"
     path: str  # as in named_modules()
     class_name: str
     detail: str  # what runs now, or why the module was left

@@ -9,12 +9,23 @@ from torch import Tensor
 
 import flash_ext
 from flash_ext._ops import glu, loss_chunks
+from flash_ext._ops.library import ops
 
 from .tensors import Case, Maker, both_passes
 
 # Unaligned, within a warp and across warps; two vectors a thread; four; and so wide that a pass measures the
 # rows first.
 _NORM_WIDTHS = (37, 1031, 264, 8200, 16392)
+# Rows, outputs and width. One short step; more steps than stages; a split sum; and on an H100, CTAs of two,
+# three and four squads with two, four and eight tiles of tokens.
+_LINEAR_SHAPES = (
+    (1, 33, 96),
+    (3, 4100, 3616),
+    (2, 40, 16416),
+    (13, 8200, 992),
+    (61, 12300, 288),
+    (30, 16400, 288),
+)
 
 
 def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
@@ -35,6 +46,8 @@ def row_cases(make: Maker) -> Iterator[tuple[str, Case]]:
         yield f"merge, {parts} parts of width {width}", partial(_merge, make, parts, width)
     for width, group_size in ((37, 32), (517, 128), (256, 64), (264, 128), (40000, None)):
         yield f"INT4, width {width}", partial(_int4, make, width, group_size)
+    for shape in _LINEAR_SHAPES if make.dtype != torch.float32 else ():  # fp32 has no kernel of ours
+        yield f"INT4 linear, {shape}", partial(_int4_linear, make, *shape)
     # At an aligned width cuBLAS stores the logits by TMA, which initcheck does not see.
     yield "head and loss", partial(_head_and_loss, make, 37)
     # Within a vector; several warps; and more than shared memory keeps.
@@ -122,6 +135,23 @@ def _int4(make: Maker, width: int, group_size: int | None) -> list[Tensor]:
         quantized = flash_ext.quantize_int4(make.randn(3, width), group_size, symmetric=symmetric)
         results += [flash_ext.dequantize_int4(quantized, dtype) for dtype in (torch.float16, torch.bfloat16)]
         results.append(flash_ext.dequantize_int4(quantized, torch.float32))
+    return results
+
+
+def _int4_linear(make: Maker, rows: int, outputs: int, width: int) -> list[Tensor]:
+    x, bias, results = make.randn(rows, width), make.randn(outputs), []
+    for group_size, symmetric, dtype in ((128, True, torch.float32), (32, False, make.dtype)):
+        packed = make.indices(torch.randint(-(2**31), 2**31, (outputs, width // 8)))
+        scale, offset = (make.randn(outputs, -(-width // group_size), dtype=dtype) / 64 for _ in range(2))
+        shape = torch.Size((outputs, width))
+        weight = flash_ext.Int4Tensor(packed, scale, None if symmetric else offset, shape, group_size)
+        results.append(flash_ext.int4_linear(x, weight, bias))
+        if (
+            make.dtype == torch.float16
+        ):  # Every GPU has this kernel, and a CPU reaches its op in no other way.
+            results.append(
+                ops.int4_linear_fused(x, None, weight.packed, weight.scale, weight.offset, group_size)
+            )
     return results
 
 

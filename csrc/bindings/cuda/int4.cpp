@@ -5,6 +5,7 @@
 #include "bindings/cuda/group_size.h"
 #include "bindings/cuda/row_layout.h"
 #include "common/integer.h"
+#include "int4/linear.h"
 
 namespace flash_ext::bindings {
 namespace {
@@ -28,6 +29,26 @@ Int4Rows describe(const Tensor& packed, const Tensor& scale, const OptionalTenso
   return {static_cast<uint32_t*>(packed.data_ptr()), scale.data_ptr(), offset ? offset->data_ptr() : nullptr,
           dtype_of(scale), group_size};
 }
+
+// The parts of a tensor of these sizes, checked and without gaps.
+struct DenseParts {
+  Tensor packed, scale;
+  OptionalTensor offset;
+
+  DenseParts(const DeviceScope& scope, const Int4Sizes& sizes, const Tensor& words, const Tensor& scales,
+             const OptionalTensor& offsets)
+      : packed(words), scale(scales), offset(offsets) {
+    const auto make_dense = [&](Tensor& part, Sizes expected, ScalarType type) {
+      require_on_device(part, words.get_device_index());
+      require(part.sizes().equals(expected) && part.scalar_type() == type,
+              "packed, scale and offset do not fit the width and the group size");
+      if (!part.is_contiguous()) part = dense_copy(scope, part, expected);
+    };
+    make_dense(packed, sizes.packed, ScalarType::Int);
+    make_dense(scale, sizes.groups, scales.scalar_type());
+    if (offset) make_dense(*offset, sizes.groups, scales.scalar_type());
+  }
+};
 
 std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& x, int64_t group_size, bool symmetric) {
   const DeviceScope scope(x);
@@ -55,24 +76,60 @@ Tensor dequantize(const Tensor& packed, const Tensor& scale, const OptionalTenso
   checked_row_count(out_sizes);  // The layout would refuse too, but only after the allocations.
   const Int4Sizes sizes(out_sizes, group_size);
   const DeviceScope scope(packed);
-  const auto dense = [&](const Tensor& part, Sizes expected, ScalarType type) {
-    require_on_device(part, packed.get_device_index());
-    require(part.sizes().equals(expected) && part.scalar_type() == type,
-            "packed, scale and offset do not fit the width and the group size");
-    return part.is_contiguous() ? part : dense_copy(scope, part, expected);
-  };
-  const Tensor words = dense(packed, sizes.packed, ScalarType::Int);
-  const Tensor scales = dense(scale, sizes.groups, scale.scalar_type());
-  const OptionalTensor offsets =
-      offset ? dense(*offset, sizes.groups, scale.scalar_type()) : OptionalTensor();
+  const DenseParts parts(scope, sizes, packed, scale, offset);
   Tensor out = scope.empty(out_sizes, dtype);
   RowLayout layout(scope, out);
   Rows rows;
   layout.add(rows, out);
   if (layout.empty()) return out;
   const RowSpace space = layout.finish();
-  throw_if_error(
-      dequantize_int4(space, describe(words, scales, offsets, sizes.group_size), rows, scope.stream()));
+  throw_if_error(dequantize_int4(space, describe(parts.packed, parts.scale, parts.offset, sizes.group_size),
+                                 rows, scope.stream()));
+  return out;
+}
+
+Tensor in_whole_chunks(const DeviceScope& scope, const Tensor& tensor) {
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16 == 0;
+  return aligned && tensor.is_contiguous() ? tensor : dense_copy(scope, tensor, tensor.sizes());
+}
+
+Tensor fused_linear(const Tensor& x, const OptionalTensor& bias, const Tensor& packed, const Tensor& scale,
+                    const OptionalTensor& offset, int64_t group_size) {
+  require(x.dim() > 0 && packed.dim() == 2, "x must have a dimension, and packed two");
+  require_on_device(x, packed.get_device_index());
+  const DType dtype = dtype_of(x);
+  require(dtype != DType::kFloat32, "the fused kernel takes float16 or bfloat16");
+  const int64_t outputs = packed.sizes()[0], width = x.sizes().back();
+  require(width > 0 && width % linear::kWidthMultiple == 0, "the width must be a positive multiple of 32");
+  const int64_t tokens = x.numel() / width;
+  require(tokens <= linear::kMaxTokens && max_of(outputs, width) <= linear::kMaxSize,
+          "x or the weight is too large for the fused kernel");
+  if (bias) {
+    require_on_device(*bias, packed.get_device_index());
+    require(bias->dim() == 1 && bias->numel() == outputs && bias->scalar_type() == x.scalar_type(),
+            "bias must have x's type, and an element for each row of the weight");
+  }
+  const DeviceScope scope(x);
+  const Int4Sizes sizes(std::vector<int64_t>{outputs, width}, group_size);
+  const DenseParts parts(scope, sizes, packed, scale, offset);
+  Tensor out = scope.empty(with_last_size(x.sizes(), outputs), x.scalar_type());
+  if (tokens == 0 || outputs == 0) return out;
+
+  const linear::Sizes product = {static_cast<int>(tokens), static_cast<int>(outputs),
+                                 static_cast<int>(width)};
+  const linear::Plan plan = linear::make_plan(product, scope.info());
+  const Tensor rows = in_whole_chunks(scope, x), words = in_whole_chunks(scope, parts.packed);
+  const OptionalTensor biases = bias && !bias->is_contiguous() ? dense_copy(scope, *bias, {outputs}) : bias;
+  const OptionalTensor sums =
+      plan.splits > 1 ? scope.empty({plan.splits, tokens, outputs}, ScalarType::Float) : OptionalTensor();
+  const linear::Problem problem = {product,
+                                   dtype,
+                                   rows.data_ptr(),
+                                   describe(words, parts.scale, parts.offset, sizes.group_size),
+                                   biases ? biases->data_ptr() : nullptr,
+                                   out.data_ptr(),
+                                   sums ? static_cast<float*>(sums->data_ptr()) : nullptr};
+  throw_if_error(linear::run(problem, plan, scope.stream()));
   return out;
 }
 
@@ -81,6 +138,7 @@ Tensor dequantize(const Tensor& packed, const Tensor& scale, const OptionalTenso
 FLASH_EXT_CUDA_OPS(m) {
   m.impl("quantize_int4", TORCH_BOX(&quantize));
   m.impl("dequantize_int4", TORCH_BOX(&dequantize));
+  m.impl("int4_linear_fused", TORCH_BOX(&fused_linear));
 }
 
 }  // namespace flash_ext::bindings

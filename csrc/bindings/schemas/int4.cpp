@@ -9,4 +9,12 @@ FLASH_EXT_SCHEMAS(m) {
   m.def(
       "dequantize_int4(Tensor packed, Tensor scale, Tensor? offset, int padding, int group_size, "
       "ScalarType dtype) -> Tensor");
+
+  // The weight has x's width. The first op chooses between unpacking it and the second, which is the kernel.
+  m.def(
+      "int4_linear(Tensor x, Tensor? bias, Tensor packed, Tensor scale, Tensor? offset, int group_size) -> "
+      "Tensor");
+  m.def(
+      "int4_linear_fused(Tensor x, Tensor? bias, Tensor packed, Tensor scale, Tensor? offset, int "
+      "group_size) -> Tensor");
 }

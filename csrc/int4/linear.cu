@@ -1,0 +1,48 @@
+#include "int4/linear_kernel.cuh"
+
+namespace flash_ext::linear {
+namespace {
+
+constexpr int kAddThreads = 256;
+
+__global__ void __launch_bounds__(kAddThreads)
+    add_parts(const float* parts, int splits, int64_t count, void* out, DType dtype) {
+  const int64_t index = int64_t{blockIdx.x} * kAddThreads + threadIdx.x;
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  if (index >= count) return;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int split = 0; split < splits; ++split) sum += parts[split * count + index];
+  store_element(out, index, dtype, sum);
+}
+
+Status launch_add_parts(const Problem& problem, int splits, cudaStream_t stream) {
+  const int64_t count = int64_t{problem.sizes.tokens} * problem.sizes.outputs;
+  const LaunchShape shape = {dim3(ceil_div<int64_t>(count, kAddThreads)), kAddThreads};
+  return launch<add_parts>(shape, stream, problem.parts, splits, count, problem.out, problem.dtype);
+}
+
+// Steps down to the instance that the plan names.
+template <DType kType, int kTokenTiles = kMaxTokenTiles, int kSquads = max_squads_for(kTokenTiles)>
+Status launch_planned(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  if constexpr (kTokenTiles > 1) {
+    if (plan.token_tiles < kTokenTiles) return launch_planned<kType, kTokenTiles / 2>(problem, plan, stream);
+  }
+  if constexpr (kSquads > 1) {
+    if (plan.squads < kSquads) return launch_planned<kType, kTokenTiles, kSquads - 1>(problem, plan, stream);
+  }
+  using Planned = Block<kTokenTiles, step_columns_for(kTokenTiles), kSquads>;
+  return launch_multiply<kType, Planned>(problem, plan, stream);
+}
+
+}  // namespace
+
+Status run(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  FLASH_EXT_RETURN_IF_ERROR(with_half_type(problem.dtype, [&](auto type) {
+    return launch_planned<decltype(type)::value>(problem, plan, stream);
+  }));
+  return plan.splits == 1 ? Status() : launch_add_parts(problem, plan.splits, stream);
+}
+
+}  // namespace flash_ext::linear
