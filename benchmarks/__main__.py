@@ -25,6 +25,7 @@ MEASUREMENTS = {
     "decode": ("attention.decode", "one query on a KV cache"),
     "serving": ("attention.serving", "few queries, pages, ragged batches and merge_attn"),
     "rows": ("row_ops.command", "the row operations and INT4"),
+    "linear": ("linear", "a linear layer on INT4 weights"),
     "loss": ("loss", "a language model's head and its loss"),
     "models": ("models.command", "whole models, patched and not"),
 }

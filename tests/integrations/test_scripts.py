@@ -1,5 +1,7 @@
 """The fine-tuning and video examples, and the whole-model benchmark, at toy sizes."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -36,6 +38,24 @@ def test_finetune(tmp_path):
     assert 0 < (tuned.model.norm.weight - start.model.norm.weight).abs().max() < 1e-3
     with pytest.raises(SystemExit):
         finetune.main(argv)
+
+
+def test_finetune_int4(tmp_path, capsys):
+    pytest.importorskip("peft")
+    from examples import finetune_int4
+
+    build("llama").save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("3 4 5 6 7 8 9 10 " * 6)
+    argv = [f"--model={tmp_path}", f"--text={tmp_path}/text", f"--out={tmp_path}/out", "--steps=5"]
+    finetune_int4.main([*argv, "--length=8"])
+    printed = capsys.readouterr().out
+    assert "14 x Linear: int4_linear" in printed
+    losses = re.findall(r"loss: (\S+) before, (\S+) after", printed)
+    assert [float(after) < float(before) for before, after in losses] == [True, True]
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()
+    with pytest.raises(SystemExit):
+        finetune_int4.main(argv)
 
 
 def test_generate_video(tmp_path):
