@@ -1,6 +1,7 @@
 """Times int4_linear in bf16, beside cuBLAS on the unpacked weight and beside unpacking at each call."""
 
 import argparse
+import copy
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 from flash_ext import Int4Tensor, dequantize_int4, int4_linear, quantize_int4
 
 from . import timing
-from .harness import MAX_DISAGREEMENT, positive_integer, relative_error, time_row
+from .harness import MAX_DISAGREEMENT, Contenders, positive_integer, relative_error, time_row
 from .results import OURS, Ratio, Row, Run, Table
 
 CUBLAS, UNPACKING = "bf16 cuBLAS", "dequantize, then cuBLAS"
@@ -51,12 +52,8 @@ def _measure_row(x: Tensor, weight: Int4Tensor, rounds: int) -> Row:
         if not (difference := relative_error(out, expected)) <= MAX_DISAGREEMENT:
             raise ArithmeticError(f"the result differs from fp32's by {difference:.1%}")
 
-    def of_parts(packed: Tensor, scale: Tensor, offset: Tensor | None = None) -> Int4Tensor:
-        return Int4Tensor(packed, scale, offset, weight.shape, weight.group_size)
-
-    parts = [part for part in (weight.packed, weight.scale, weight.offset) if part is not None]
-    copies = [make() for make in timing.rotating(of_parts, *parts)]
-    contenders = {
+    copies = [copy.deepcopy(weight) for _ in range(timing.rotation_count(weight.nbytes))]
+    contenders: Contenders = {
         OURS: lambda: [partial(int4_linear, x, each) for each in copies],
         CUBLAS: lambda: timing.rotating(partial(functional.linear, x), dequantize_int4(weight)),
         UNPACKING: lambda: [partial(_by_unpacking, x, each) for each in copies],

@@ -111,8 +111,10 @@ FLASH_EXT_DEVICE void store_codes(const Row<T>& x, const Span<T>& span, const Gr
   }
 }
 
+// The search needs registers more than it needs a second block on its SM.
 template <class T, bool kAligned, bool kSymmetric>
-__global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ QuantizeParams p) {
+__global__ void __launch_bounds__(kMaxThreads, kSymmetric ? 1 : 0)
+    quantize(const __grid_constant__ QuantizeParams p) {
   const Int4Rows& result = p.result;
   const uint32_t group = blockIdx.x * blockDim.y + threadIdx.y;
   const auto [row, group_in_row] = p.groups.per_row.divide(group);
