@@ -19,7 +19,7 @@ constexpr int kTileTokens = 8, kMaxTokenTiles = 8;
 
 // A squad is four warps that share 32 of the weight's rows. Each warp takes a quarter of a step's columns.
 constexpr int kSquadRows = 32, kSquadWarps = 4, kSquadThreads = 32 * kSquadWarps;
-constexpr int kMaxStages = 6;
+constexpr int kMaxStages = 3;  // More only delay the first step.
 
 // Scales wait in two tables, each with a window of this many groups for every row.
 constexpr int kWindowGroups = 16, kTableRowWords = kWindowGroups + 1;

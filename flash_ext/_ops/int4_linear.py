@@ -15,7 +15,7 @@ from .library import build_info, ops, register
 from .rows import define
 
 # The kernel unpacks the weight anew for every 64 rows, so for many it pays to do that once, in memory.
-MAX_FUSED_ROWS = 192
+MAX_FUSED_ROWS = 128
 FUSED_WIDTH_MULTIPLE = 32  # as in csrc/int4/linear_plan.h
 
 
