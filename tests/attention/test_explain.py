@@ -42,7 +42,7 @@ def test_a_call_fails_exactly_when_there_is_no_kernel(cuda, half_dtype, dims):
     """It does not skip, so a partial build shows its refusals here."""
     q, v = (torch.ones(1, 9, 1, dim, dtype=half_dtype, device=cuda) for dim in dims)
     if explain(q, q, v).kernel is None:
-        with pytest.raises(RuntimeError, match=r"pip install|use fp16"):
+        with pytest.raises(RuntimeError, match=r"pip install|use fp16|more shared memory"):
             attn_fwd(q, q, v)
     else:
         torch.testing.assert_close(attn_fwd(q, q, v), v)
