@@ -38,7 +38,7 @@ OTHER_FORWARD = Variant.parse("90 64 fwd {2, 128, 3, 4, 4, true}")
 DKV = Variant.parse("90 64 dkv {2, 128, 2, 4, 4, false}", shipped=True)
 OTHER_DKV = Variant.parse("90 64 dkv {2, 96, 2, 4, 4, false}")
 MICROSECONDS = {FORWARD: 100, OTHER_FORWARD: 80, DKV: 200, OTHER_DKV: 300}
-SUMS_DQ = {75: (), 80: ("64", "128", "256"), 86: ("64", "128"), 90: ("64", "96", "128", "192")}
+SUMS_DQ = {75: (), 80: HEAD_DIMS, 86: ("64", "128"), 90: ("64", "96", "128", "192")}
 SPILL = "Function properties for _Z1k\n 8 bytes stack frame, {0} bytes spill stores, {0} bytes spill loads"
 
 
