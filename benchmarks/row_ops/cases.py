@@ -194,7 +194,7 @@ def other_operations(tokens: int) -> list[Case]:
         swiglu(*matrix),
         geglu(matrix, "none"),
         geglu(matrix, "tanh"),
-        *int4(matrix, 128, symmetric=True),
+        *int4(matrix, 128, symmetric=True)[1:],  # Its search for scales is no match for a copy.
         *int4(matrix, 32, symmetric=False),
     ]
 
