@@ -4,6 +4,7 @@ import warnings
 from importlib import import_module
 from importlib.util import find_spec
 
+from . import transformers as transformers  # It imports the library only when Int4Cache is asked for.
 from .patching import patch
 from .report import PatchReport
 

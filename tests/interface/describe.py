@@ -18,6 +18,7 @@ MODULES = (
     "flash_ext.integrations.diffusers",
     "flash_ext.integrations.kernels_hub.layers",
     "flash_ext.integrations.pytorch",
+    "flash_ext.integrations.transformers",
 )
 # Users get these as results, and never import them.
 RESULTS = (Entry, Explanation, Launch)

@@ -12,6 +12,7 @@ from .batching.step import STEP
 from .documents import document_ranges, packing_of
 from .facts import Facts, facts_of
 from .handing_back import facts_of_stranger, hand_back
+from .int4_cache.attention import CacheView, attend_in_spans, unpacked
 from .key_mask import KeyMask
 from .ranges import intersect, window_ranges
 from .scores import score_options
@@ -42,7 +43,12 @@ def _attend(
 ) -> tuple[Tensor, None] | Unserved:
     if q.shape[0] != k.shape[0]:
         q, k, v = _in_one_batch(q, k, v)
-    if reason := why_unserved(q, k, v):
+    if isinstance(k, CacheView) and isinstance(v, CacheView):
+        reason = why_unserved(q, k.tokens.recent, v.tokens.recent)
+    else:
+        k, v = unpacked(k), unpacked(v)
+        reason = why_unserved(q, k, v)
+    if reason:
         return Unserved(reason)
     is_compact = isinstance(mask, KeyMask) and mask.built is None and _fits(mask, q, k)
     if reason := _why_not_ours(facts, mask, is_compact, q, k, kwargs):
@@ -62,10 +68,13 @@ def _attend(
         options["dropout_p"] = kwargs["dropout"]
     options.update(score_options(kwargs))
 
-    if not q.dtype == k.dtype == v.dtype:
-        dtype = compute_type(q, v)
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     try:
+        if isinstance(k, CacheView) and isinstance(v, CacheView):
+            out = attend_in_spans(q.to(compute_type(q, v)), k, v, mask, options)
+            return out.transpose(1, 2).contiguous(), None
+        if not q.dtype == k.dtype == v.dtype:
+            dtype = compute_type(q, v)
+            q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         if q.shape[2] == 1 and WINDOWS not in kwargs:  # One token is in both orders, which spares two views.
             return attn_fwd(q, k, v, layout="bhsd", **options).transpose(1, 2), None
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

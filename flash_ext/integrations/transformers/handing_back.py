@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from .documents import document_ranges
 from .facts import NAME, Facts
+from .int4_cache.attention import unpacked
 from .key_mask import KeyMask
 from .masks import can_read
 from .ranges import visible_keys
@@ -39,7 +40,7 @@ def hand_back(
     packing: Tensor | None,
     kwargs: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
-    name = facts.previous
+    key, value, name = unpacked(key), unpacked(value), facts.previous
     if name == "sdpa" and (kwargs.get("softcap") or kwargs.get("s_aux") is not None):
         name = "eager"  # sdpa would drop them, and the layer's results would depend on who serves it.
     function = (

@@ -1,0 +1,1 @@
+"""A KV cache in four bits, for transformers."""
