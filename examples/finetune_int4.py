@@ -1,4 +1,7 @@
-"""Fine-tunes a language model with LoRA, on its 16-bit weights and then on INT4 ones, and compares them."""
+"""Fine-tunes a language model with LoRA, on its 16-bit weights and then on INT4 ones, and compares them.
+
+The INT4 model also generates from an INT4 cache.
+"""
 
 import argparse
 import gc
@@ -9,14 +12,16 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import flash_ext
+from flash_ext.integrations.transformers import Int4Cache
 
 from .pretrained import DEFAULT_MODEL
 from .text import TEXT_HELP, load_text
 
 HELD_OUT_ROWS = 4
+NEW_TOKENS = 24
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -49,11 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"  weights: {model.get_memory_footprint() / 1e6:.0f} MB")
         if on_gpu:
             print(f"  peak while training: {torch.cuda.max_memory_allocated() / 1e6:.0f} MB")
-        prompt = held_out[:1, :16]
-        text = model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=24, do_sample=False
-        )
-        print(f"  {tokenizer.decode(prompt[0])!r} goes on {tokenizer.decode(text[0, prompt.shape[1] :])!r}")
+        show_generation(model, tokenizer, held_out.flatten(), in_int4)
         if in_int4 and arguments.out:
             model.save_pretrained(arguments.out)
         del model
@@ -89,6 +90,22 @@ def train(model: Any, rows: Tensor, steps: int) -> None:
 def loss_on(model: Any, rows: Tensor) -> float:
     model.eval()
     return sum(model(input_ids=row, labels=row).loss.item() for row in rows.split(1)) / len(rows)
+
+
+def show_generation(model: Any, tokenizer: Any, prompt: Tensor, in_int4: bool) -> None:
+    cache = Int4Cache(model.config) if in_int4 else DynamicCache(config=model.config)
+    if prompt.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    ids = prompt[None, NEW_TOKENS - min(len(prompt) + NEW_TOKENS, model.config.max_position_embeddings) :]
+    mask = torch.ones_like(ids)
+    text = model.generate(
+        ids, attention_mask=mask, past_key_values=cache, max_new_tokens=NEW_TOKENS, do_sample=False
+    )
+    print(f"  {tokenizer.decode(ids[0, -16:])!r} goes on {tokenizer.decode(text[0, ids.shape[1] :])!r}")
+    size = cache.nbytes if isinstance(cache, Int4Cache) else sum(k.nbytes + v.nbytes for k, v, *_ in cache)
+    print(f"  cache of {cache.get_seq_length()} tokens: {size / 1e6:.1f} MB")
+    if prompt.is_cuda:
+        print(f"  peak while generating: {torch.cuda.max_memory_allocated() / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

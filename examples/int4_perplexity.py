@@ -1,8 +1,11 @@
 """Measures what an INT4 KV cache costs in perplexity, on a pretrained model that reads real text.
 
-The model runs in fp32. Each attention layer rounds q, k and v to bf16 and calls attn_kvcache, which appends a
-window of text to an empty cache and attends to what it stored. Tokens are quantized one by one, so each query
-sees the keys and values that it would see in generation, its own included.
+By default a patched model in bf16 reads into an Int4Cache, and into transformers' own cache. It takes as many
+tokens at a time as still lets each query see what it would see in generation.
+
+With --kvcache the model runs in fp32. Each attention layer rounds q, k and v to bf16 and calls attn_kvcache,
+which appends a window of text to an empty cache and attends to what it stored. Tokens are quantized one by
+one, so there too each query sees what it would see in generation.
 """
 
 import argparse
@@ -19,6 +22,8 @@ from benchmarks.reporting import describe_machine, machine_facts, markdown_table
 
 from .pretrained import DEFAULT_MODEL, load_model
 from .text import TEXT_HELP, describe_text, load_text
+
+CHUNK = 32  # Int4Cache rounds tokens only when its length passes a multiple of this.
 
 
 class Format(NamedTuple):
@@ -96,6 +101,27 @@ def measure(model: Any, windows: Tensor, cache_format: Format) -> tuple[Tensor, 
     return losses, attention.cache_bytes
 
 
+@torch.no_grad()
+def chunked_losses(model: Any, windows: Tensor, cache: Any) -> Tensor:
+    losses = []
+    for ids, targets in zip(windows[:, :-1].split(CHUNK, 1), windows[:, 1:].split(CHUNK, 1), strict=True):
+        logits = model(ids, past_key_values=cache).logits.float()
+        losses.append(torch.nn.functional.cross_entropy(logits.mT, targets, reduction="none"))
+    return torch.cat(losses, 1).double().mean(1)
+
+
+def measure_int4_cache(model: Any, windows: Tensor) -> dict[str, tuple[Tensor, int]]:
+    from transformers import DynamicCache
+
+    from flash_ext.integrations.transformers import Int4Cache
+
+    flash_ext.patch(model)
+    plain, packed = DynamicCache(config=model.config), Int4Cache(model.config)
+    losses = [chunked_losses(model, windows, cache) for cache in (plain, packed)]
+    plain_bytes = sum(keys.nbytes + values.nbytes for keys, values, *_ in plain)
+    return {BASELINE: (losses[0], plain_bytes), "Int4Cache": (losses[1], packed.nbytes)}
+
+
 def report(results: dict[str, tuple[Tensor, int]]) -> str:
     base_losses, base_bytes = results[BASELINE]
     rows = []
@@ -114,6 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--text", type=Path, help=TEXT_HELP)
     add("--tokens", type=int, default=1024, help="in each window; default: %(default)s")
     add("--windows", type=int, default=4, help="spread over the text; default: %(default)s")
+    add("--kvcache", action="store_true", help="measure the INT4 tensors of attn_kvcache, not Int4Cache")
     args = parser.parse_args(argv)
     if args.tokens < 2 or args.windows < 1:
         parser.error("--tokens must be at least 2 and --windows at least 1")
@@ -124,11 +151,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     token_ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     windows = spread_windows(torch.tensor(token_ids), args.tokens, args.windows)
-    model = load_model(args.model, args.tokens)
+    model = load_model(args.model, args.tokens, torch.float32 if args.kvcache else torch.bfloat16)
 
     source = describe_text(args.text)
     machine = describe_machine(machine_facts("cpu"))
     print(f"{args.model} on {args.windows} windows of {args.tokens} tokens of {source}; {machine}.")
+    if not args.kvcache:
+        print(report(measure_int4_cache(model, windows)))
+        return 0
     own = window_losses(model, windows).mean().exp()
     print(f"Perplexity with the model's own attention in fp32: {own:.2f}\n", flush=True)
     print(report({name: measure(model, windows, each) for name, each in FORMATS.items()}))

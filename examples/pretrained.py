@@ -8,11 +8,11 @@ import torch
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load_model(name: str, tokens: int) -> Any:
-    """In fp32, for sequences of this many tokens."""
+def load_model(name: str, tokens: int, dtype: torch.dtype = torch.float32) -> Any:
+    """For sequences of this many tokens."""
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     if tokens > (context := getattr(model.config, "max_position_embeddings", math.inf)):
         raise SystemExit(f"--tokens {tokens} is more than {name} can read, which is {context}")
     return model

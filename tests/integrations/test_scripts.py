@@ -50,7 +50,7 @@ def test_finetune_int4(tmp_path, capsys):
     argv = [f"--model={tmp_path}", f"--text={tmp_path}/text", f"--out={tmp_path}/out", "--steps=5"]
     finetune_int4.main([*argv, "--length=8"])
     printed = capsys.readouterr().out
-    assert "14 x Linear: int4_linear" in printed
+    assert "14 x Linear: int4_linear" in printed and printed.count("  cache of ") == 2
     losses = re.findall(r"loss: (\S+) before, (\S+) after", printed)
     assert [float(after) < float(before) for before, after in losses] == [True, True]
     assert (tmp_path / "out" / "adapter_model.safetensors").exists()
