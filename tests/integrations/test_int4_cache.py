@@ -144,6 +144,15 @@ def test_it_is_over_three_times_smaller(device, length, dim):
     assert all(x.untyped_storage().nbytes() == x.nbytes for x in parts)
 
 
+def test_a_model_may_unpack_only_its_keys():
+    layer = filled(*draw("cpu", LENGTH, dtype=torch.float32)).layers[0]
+    module, q = build("llama", "fext").model.layers[0].self_attn, torch.randn(2, 4, 1, 64)
+    with watch() as calls:
+        out, _ = transformers.AttentionInterface()["fext"](module, q, 2 * layer.keys, layer.values)
+    calls.assert_served()
+    torch.testing.assert_close(out.transpose(1, 2), attend(q, 2 * layer.keys, layer.values))
+
+
 def attend(q, k, v):
     return flash_ext.attn_fwd(q, k.clone(), v.clone(), layout="bhsd").float()
 

@@ -43,9 +43,10 @@ def _attend(
 ) -> tuple[Tensor, None] | Unserved:
     if q.shape[0] != k.shape[0]:
         q, k, v = _in_one_batch(q, k, v)
-    if isinstance(k, CacheView) and isinstance(v, CacheView):
-        reason = why_unserved(q, k.tokens.recent, v.tokens.recent)
-    else:
+    cached = None
+    if type(k) is CacheView and type(v) is CacheView:
+        cached, reason = (k, v), why_unserved(q, k.tokens.recent, v.tokens.recent)
+    elif reason := why_unserved(q, k, v):  # The model may have unpacked just one of them.
         k, v = unpacked(k), unpacked(v)
         reason = why_unserved(q, k, v)
     if reason:
@@ -69,8 +70,8 @@ def _attend(
     options.update(score_options(kwargs))
 
     try:
-        if isinstance(k, CacheView) and isinstance(v, CacheView):
-            out = attend_in_spans(q.to(compute_type(q, v)), k, v, mask, options)
+        if cached:
+            out = attend_in_spans(q.to(compute_type(q, v)), *cached, mask, options)
             return out.transpose(1, 2).contiguous(), None
         if not q.dtype == k.dtype == v.dtype:
             dtype = compute_type(q, v)
