@@ -85,7 +85,8 @@ def _measure_model(name: str, args: argparse.Namespace, run: Run, device: str) -
     names = [OURS, OURS_COMPILED], [STOCK, STOCK_COMPILED, LIGER]
     run.add(Table("Time of a step", "ms", *names, TIME_GOALS[name]), times)
     if name in GPU_TIME_GOALS and device == "cuda":
-        run.add(Table("GPU time of a step", "ms", *names, GPU_TIME_GOALS[name]), gpu_times(label, steps))
+        busy = gpu_times(label, steps, args.rounds)
+        run.add(Table("GPU time of a step", "ms", *names, GPU_TIME_GOALS[name]), busy)
     if peaks.costs:
         run.add(Table("Peak memory, weights included", "GB", *names, MEMORY_GOALS.get(name, [])), peaks)
     run.add(Table("Relative L2 difference from stock", "%", *names), differences)

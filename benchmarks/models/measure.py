@@ -54,7 +54,7 @@ def time_in_turns(label: str, steps: Mapping[str, Call], rounds: int, on_cuda: b
     return Row(label, costs={name: statistics.median(seconds) for name, seconds in samples.items()}), peaks
 
 
-def gpu_times(label: str, steps: Mapping[str, Call], rounds: int = 3) -> Row:
+def gpu_times(label: str, steps: Mapping[str, Call], rounds: int) -> Row:
     """The time in which some kernel of a step runs, without the gaps in which the GPU waits for the host."""
     samples = [{name: _busy_seconds(step) for name, step in steps.items()} for _ in range(rounds)]
     return Row(label, costs={name: statistics.median(each[name] for each in samples) for name in steps})
