@@ -31,15 +31,17 @@ __global__ void __launch_bounds__(kPieceThreads)
 
   const auto raw_gate = gate.load(column), raw_up = up.load(column), raw_dout = dout.load(column);
   const Vector gates = gate.unpack(raw_gate), ups = up.unpack(raw_up), incoming = dout.unpack(raw_dout);
-  Vector dgates, dups;
+  Vector dgates, dups, outs;
 #pragma unroll
   for (int i = 0; i < kVectorSize; ++i) {
     const Activated activated = Function::at(gates[i]);
     dgates[i] = incoming[i] * ups[i] * activated.derivative;
     dups[i] = incoming[i] * activated.value;
+    outs[i] = activated.value * ups[i];
   }
   dgate.store(column, dgates);
   dup.store(column, dups);
+  if (p.out_replaces_dout) dout.store(column, outs);
 }
 
 // Calls `run` with the row type and the activation function.

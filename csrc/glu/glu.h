@@ -23,6 +23,7 @@ struct GluForward : GluProblem {
 
 struct GluBackward : GluProblem {
   Rows dout, dgate, dup;
+  bool out_replaces_dout;  // for a caller that has not kept forward's result
 };
 
 // out = x + branch * gate, where the gate may be broadcast.

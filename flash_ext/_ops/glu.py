@@ -14,23 +14,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    inputs = vars(ctx).pop("unpacked", None) or ctx.saved_tensors
-    return *glu_bwd(dout, *inputs, ctx.activation), None
+    return *glu_bwd(dout, *ctx.saved_tensors, ctx.activation), None
 
 
-def made(out: Tensor) -> bool:
-    """Whether autograd has recorded this as a result of `glu`."""
-    return type(out.grad_fn).__name__ == "gluBackward"
-
-
-def recompute(node: Any) -> Tensor:
-    """In backward, the result whose grad_fn is `node`."""
-    node.unpacked = node.saved_tensors  # Hooks that offload tensors give each back only once.
-    return glu(*(x.detach() for x in node.unpacked), node.activation)
+def _fake_bwd(_dout: Tensor, gate: Tensor, up: Tensor, _activation: int) -> tuple[Tensor, Tensor]:
+    return fake_like(gate), fake_like(up)
 
 
 glu = define("glu", reference.glu, lambda gate, *_: fake_like(gate), _save, _backward)
-glu_bwd = define_backward(
-    "glu_bwd", reference.glu_bwd, lambda _dout, gate, up, _: (fake_like(gate), fake_like(up))
-)
+glu_bwd = define_backward("glu_bwd", reference.glu_bwd, _fake_bwd)
+glu_bwd_and_out = implement("glu_bwd_and_out", reference.glu_bwd_and_out, _fake_bwd)
 add_gated = implement("add_gated", reference.add_gated, lambda x, *_: fake_like(x))

@@ -22,6 +22,12 @@ def glu_bwd(dout: Tensor, gate: Tensor, up: Tensor, activation: int) -> tuple[Te
     return map_elements(partial(_gradients, activation=activation), dout, gate, up)
 
 
+def glu_bwd_and_out(dout: Tensor, gate: Tensor, up: Tensor, activation: int) -> tuple[Tensor, Tensor]:
+    gradients = glu_bwd(dout, gate, up, activation)
+    dout.copy_(glu(gate, up, activation))
+    return gradients
+
+
 def add_gated(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
     return torch.addcmul(x.float(), branch, gate).to(x.dtype)
 

@@ -8,7 +8,7 @@ import torch
 from support.accuracy import assert_all, assert_within
 
 import flash_ext
-from flash_ext._ops.glu import add_gated
+from flash_ext._ops.glu import add_gated, glu, glu_bwd, glu_bwd_and_out
 
 from .harness import BF16, assert_same_results, case_id, check, each_dtype, randn, run
 
@@ -83,3 +83,14 @@ def test_a_gated_sum_is_rounded_once(device, dtype, width, leading, wide_gate):
     actual, exact = add_gated(x, branch, gate), x.double() + branch.double() * gate.double()
     assert actual.dtype == dtype and actual.is_contiguous()
     assert_within("sum", actual, exact, exact.abs() * torch.finfo(dtype).eps / 2 + 1e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [37, 264])
+@pytest.mark.parametrize("activation", range(3))
+def test_backward_can_leave_the_result_in_place_of_dout(device, dtype, width, activation):
+    gate, up = randn((33, 2 * width), dtype, device).chunk(2, -1)
+    dout = randn((33, width), dtype, device)
+    expected = *glu_bwd(dout, gate, up, activation), glu(gate, up, activation)
+    actual = *glu_bwd_and_out(dout, gate, up, activation), dout
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -69,11 +69,13 @@ def _norms(make: Maker, rows: int, width: int) -> list[Tensor]:
 
 
 def _gates(make: Maker, width: int) -> list[Tensor]:
-    gate, up = make.leaf(9, width), make.leaf(9, width)
+    gate, up, overwritten = make.leaf(9, width), make.leaf(9, width), make.randn(9, width)
     return [
         *both_passes(flash_ext.swiglu, gate, up),
         *both_passes(flash_ext.geglu, gate, up),
         *both_passes(partial(flash_ext.geglu, approximate="tanh"), gate, up),
+        *glu.glu_bwd_and_out(overwritten, gate.detach(), up.detach(), 0),
+        overwritten,
         *(
             glu.add_gated(make.randn(9, width), make.randn(9, width), make.randn(1, width, dtype=dtype))
             for dtype in (make.dtype, torch.float32)

@@ -32,12 +32,18 @@ Tensor glu(const Tensor& gate, const Tensor& up, int64_t activation) {
   return out;
 }
 
+template <bool kOutReplacesDout>
 std::tuple<Tensor, Tensor> glu_bwd(const Tensor& dout, const Tensor& gate, const Tensor& up,
                                    int64_t activation) {
+  if constexpr (kOutReplacesDout) {  // Other layouts may reach the kernel as a copy, or broadcast.
+    require(gate.dim() == 2 && dout.dim() == 2 && dout.is_contiguous() && dout.numel() == gate.numel(),
+            "dout must be a contiguous matrix of gate's shape");
+  }
   const DeviceScope scope(gate);
   RowLayout layout(scope, gate);
   GluBackward problem = {};
   describe(problem, layout, gate, up, activation);
+  problem.out_replaces_dout = kOutReplacesDout;
   layout.add(problem.dout, dout);
   const Tensor dgate = layout.add_output(problem.dgate, gate.scalar_type());
   const Tensor dup = layout.add_output(problem.dup, up.scalar_type());
@@ -63,7 +69,8 @@ Tensor add_gated(const Tensor& x, const Tensor& branch, const Tensor& gate) {
 
 FLASH_EXT_CUDA_OPS(m) {
   m.impl("glu", TORCH_BOX(&glu));
-  m.impl("glu_bwd", TORCH_BOX(&glu_bwd));
+  m.impl("glu_bwd", TORCH_BOX(&glu_bwd<false>));
+  m.impl("glu_bwd_and_out", TORCH_BOX(&glu_bwd<true>));
   m.impl("add_gated", TORCH_BOX(&add_gated));
 }
 
