@@ -26,6 +26,14 @@ def edited_code(function: Any, *edits: Edit) -> CodeType | None:
     return _edited_code(code, code.co_filename, edits) if edits else None
 
 
+def parsed_at(source: str, place: ast.stmt | ast.expr) -> ast.stmt:
+    """One statement, which tracebacks show at `place`."""
+    statement = ast.parse(source).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+    return statement
+
+
 @functools.cache
 def _edited_code(code: CodeType, filename: str, edits: tuple[Edit, ...]) -> CodeType | None:
     """Equal code objects may come from different files, so the name is a part of the key."""

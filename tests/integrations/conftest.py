@@ -3,18 +3,12 @@ import pytest
 import flash_ext
 from flash_ext._unserved import handing_back
 from flash_ext.integrations import attention
-from flash_ext.integrations.layers import recomputed_gate
 
 
 @pytest.fixture(autouse=True)
 def _registered_and_not_yet_warned():
     flash_ext.register()
     handing_back._warned.clear()
-
-
-@pytest.fixture(autouse=True)
-def _small_gates_are_recomputed_too(monkeypatch):
-    monkeypatch.setattr(recomputed_gate, "_FEWEST_ELEMENTS", 0)
 
 
 @pytest.fixture

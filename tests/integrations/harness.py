@@ -24,7 +24,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == NAMESPACE:
-            name = op._opname.removesuffix("_no_grad")
+            name = op._opname.removesuffix("_no_grad").removesuffix("_and_out")
             in_backward = torch._C._current_graph_task_id() != -1 and not name.endswith("_bwd")
             self.counts[name + " in backward" * in_backward] += 1
             if op._opname.startswith("attn_fwd"):
@@ -38,6 +38,16 @@ class Calls(TorchDispatchMode):
         """RMSNorms, rotations and gates. A call of qk_norm_rope makes two each of the first two."""
         joined = 2 * self.counts["qk_norm_rope"]
         return self.counts["rms_norm"] + joined, self.counts["rope"] + joined, self.counts["glu"]
+
+
+class CountProducts(TorchDispatchMode):
+    """Under FlopCounterMode, patch would leave the linear layers to PyTorch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op._opname in ("mm", "addmm", "addmm_")
+        return op(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flash_ext
 
-from .harness import assert_close, assert_matches, place, results, watch, widened, working_type
+from .harness import CountProducts, assert_close, assert_matches, place, results, watch, widened, working_type
 from .models import batch, build, tokenizer
 
 # Calls of rms_norm, rope and glu in one forward pass.
@@ -193,7 +193,7 @@ def test_the_mlp_keeps_no_product_and_repeats_no_matrix_product():
     stock = build("llama").model.layers[0].mlp
     patched = copy.deepcopy(stock)
     flash_ext.patch(patched)
-    x, kept, flops = torch.randn(5, 64, requires_grad=True), [], []
+    x, kept, counts = torch.randn(5, 64, requires_grad=True), [], []
     for mlp in (stock, patched):
         saved = set()
 
@@ -202,21 +202,11 @@ def test_the_mlp_keeps_no_product_and_repeats_no_matrix_product():
                 saved.add(tensor.data_ptr())
             return tensor
 
-        with FlopCounterMode(display=False) as counter, saved_tensors_hooks(keep, lambda t: t):
+        with CountProducts() as products, saved_tensors_hooks(keep, lambda t: t):
             mlp(x).sum().backward()
         kept.append(len(saved))
-        flops.append(counter.get_total_flops())
-    assert kept == [4, 2] and flops[0] == flops[1]
-
-
-@pytest.mark.parametrize(("tokens", "recomputed"), [(4, 0), (5, 1)])
-def test_the_mlp_keeps_a_small_product(monkeypatch, tokens, recomputed):
-    monkeypatch.setattr("flash_ext.integrations.layers.recomputed_gate._FEWEST_ELEMENTS", 5 * 48)
-    mlp = build("llama").model.layers[0].mlp
-    flash_ext.patch(mlp)
-    with watch() as calls:
-        mlp(torch.randn(tokens, 64)).sum().backward()
-    assert (calls.counts["glu"], calls.counts["glu in backward"]) == (1, recomputed)
+        counts.append(products.count)
+    assert kept == [4, 2] and counts == [9, 9]
 
 
 def test_the_mlp_frees_its_product_and_unpacks_each_tensor_once():

@@ -17,8 +17,9 @@ from ...rows.glu import gated_by
 from .assumptions import assumptions_about
 from .calling import MORE_THAN_ITS_INPUT, are_uniform, run_kernel, run_op
 from .probing import agrees_at_other_ranks, agrees_with_gradient, attempt, rows, stand_in, takes_one_input
-from .recomputed_gate import project
+from .recomputed_gate import gate_and_project
 from .replacement import Replacement
+from .shared_input import project_together
 
 # Our op's activation, and PyTorch's.
 _GATES: dict[str, tuple[int, Any]] = {
@@ -42,11 +43,17 @@ class FusedMlp(Replacement):
         if len(args) + len(kwargs) != 1:
             return MORE_THAN_ITS_INPUT
         (x,) = args or kwargs.values()
-        projected = [getattr(module, name)(x) for name in self.inner]
-        first, second = projected if len(projected) == 2 else projected[0].chunk(2, -1)
+        inner = [getattr(module, name) for name in self.inner]
+        if len(inner) == 2:
+            first, second = project_together(x, *inner) or [linear(x) for linear in inner]
+        else:
+            first, second = inner[0](x).chunk(2, -1)
         gate, up = (first, second) if self.gate_first else (second, first)
-        gated = self._gated(gate, up)
-        return gated if self.down is None else project(getattr(module, self.down), gated)
+        if self.down is None:
+            return self._gated(gate, up)
+        down = getattr(module, self.down)
+        out = gate_and_project(down, gate, up, _GATES[self.activation][0])
+        return down(self._gated(gate, up)) if out is None else out
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
         """The projections have run, and their hooks must not run twice. So only this is handed back."""

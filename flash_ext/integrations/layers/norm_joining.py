@@ -15,6 +15,7 @@ from typing import Any
 
 from ..function_copies import names_in
 from ..local_functions import statement_lists
+from ..source_edits import parsed_at
 from . import deferred_norms
 
 _DEFER, _RESOLVE, _ROTATE_BOTH = "_flash_ext_defer", "_flash_ext_resolve", "_flash_ext_rotate_both"
@@ -49,7 +50,7 @@ class JoinNorms:
 
         rotation: Any = body[index]
         others = rotation.value.args[2 if self.takes_both else 1 :]
-        joined: Any = _parsed(
+        joined: Any = parsed_at(
             "{0}, {1} = {2}({3}, {0}, {1})".format(*names, _ROTATE_BOTH, self.name), rotation
         )
         waiting = joined.value.args[1:]
@@ -67,7 +68,7 @@ class JoinNorms:
         for statement in window:
             _Resolver(names, waiting).visit(statement)
         definition.body.insert(
-            last + 1, _parsed("{0}, {1} = {2}({0}), {2}({1})".format(*names, _RESOLVE), joined)
+            last + 1, parsed_at("{0}, {1} = {2}({0}), {2}({1})".format(*names, _RESOLVE), joined)
         )
         return True
 
@@ -126,13 +127,6 @@ class _Resolver(ast.NodeTransformer):
 
 def _nodes(roots: list[Any]) -> Iterator[Any]:
     return (node for root in roots for node in ast.walk(root))
-
-
-def _parsed(source: str, place: ast.stmt) -> ast.stmt:
-    statement = ast.parse(source).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, place)
-    return statement
 
 
 def _assigned_in(statements: list[ast.stmt]) -> set[str]:

@@ -1,56 +1,57 @@
-"""Keeps a linear layer from saving a gate's result, which would be a third of an MLP's memory.
+"""A gate and the linear layer after it, without saving the gate's result: a third of an MLP's memory.
 
-torch.utils.checkpoint could do this, but takes as much host time as the rest of the MLP.
+The kernel for the gate's gradients makes that result again, in time for the weight's gradient.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from ..._ops import glu
-from ..._unserved.handing_back import PLAIN_TYPES, checkpoint_scope
-from .assumptions import is_plain_linear
-
-# A smaller result saves a few megabytes, and its model is likely to wait for the host.
-_FEWEST_ELEMENTS = 1 << 22
-
-
-def project(linear: Any, gated: Tensor) -> Tensor:
-    """linear(gated). Where backward will need `gated`, it computes it again from the gate's inputs."""
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not glu.made(gated):
-        return linear(gated)
-    if gated.numel() < _FEWEST_ELEMENTS or not _would_keep_its_input(linear):
-        return linear(gated)
-    # Autograd holds on to `pack`, so that must not hold the tensor.
-    node, identity = gated.grad_fn, id(gated)
-
-    def pack(x: Tensor) -> Callable[[], Tensor]:
-        if id(x if x._base is None else x._base) != identity:
-            return partial(_unchanged, x.detach(), x._version)
-        shape = x.shape
-        return lambda: glu.recompute(node).view(shape)
-
-    with saved_tensors_hooks(pack, lambda restore: restore()):
-        return linear(gated)
+from ...rows.loss import autocast_type
+from .calling import are_uniform
+from .plain_linears import (
+    as_matrix,
+    is_recorded,
+    linear_result,
+    may_compute,
+    may_overwrite,
+    suit,
+    wanted_gradients,
+    without_autocast,
+)
 
 
-def _would_keep_its_input(linear: Any) -> bool:
-    if not is_plain_linear(linear):
-        return False
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        return False
-    hooks, _ = checkpoint_scope()
-    in_checkpoint = hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
-    weight = linear.weight
-    return not in_checkpoint and type(weight) in PLAIN_TYPES and weight.requires_grad
+def gate_and_project(linear: Any, gate: Tensor, up: Tensor, activation: int) -> Tensor | None:
+    """linear(glu(gate, up)), or None where that would save nothing, or the layer must be called."""
+    if not (is_recorded(gate) and may_compute([linear]) and linear.weight.requires_grad):
+        return None
+    if not (are_uniform(gate, up) and gate.shape == up.shape and gate.ndim > 0):
+        return None
+    weight, bias = linear.weight, linear.bias
+    if autocast_type(gate.device) == gate.dtype and are_uniform(weight):
+        weight, bias = weight.to(gate.dtype), None if bias is None else bias.to(gate.dtype)
+    return _GateAndLinear.apply(gate, up, weight, bias, activation) if suit(gate, weight, bias) else None
 
 
-def _unchanged(weight: Tensor, version: int) -> Tensor:
-    """Autograd does not check this for tensors that pass through hooks."""
-    if weight._version != version:
-        raise RuntimeError("the weight of an MLP has been modified by an inplace operation before backward")
-    return weight
+class _GateAndLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Any, activation: int) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up, weight)
+        return linear_result(glu.glu(gate, up, activation), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (gate, up, weight), wanted = ctx.saved_tensors, wanted_gradients(ctx)
+        inputs, dout = (as_matrix(gate), as_matrix(up), ctx.activation), as_matrix(dout)
+        with without_autocast(weight.device):
+            dgated = dout @ weight
+            if may_overwrite(dout):
+                (dgate, dup), gated = glu.glu_bwd_and_out(dgated, *inputs), dgated
+            else:
+                (dgate, dup), gated = glu.glu_bwd(dgated, *inputs), glu.glu(*inputs)
+            dweight = dout.T @ gated if wanted[2] else None
+            dbias = dout.sum(0) if wanted[3] else None
+        return dgate.view(gate.shape), dup.view(up.shape), dweight, dbias, None

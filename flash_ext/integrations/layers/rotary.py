@@ -9,8 +9,8 @@ from torch import nn
 
 from ..function_copies import codes_in, globals_of, with_globals
 from ..reachability import live_names
-from ..source_edits import edited_code
-from . import norm_joining
+from ..source_edits import Edit, edited_code
+from . import norm_joining, projection_joining
 from .assumptions import can_be_skipped
 from .probing import attempt
 from .rotary_conventions import BOTH, ONE
@@ -59,8 +59,9 @@ class ForwardWithRope:
 
 
 def _copy_of(forward: Any, stand_ins: dict[str, StandIn]) -> Any:
-    edited = edited_code(forward, *norm_joining.edits_for(forward, stand_ins))
-    return with_globals(forward, {**stand_ins, **norm_joining.GLOBALS}, edited)
+    edits: list[Edit] = [*norm_joining.edits_for(forward, stand_ins), *projection_joining.edits_for(forward)]
+    names = stand_ins | norm_joining.GLOBALS | projection_joining.GLOBALS
+    return with_globals(forward, names, edited_code(forward, *edits))
 
 
 def is_rotary_name(name: str) -> bool:
