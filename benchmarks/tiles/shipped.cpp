@@ -33,7 +33,7 @@ void print_launches(Family family, HeadDims dims, FamilyArgument... family_argum
     print_backward("dv", Gradients::kValue);
   }
   if (!can_sum_dq(family_argument..., dims, Tier::kPlain)) return;
-  if (makes_dk_and_dv_together(family_argument..., dims)) {
+  if (family != Family::kSm90 || makes_dk_and_dv_together(family_argument..., dims)) {
     print_backward("all", Gradients::kAll);
   } else {
     print_backward("dqk", Gradients::kQueryAndKey);

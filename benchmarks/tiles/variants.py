@@ -32,7 +32,7 @@ LAUNCHES = {
     "dv": Launch(("dv",), "kValue"),
 }
 
-_FIELD = r"\s*(\d+|true|false)\s*"
+_FIELD = r"\s*(\d+(?:\.\d+)?|true|false)\s*"
 _LINE = re.compile(rf"(\d+)\s+(\S+)\s+(\S+)\s+\{{{','.join([_FIELD] * 6)}\}}")
 
 

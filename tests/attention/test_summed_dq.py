@@ -19,13 +19,18 @@ def test_every_kernel(cuda, half_dtype, dim, options, causal):
     check(*qkv, True, causal=causal, **options)
 
 
-@pytest.mark.parametrize("dims", [(96, 96), (184, 120), (248, 256)], ids=str)
-def test_the_further_kernels_of_sm80(cuda, dims, causal):
-    check(*make_qkv(cuda, batch=1, lengths=LENGTHS, heads=HEADS, dims=dims), True, causal=causal)
+@pytest.mark.parametrize(
+    "dims", [(72, 72), (96, 96), (104, 128), (184, 120), (136, 192), (248, 256), (16, 200)], ids=str
+)
+def test_the_teams_of_sm80(cuda, half_dtype, dims, causal):
+    qkv = make_qkv(cuda, half_dtype, batch=1, lengths=LENGTHS, heads=HEADS, dims=dims)
+    if gpu_arch() == 80:
+        assert [launch.makes for launch in flash_ext.explain(*qkv, causal=causal).backward] == ["dq, dk, dv"]
+    check(*qkv, True, causal=causal)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize("dim", [32, 64, 128])
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_options(cuda, name, dim):
     check_options(cuda, (name,), Shape(1, LENGTHS, HEADS, (dim, dim)))
 

@@ -38,7 +38,7 @@ OTHER_FORWARD = Variant.parse("90 64 fwd {2, 128, 3, 4, 4, true}")
 DKV = Variant.parse("90 64 dkv {2, 128, 2, 4, 4, false}", shipped=True)
 OTHER_DKV = Variant.parse("90 64 dkv {2, 96, 2, 4, 4, false}")
 MICROSECONDS = {FORWARD: 100, OTHER_FORWARD: 80, DKV: 200, OTHER_DKV: 300}
-SUMS_DQ = {75: (), 80: HEAD_DIMS, 86: ("64", "128"), 90: ("64", "96", "128", "192")}
+SUMS_DQ = {75: (), 80: HEAD_DIMS, 86: HEAD_DIMS, 90: ("64", "96", "128", "192")}
 SPILL = "Function properties for _Z1k\n 8 bytes stack frame, {0} bytes spill stores, {0} bytes spill loads"
 
 
@@ -100,7 +100,7 @@ def test_every_launch_has_its_shipped_tiles_once(shipped, family):
         variants = select(shipped, candidates, family, [dims])
         launches = [variant.launch for variant in variants if variant.shipped]
         separate = ["dkv"] if "dkv" in launches else ["dk", "dv"]
-        fused = ["all" if "dkv" in launches else "dqk"] if dims in SUMS_DQ[family] else []
+        fused = ["all" if "dkv" in launches or family != 90 else "dqk"] if dims in SUMS_DQ[family] else []
         assert launches == ["fwd", "dq", *separate, *fused]
         assert {(each.family, each.dims) for each in variants} == {(family, dims)}
         assert {variant.launch for variant in variants} == set(launches)

@@ -14,23 +14,10 @@
 #include "attention/mma/products.cuh"
 #include "attention/mma/query_gradient.cuh"
 #include "attention/mma/stream.cuh"
-#include "attention/model/steps.h"
-#include "attention/plan/tiles.h"
+#include "attention/mma/walk.cuh"
 #include "attention/tile/delta_sums.cuh"
 
 namespace flash_ext::attention::mma {
-
-// A side's two operands are named by their width: `qk` is Q or K, and `v` is dO or V.
-struct Side {
-  HalfTensor qk, v;
-};
-
-struct BackwardArgs {
-  Side held, streamed;
-  BackwardParams params;
-  Schedule schedule;
-  BackwardTensors tensors;
-};
 
 // Config gives Arch, kFamily, kType, kDims (of a slice), kTier, kGradients and kTiles.
 template <class Config>
@@ -43,10 +30,10 @@ struct BackwardShared {
   static constexpr bool kSumsDq = sums_dq(Config::kGradients);
 
   // Summing dQ needs every warp's keys, so then V is the first to go to registers.
-  static constexpr int kInRegisters = Config::kTiles.held_in_registers;
-  using HeldQk = Held<Config, Config::kDims.qk, (kInRegisters > 0 && !kSumsDq)>;
+  static constexpr int kQk = Config::kDims.qk, kV = Config::kDims.v;
+  using HeldQk = Held<Config, kQk, kSumsDq ? 0 : Config::kTiles.channels_in_registers(0, kQk)>;
   // dV alone needs no dP, and so no room for V.
-  using HeldV = Held<Config, Config::kDims.v, (kInRegisters > (kSumsDq ? 0 : 1)) || !kMakesDp>;
+  using HeldV = Held<Config, kV, kMakesDp ? Config::kTiles.channels_in_registers(kSumsDq ? 0 : 1, kV) : kV>;
   using StreamedQk = StreamedTiles<Config, Config::kDims.qk>;
   using StreamedV = StreamedTiles<Config, Config::kDims.v>;
 
@@ -69,33 +56,6 @@ struct BackwardShared {
     static_assert(sizeof(Terms) <= sizeof(streamed_qk[0]));
     return reinterpret_cast<Terms&>(streamed_qk[Config::kTiles.stages - 1]);
   }
-};
-
-// A CTA's steps, with the tiles that they read.
-template <class Config>
-class Walk {
- public:
-  FLASH_EXT_DEVICE Walk(const BackwardArgs& args, const Block& block)
-      : schedule_(args.schedule), block_(block), steps_(Steps::of<kHoldsQueries, kCols>(block, schedule_)) {}
-
-  FLASH_EXT_DEVICE bool done() const { return steps_.left <= 0; }
-  FLASH_EXT_DEVICE Tile tile() const { return tile_at<Config>(block_, steps_.position); }
-  FLASH_EXT_DEVICE TileSource source() const {
-    return done() ? TileSource{} : TileSource{steps_.member, tile().col, block_.band.cols};
-  }
-
-  FLASH_EXT_DEVICE void advance() {
-    --steps_.left;
-    steps_.advance<kHoldsQueries, kCols>(schedule_);
-  }
-
- private:
-  static constexpr bool kHoldsQueries = BackwardShared<Config>::kHoldsQueries;
-  static constexpr int kCols = Config::kTiles.cols;
-
-  const Schedule& schedule_;
-  const Block& block_;
-  Steps steps_;
 };
 
 template <class Config>

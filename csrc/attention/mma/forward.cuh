@@ -21,7 +21,7 @@ namespace flash_ext::attention::mma {
 // Config gives Arch, kFamily, kType, kDims (of a slice), kTier, kFlexible and kTiles.
 template <class Config>
 struct ForwardShared {
-  using Queries = Held<Config, Config::kDims.qk, (Config::kTiles.held_in_registers > 0)>;
+  using Queries = Held<Config, Config::kDims.qk, Config::kTiles.channels_in_registers(0, Config::kDims.qk)>;
 
   typename StreamedTiles<Config, Config::kDims.qk>::Storage k;
   typename StreamedTiles<Config, Config::kDims.v>::Storage v;

@@ -8,10 +8,10 @@
 namespace flash_ext::attention::mma {
 
 // Read again at every step, and first after the step's barrier.
-template <class Config, int kWidth>
+template <class Config, int kWidth, Layout kLayout = Layout::kSwizzled>
 class HeldInShared {
  public:
-  using Storage = SharedTile<Config::kTiles.rows(), kWidth>;
+  using Storage = SharedTile<Config::kTiles.rows(), kWidth, kLayout>;
 
   FLASH_EXT_DEVICE explicit HeldInShared(Storage& tile) : tile_(tile) {}
 
@@ -42,6 +42,7 @@ class HeldInRegisters {
  public:
   struct Storage {};
 
+  HeldInRegisters() = default;
   FLASH_EXT_DEVICE explicit HeldInRegisters(Storage&) {}
 
   FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source,
@@ -82,7 +83,38 @@ class HeldInRegisters {
   PackedFragment<Config::kType, kHeight, kWidth> fragment_;
 };
 
-template <class Config, int kWidth, bool kInRegisters>
-using Held = std::conditional_t<kInRegisters, HeldInRegisters<Config, kWidth>, HeldInShared<Config, kWidth>>;
+// The first channels in registers and the rest in shared memory, where neither has room for all.
+template <class Config, int kWidth, int kInRegisters, Layout kLayout>
+class HeldInBoth {
+ public:
+  using Rest = HeldInShared<Config, kWidth - kInRegisters, kLayout>;
+  using Storage = typename Rest::Storage;
+
+  FLASH_EXT_DEVICE explicit HeldInBoth(Storage& tile) : rest_(tile) {}
+
+  template <class... MaybePairing>
+  FLASH_EXT_DEVICE void load(const HalfTensor& tensor, int width, Head head, const TileSource& source,
+                             MaybePairing... pairing) {
+    const Head later{head.origin, head.index, head.first_channel + kInRegisters};
+    rest_.load(tensor, width, later, source, pairing...);
+    first_.load(tensor, width, head, source, pairing...);
+  }
+
+  FLASH_EXT_DEVICE void read(Operand& block, int row, int col) const {
+    col < kInRegisters ? first_.read(block, row, col) : rest_.read(block, row, col - kInRegisters);
+  }
+
+ private:
+  static_assert(kInRegisters % 32 == 0);
+
+  HeldInRegisters<Config, kInRegisters> first_;
+  Rest rest_;
+};
+
+// kInRegisters counts channels.
+template <class Config, int kWidth, int kInRegisters, Layout kLayout = Layout::kSwizzled>
+using Held = std::conditional_t<kInRegisters == 0, HeldInShared<Config, kWidth, kLayout>,
+                                std::conditional_t<kInRegisters == kWidth, HeldInRegisters<Config, kWidth>,
+                                                   HeldInBoth<Config, kWidth, kInRegisters, kLayout>>>;
 
 }  // namespace flash_ext::attention::mma

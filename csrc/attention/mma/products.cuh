@@ -25,10 +25,31 @@ FLASH_EXT_DEVICE void multiply_block(Fragment<kHeight, kWidth>& sums, int row, i
   Arch::template multiply_add<Config::kType>(sums.blocks[row / 16][col / 8 + 1], left, right[2], right[3]);
 }
 
-// scores = held * tile^T
-template <class Config, int kHeight, int kCols, int kWidth, class HeldOperand>
+// Left operands, which are read as a held one is: a warp's registers, and a shared tile from `first_row` on.
+template <class Packed>
+struct InRegisters {
+  const Packed& packed;
+
+  FLASH_EXT_DEVICE void read(Operand& block, int row, int col) const {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) block[word] = packed.blocks[row / 16][col / 16][word];
+  }
+};
+
+template <class Tile>
+struct RowsOf {
+  const Tile& tile;
+  int first_row;
+
+  FLASH_EXT_DEVICE void read(Operand& block, int row, int col) const {
+    tile.read_left(block, first_row, row, col);
+  }
+};
+
+// scores = held * tile^T, from the tile's row `first_col` on
+template <class Config, int kHeight, int kCols, int kTileRows, int kWidth, class HeldOperand>
 FLASH_EXT_DEVICE void multiply(Fragment<kHeight, kCols>& scores, const HeldOperand& held,
-                               const SharedTile<kCols, kWidth>& tile, int width) {
+                               const SharedTile<kTileRows, kWidth>& tile, int width, int first_col = 0) {
   scores.clear();
   for_used_channels<kWidth>(width, [&](auto begin, auto end) {
 #pragma unroll
@@ -37,7 +58,8 @@ FLASH_EXT_DEVICE void multiply(Fragment<kHeight, kCols>& scores, const HeldOpera
 #pragma unroll
       for (int row = 0; row < kHeight; row += 16) held.read(left[row / 16], row, channel);
 #pragma unroll
-      for (int col = 0; col < kCols; col += 16) tile.read_right_by_rows(right[col / 16], col, channel);
+      for (int col = 0; col < kCols; col += 16)
+        tile.read_right_by_rows(right[col / 16], first_col + col, channel);
 #pragma unroll
       for (int col = 0; col < kCols; col += 16) {
 #pragma unroll
@@ -68,6 +90,26 @@ FLASH_EXT_DEVICE void accumulate(Fragment<kHeight, kWidth>& sums,
       }
     }
   });
+}
+
+// The same for the tile's rows from kBegin to kEnd, and for part number `part` of its channels.
+template <class Config, int kBegin, int kEnd, int kHeight, int kWidth, class Weights, class Tile>
+FLASH_EXT_DEVICE void accumulate_part(Fragment<kHeight, kWidth>& sums, const Weights& weights,
+                                      const Tile& tile, int part) {
+  constexpr int kRun = kWidth % 64 == 0 ? kWidth : 32;  // A part may start inside a panel.
+#pragma unroll
+  for (int col = kBegin; col < kEnd; col += 16) {
+    Operand left[kHeight / 16], right;
+#pragma unroll
+    for (int row = 0; row < kHeight; row += 16) weights.read(left[row / 16], row, col);
+#pragma unroll
+    for (int channel = 0; channel < kWidth; channel += 16) {
+      tile.read_right_by_cols(right, col, channel % kRun, part * kWidth + channel / kRun * kRun);
+#pragma unroll
+      for (int row = 0; row < kHeight; row += 16)
+        multiply_block<Config>(sums, row, channel, left[row / 16], right);
+    }
+  }
 }
 
 }  // namespace flash_ext::attention::mma

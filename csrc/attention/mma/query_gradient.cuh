@@ -10,7 +10,7 @@
 
 namespace flash_ext::attention::mma {
 
-template <class Config>
+template <class Config, Layout kLayout = Layout::kSwizzled>
 struct QueryGradient {
   static constexpr int kKeys = Config::kTiles.rows();
   static constexpr int kCols = Config::kTiles.cols;
@@ -18,9 +18,10 @@ struct QueryGradient {
   static constexpr int kQueries = Config::kDims.qk / 16 % (Config::kTiles.warps * 32 / kCols) == 0 ? 32 : 16;
   static constexpr int kWarpsAcross = Config::kTiles.warps * kQueries / kCols;
   static constexpr int kStride = kWarpsAcross * 16;
-  static constexpr int kChannels = Config::kDims.qk / kWarpsAcross;
+  using Keys = SharedTile<kKeys, Config::kDims.qk, kLayout>;
+  using ScoreGradient = SharedTile<kKeys, kCols, kLayout>;
 
-  SharedTile<kKeys, kCols> score_gradient;
+  ScoreGradient score_gradient;
   float* sums;  // of the tile's first query
   int queries;  // from there to the end of the sequence; 0 before the first step
 
@@ -32,13 +33,26 @@ struct QueryGradient {
     __syncwarp();
   }
 
-  // After a barrier that follows every warp's `pass_on`. `width` is that of the sums.
-  FLASH_EXT_DEVICE void add(const SharedTile<kKeys, Config::kDims.qk>& keys, int width) const {
-    static_assert(kChannels % 16 == 0);
+  // Makes the channels from kBegin to kEnd, after a barrier that follows every warp's `pass_on`. `width` is
+  // that of the sums.
+  template <int kBegin = 0, int kEnd = Config::kDims.qk>
+  FLASH_EXT_DEVICE void add(const Keys& keys, int width) const {
+    static_assert(kBegin % kStride == 0 && kEnd % kStride == 0);
+    constexpr int kOwn = (kEnd - kBegin) / kWarpsAcross;
+    constexpr int kChannels = kOwn % 32 == 0 ? 32 : kOwn;  // There are no registers for 64 at a time.
     const int warp = uniform(threadIdx.x / 32);
     const int first_query = warp / kWarpsAcross * kQueries, first_channel = warp % kWarpsAcross * 16;
     if (first_query >= queries || first_channel >= width) return;
+#pragma unroll
+    for (int begin = kBegin; begin < kEnd; begin += kChannels * kWarpsAcross)
+      add_piece<kChannels>(keys, width, first_query, first_channel, begin);
+  }
 
+ private:
+  // The piece starts at channel `first_channel + begin`, of which the second is a constant.
+  template <int kChannels>
+  FLASH_EXT_DEVICE void add_piece(const Keys& keys, int width, int first_query, int first_channel,
+                                  int begin) const {
     Fragment<kQueries, kChannels> piece;
     piece.clear();
 #pragma unroll
@@ -49,7 +63,7 @@ struct QueryGradient {
         score_gradient.read_left_by_cols(left[row / 16], key, row, first_query);
 #pragma unroll
       for (int channel = 0; channel < kChannels; channel += 16) {
-        keys.read_right_by_cols(right, key, channel / 16 * kStride, first_channel);
+        keys.read_right_by_cols(right, key, begin + channel / 16 * kStride, first_channel);
 #pragma unroll
         for (int row = 0; row < kQueries; row += 16)
           multiply_block<Config>(piece, row, channel, left[row / 16], right);
@@ -63,10 +77,11 @@ struct QueryGradient {
       float* const own = sums + (query * width + first_channel * 16 + threadIdx.x % 32);
       __builtin_assume(__isGlobal(own));
 #pragma unroll
-      for (int i = 0; i < kChannels / 2; ++i) {
-        const int step = i / 8 * kStride + i / 4 % 2 * 8;  // from the warp's first channel
-        if (first_channel + step < width)
-          atomicAdd(own + step * 16 + i % 4 * 32, piece.blocks[row / 16][i / 4][i % 4]);
+      for (int block = 0; block < kChannels / 8; ++block) {
+        const int step = begin + block / 2 * kStride + block % 2 * 8;  // from `first_channel`
+        if (first_channel + step >= width) break;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) atomicAdd(own + step * 16 + i * 32, piece.blocks[row / 16][block][i]);
       }
     }
   }

@@ -1,4 +1,4 @@
-// A tile in shared memory, swizzled so that 16-byte writes and ldmatrix reads meet no bank conflict.
+// A tile in shared memory, laid out so that 16-byte writes and ldmatrix reads meet no bank conflict.
 #pragma once
 
 // The few CuTe headers needed. cute/tensor.hpp would add every other architecture's atoms to each compile.
@@ -14,19 +14,29 @@ inline constexpr int kPieceWidth = 8;  // the elements in 16 bytes
 // A 16 x 16 block in a warp's registers, as four 8 x 8 matrices.
 using Operand = uint32_t[4];
 
-// A swizzle spans at most 128 bytes, so a tile is stored as panels of that many columns, one after another.
-template <int kHeight_, int kWidth_>
+enum class Layout {
+  // A swizzle spans at most 128 bytes, so the tile is stored as panels of that many columns.
+  kSwizzled,
+  // Columns of pieces, with a piece of padding after each. A warp then finds every block from one address,
+  // where a swizzle takes four registers or more.
+  kStrips
+};
+
+template <int kHeight_, int kWidth_, Layout kLayout = Layout::kSwizzled>
 struct alignas(128) SharedTile {
   static constexpr int kHeight = kHeight_;
   static constexpr int kWidth = kWidth_;
   static constexpr int kPanelWidth = kWidth % 64 == 0 ? 64 : 32;
 
-  char bytes[kHeight * kWidth * 2];
+  static constexpr bool kInStrips = kLayout == Layout::kStrips;
+
+  char bytes[(kHeight + kInStrips) * kWidth * 2];
 
   // Where the piece at (row + row_step, col + col_step) starts. The steps are constants, and are kept out of
   // the swizzle so that they become immediate offsets. `row_step` is a multiple of 8; `col` lies in the first
   // panel, and has no bit in common with `col_step`.
   static FLASH_EXT_DEVICE int offset_of(int row, int col, int row_step, int col_step) {
+    if (kInStrips) return strip_at(col) + strip_at(col_step) + (row + row_step) * 16 + (col & 7) * 2;
     using Swizzle = cute::Swizzle<kPanelWidth == 64 ? 3 : 2, 4, 3>;
     const int own = Swizzle::apply((row * kPanelWidth + col) * 2);
     return (own ^ (col_step % kPanelWidth * 2)) +
@@ -73,7 +83,10 @@ struct alignas(128) SharedTile {
   }
 
  private:
+  static FLASH_EXT_DEVICE int strip_at(unsigned col) { return col / kPieceWidth * (kHeight + 1) * 16; }
+
   static FLASH_EXT_DEVICE int offset_from(int warp_col, int row, int col, int row_step, int col_step) {
+    if (kInStrips) return strip_at(warp_col) + offset_of(row, col, row_step, col_step);
     return warp_col / kPanelWidth * kHeight * kPanelWidth * 2 +
            offset_of(row, warp_col % kPanelWidth + col, row_step, col_step);
   }

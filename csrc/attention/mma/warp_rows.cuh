@@ -5,16 +5,17 @@
 
 namespace flash_ext::attention::mma {
 
-// It lives in shared memory, beside the block.
-template <class Config>
+// It lives in shared memory, beside the block. kAcross warps have the same rows, and divide the columns.
+template <class Config, int kAcross = 1>
 struct alignas(16) WarpRows {
-  static constexpr int kHeight = Config::kTiles.warp_rows;
+  static constexpr int kHeight = Config::kTiles.warp_rows * kAcross;
   static constexpr int kCols = Config::kTiles.cols;
 
   Range seen;
   Range clear;
 
-  static FLASH_EXT_DEVICE int in_block() { return threadIdx.x / 32 * kHeight; }
+  static FLASH_EXT_DEVICE int in_block() { return threadIdx.x / 32 / kAcross * kHeight; }
+  static FLASH_EXT_DEVICE int place_across() { return threadIdx.x / 32 % kAcross; }
   static FLASH_EXT_DEVICE int first(const Block& block, Pairing pairing = {}) {
     return pairing.first_row_of(block.first_row) + in_block();
   }

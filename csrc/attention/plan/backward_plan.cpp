@@ -27,7 +27,9 @@ std::vector<BackwardLaunch> launches_of(const Problem& problem, const KernelId& 
   const bool together = kernel.family == Family::kSm90
                             ? makes_dk_and_dv_together(kernel.dims)
                             : mma::makes_dk_and_dv_together(kernel.family, kernel.dims);
-  if (sums) return together ? of(Gradients::kAll) : of(Gradients::kValue, Gradients::kQueryAndKey);
+  if (sums && !together && kernel.family == Family::kSm90)
+    return of(Gradients::kValue, Gradients::kQueryAndKey);
+  if (sums) return of(Gradients::kAll);
   return together ? of(Gradients::kQuery, Gradients::kKeyAndValue)
                   : of(Gradients::kQuery, Gradients::kKey, Gradients::kValue);
 }

@@ -11,13 +11,18 @@ struct Tiles {
   int warps;
   int warp_rows;  // with 32, each read of a streamed tile feeds two products
   int cols;
-  int stages;             // buffers for each streamed operand: 1 or 2
-  int held_in_registers;  // 0: neither operand; 1: Q or K; 2: dO or V as well
-  int ctas_per_sm;        // that the registers must leave room for
-  int slices = 1;         // of the channels, each with that many warps
+  int stages;                // buffers for each streamed operand: 1 or 2
+  double held_in_registers;  // 0: neither operand; 1: Q or K; 2: dO or V as well; between: some channels
+  int ctas_per_sm;           // that the registers must leave room for
+  int slices = 1;            // of the channels, each with that many warps
 
   constexpr int rows() const { return warps * warp_rows; }
   constexpr int threads() const { return warps * 32; }
+
+  // Of held operand 0 or 1.
+  constexpr int channels_in_registers(int operand, int width) const {
+    return static_cast<int>(width * clamped(held_in_registers - operand, 0.0, 1.0));
+  }
 
   constexpr bool operator==(const Tiles& other) const {
     return warps == other.warps && warp_rows == other.warp_rows && cols == other.cols &&
@@ -56,8 +61,9 @@ constexpr Tiles forward_tiles(Family family, HeadDims dims, Tier tier) {
   if (dims.qk == 64) return {4, 32, 128, 1, 0, 2};
   if (dims.qk == 96) return {4, 32, 64, roomy ? 2 : 1, 0, 2};
   if (dims.qk == 128) return roomy ? Tiles{4, 32, 64, 1, 0, 2} : Tiles{4, 32, 32, 1, 0, 2};
+  if (dims.v == 128 && roomy) return {4, 32, 48, 1, 0, 2};
   if (dims.qk == 192) return {4, 16, 64, 1, 1, 2};
-  return roomy ? Tiles{8, 16, 64, 1, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
+  return roomy ? Tiles{8, 16, 64, 2, 0.5, 1} : Tiles{8, 16, 32, 1, 0, 1};
 }
 
 // Past this width a thread has no room for its share of both dK and dV. Turing's loads need registers too.
@@ -65,10 +71,23 @@ constexpr bool makes_dk_and_dv_together(Family family, HeadDims dims) {
   return dims.qk + dims.v <= (family == Family::kSm75 ? 256 : 320);
 }
 
-// Whether the launch that makes dK can make dQ as well.
+// Whether there is a launch that makes all three gradients.
 constexpr bool can_sum_dq(Family family, HeadDims dims, Tier tier) {
-  if (family == Family::kSm75 || tier != Tier::kPlain) return false;
-  return dims.qk == 64 || dims.qk == 128 || family == Family::kSm80;
+  return family != Family::kSm75 && tier == Tier::kPlain && !dims.is_wide();
+}
+
+// Such a launch has two teams of `warps` warps, one for dV and one for dK (mma/team_backward.cuh). At a width
+// of 64 a warp has room for 32 keys of both, and teams gain nothing.
+constexpr bool works_in_teams(HeadDims dims, Gradients gradients) {
+  return gradients == Gradients::kAll && dims.qk > 64;
+}
+
+// dQ needs K in shared memory, so here the first held operand is V. What does not fit beside K is in
+// registers.
+constexpr Tiles team_tiles(Family family, HeadDims dims) {
+  const int warp_rows = dims.qk <= 128 ? 32 : 16;
+  if (family == Family::kSm80) return {4, warp_rows, 64, 2, dims.v == 256 ? 0.75 : 0, 1};
+  return {4, warp_rows, 32, 2, dims.v == 256 ? 0.875 : dims.qk == 128 ? 0.5 : 0, 1};
 }
 
 constexpr Tiles turing_backward_tiles(HeadDims dims, Gradients gradients) {
@@ -88,13 +107,8 @@ constexpr Tiles backward_tiles(Family family, HeadDims dims, Tier tier, Gradient
   if (gradients == Gradients::kValue) {
     return dims.qk == 256 && plain ? Tiles{4, 16, 32, 2, 1, 2} : forward_tiles(family, dims, tier);
   }
-  if (gradients == Gradients::kQueryAndKey && roomy) return {8, 16, 32, 2, 1, 1};
-  if (gradients == Gradients::kAll) {
-    if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
-    if (dims.qk == 96 && roomy) return {8, 16, 64, 2, 1, 1};
-    if (dims.qk == 192 && roomy) return {8, 16, 32, 2, 0, 1};
-    return roomy ? Tiles{8, 16, 64, 2, 0, 1} : Tiles{8, 16, 32, 1, 0, 1};
-  }
+  if (works_in_teams(dims, gradients)) return team_tiles(family, dims);
+  if (gradients == Gradients::kAll) return {4, 32, 32, 2, 0, 2};
   if (gradients == Gradients::kKeyAndValue) {
     if (dims.qk == 64) return {4, 32, 32, 2, 0, 2};
     if (dims.qk == 96) return {4, 16, 32, 2, 2, 2};
