@@ -13,11 +13,9 @@ SPILL = re.compile(
 SPILL_FREE_DIR = Path("csrc/attention")
 # Tier::kGeneral in a mangled name. Its rare branches, such as a bias that is read entry by entry, may spill.
 GENERAL_TIER = "4TierE1E"
-# The mma.sync launch for dQ and dK spills a few addresses, and is still faster than a launch for each.
-MMA_QUERY_AND_KEY = "3mma.*9GradientsE4E"
 # Hopper's producer has 32 or 40 registers, which do not hold all that the flexible kernel needs.
 HOPPER_FLEXIBLE = "4sm9014forward_kernel.*4TierE0ELb1E"
-MAY_SPILL = re.compile(f"{GENERAL_TIER}|{MMA_QUERY_AND_KEY}|{HOPPER_FLEXIBLE}")
+MAY_SPILL = re.compile(f"{GENERAL_TIER}|{HOPPER_FLEXIBLE}")
 
 
 @dataclass(frozen=True)
