@@ -29,7 +29,7 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
                      int seqlen_k, int head_dim_qk, int head_dim_v, int64_t window_left, int64_t window_right,
                      bool general, bool deterministic, bool has_key_range,
                      std::optional<std::array<bool, 4>> mask_axes, std::optional<int> sequences, bool cached,
-                     int int4_caches, int num_splits, bool has_dropout, bool may_decode,
+                     bool int4_cache, int num_splits, bool has_dropout, bool may_decode,
                      std::optional<std::array<bool, 4>> bias_axes, bool trains_bias, bool has_softcap,
                      bool only_softcap) {
   if (std::min({batch, heads_q, heads_kv, seqlen_q, seqlen_k}) < 1 || heads_q % heads_kv != 0) {
@@ -49,7 +49,7 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
   problem.tier = general ? Tier::kGeneral : Tier::kPlain;
   problem.deterministic = deterministic;
   problem.source = cached ? KeySource::kCache : KeySource::kTensors;
-  problem.int4_caches = int4_caches;
+  problem.int4_cache = int4_cache;
   problem.values_in_keys = cached && problem.dims.is_latent();
   problem.num_splits = num_splits;
   problem.has_dropout = has_dropout;
@@ -84,7 +84,7 @@ void bind_model(py::module_& module) {
       .def(py::init(&make_problem), py::kw_only(), "dtype"_a, "batch"_a, "heads_q"_a, "heads_kv"_a,
            "seqlen_q"_a, "seqlen_k"_a, "head_dim_qk"_a, "head_dim_v"_a, "window_left"_a = -1,
            "window_right"_a = -1, "general"_a = false, "deterministic"_a = false, "has_key_range"_a = false,
-           "mask_axes"_a = py::none(), "sequences"_a = py::none(), "cached"_a = false, "int4_caches"_a = 0,
+           "mask_axes"_a = py::none(), "sequences"_a = py::none(), "cached"_a = false, "int4_cache"_a = false,
            "num_splits"_a = 0, "has_dropout"_a = false, "may_decode"_a = false, "bias_axes"_a = py::none(),
            "trains_bias"_a = false, "has_softcap"_a = false, "only_softcap"_a = false);
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ext import Int4Tensor, attn_fwd, attn_kvcache, attn_varlen, check, merge_attn, quantize_int4
+from flash_ext import attn_fwd, attn_kvcache, attn_varlen, check, merge_attn
 from flash_ext.attention.checks import MAX_HEAD_DIM
-from flash_ext.attention.kvcache_checks import MAX_INT4_HEAD_DIM
 
 from .tensors import Case, Maker, both_passes
 
@@ -80,12 +79,8 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
         yield f"ragged cache, page size {page_size}", partial(_ragged_cache, make, dims, page_size)
     yield "ragged cache, split keys", partial(_ragged_cache, make, dims, 24, num_splits=3, softcap=5.0)
     yield "wrong ragged cache indices", partial(_wrong_ragged_indices, make, dims)
-    takes_int4 = dims[0] <= MAX_INT4_HEAD_DIM
-    if takes_int4:
-        yield "ragged cache, INT4", partial(_ragged_cache, make, dims, 16, int4=True)
-    for int4, queries in product(product((False, True) if takes_int4 else (False,), repeat=2), (1, 5)):
-        name = "cache of {} keys and {} values".format(*("INT4" if each else "16-bit" for each in int4))
-        yield f"{name}, {queries} new", partial(_cache, make, dims, int4, queries)
+    for queries in (1, 5):
+        yield f"cache, {queries} new", partial(_cache, make, dims, queries)
 
 
 def _qkv(make: Maker, dims: Dims, lengths: Dims, heads: Dims = (2, 1), batch: int = 1) -> list[Tensor]:
@@ -240,14 +235,11 @@ def _merged(make: Maker, dims: Dims) -> list[Tensor]:
     return both_passes(attend, *_qkv(make, dims, (70, 70)))
 
 
-def _cache(make: Maker, dims: Dims, int4: tuple[bool, ...], queries: int) -> list[Tensor]:
+def _cache(make: Maker, dims: Dims, queries: int) -> list[Tensor]:
     """One query meets a contiguous cache and the kernel's own splits. More meet pages and fixed splits."""
     capacity, paged = 330, queries > 1
     slots = (66, 15) if paged else (3, capacity)
-    caches: list[Tensor | Int4Tensor] = []
-    for dim, quantized in zip(dims, int4, strict=True):
-        cache = make.randn(*slots, 2, dim)
-        caches.append(quantize_int4(cache, 32 if paged else None, symmetric=False) if quantized else cache)
+    caches = [make.randn(*slots, 2, dim) for dim in dims]
     results = attn_kvcache(
         make.randn(3, queries, 4, dims[0]),
         caches[0],
@@ -276,16 +268,14 @@ def _latent(make: Maker, dims: Dims, heads: int, page_size: int, softcap: float 
     ]
 
 
-def _ragged_cache(
-    make: Maker, dims: Dims, page_size: int | None, int4: bool = False, **options: Any
-) -> list[Tensor]:
+def _ragged_cache(make: Maker, dims: Dims, page_size: int | None, **options: Any) -> list[Tensor]:
     """A prompt, one token, no token, and a chunk that ends in the last slot. Some tokens are padding."""
     capacity, tokens = 336, 100
     slots = (4 * capacity // page_size, page_size) if page_size else (4, capacity)
     k, v = (make.randn(*slots, 2, dim) for dim in dims)
     results = attn_kvcache(
         make.randn(tokens, 6, dims[0]),
-        quantize_int4(k, symmetric=False) if int4 else k,
+        k,
         v,
         make.indices([0, 77, 5, capacity - 20]),
         k_new=make.randn(tokens, 2, dims[0]),

@@ -1,18 +1,18 @@
 // What the forward kernels are given.
 #pragma once
 
-#include "attention/model/cache.h"
+#include "attention/model/int4_cache.h"
 #include "attention/model/parts.h"
 
 namespace flash_ext::attention {
 
-// With a cache, the origins of `k` and `v` are pages, and the problem's key length is the capacity. Where
-// they hold INT4 codes, an element is four of those.
+// With a cache, the origins of `k` and `v` are pages, and the problem's key length is the capacity. With an
+// INT4 cache they are the call's new tokens, which are appended afterwards.
 struct ForwardParams : Params {
   float* lse;  // (batch, heads_q, seqlen_q)
   CacheIndices cache = {};
   const bool* wrong_sequences = nullptr;  // if an earlier kernel has checked the pages
-  Coding k_coding = {}, v_coding = {};
+  Int4Cache int4 = {};
   Parts parts = {};
 
   // For the kernels that read every source by its pages. Tensors have a full page for each sequence, and

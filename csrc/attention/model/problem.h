@@ -54,8 +54,8 @@ struct Problem {
 
   KeySource source = KeySource::kTensors;
   bool values_in_keys = false;  // of a cache: they are the keys' first channels, in the same memory
-  int int4_caches = 0;          // of the two
-  int num_splits = 0;           // 0 leaves them to the planner
+  bool int4_cache = false;
+  int num_splits = 0;  // 0 leaves them to the planner
   BiasShape bias = {};
   bool has_softcap = false;
   bool only_softcap = false;  // of the general tier's options

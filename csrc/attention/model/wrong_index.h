@@ -25,6 +25,8 @@ enum class IndexKind : int16_t {
   kStart,
   kPage,
   kSharedSlot,
+  kRow,
+  kSharedRow,
   kQueryOffset,
   kKeyOffset,
   kTarget
@@ -35,7 +37,7 @@ struct alignas(16) WrongIndex {
   IndexKind kind;
   Caller caller;
   int entry;
-  int value;   // for a shared slot, the other sequence
+  int value;   // for a shared slot or row, the other sequence
   int detail;  // in a table of pages the column, and else the largest value allowed
 
   FLASH_EXT_HOST_DEVICE bool exists() const { return kind != IndexKind::kNone; }

@@ -60,8 +60,6 @@ Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId&
   if (family == Family::kSm75 && problem.dtype == DType::kBFloat16) {
     return Status::error("sm_75 has no bf16 tensor cores; use fp16 (torch.float16) for attention");
   }
-  if (problem.dims.is_wide() && problem.int4_caches > 0)
-    return Status::error("INT4 caches take head dims up to " + std::to_string(kWidestSlice));
   for (const HeadDims dims : kKernelHeadDims) {
     kernel = {family, problem.dtype, dims};
     if (!problem.dims.fits_in(dims) || (dims.is_latent() && !problem.values_in_keys)) continue;

@@ -37,7 +37,7 @@ AttentionCall::AttentionCall(const Tensor& q, KeySizes keys, Offsets offsets, co
       row_dim_(options.heads_first ? 2 : 1) {
   read_sizes(q, keys, options);
   if (offsets.of_queries != nullptr) read_offsets(offsets, options);
-  params.problem.int4_caches = keys.int4_caches;
+  params.problem.int4_cache = keys.int4_cache;
   params.problem.values_in_keys = keys.values_in_keys;
   throw_if_error(choose_kernel(params.problem, device.info(), kernel));
   if (has_no_queries()) return;
@@ -135,14 +135,13 @@ HalfTensor AttentionCall::rows_of(const Tensor& tensor) {
   return rows;
 }
 
-HalfTensor AttentionCall::pages_of(const Tensor& tensor, int alignment) {
+HalfTensor AttentionCall::pages_of(const Tensor& tensor) {
   const Sizes sizes = tensor.sizes(), strides = tensor.strides();
-  const auto halves = static_cast<int64_t>(tensor.element_size() / 2);
   // torch leaves the stride of a dimension of size 1 arbitrary, and TMA checks it all the same.
-  const auto stride = [&](int dim) { return (sizes[dim] > 1 ? strides[dim] : sizes[3]) * halves; };
-  const bool usable = (strides[3] == 1 || sizes[3] == 1) && is_aligned(tensor, alignment) &&
-                      (stride(0) | stride(1) | stride(2)) % (alignment / 2) == 0;
-  if (!usable && tensor.numel() > 0) return pages_of(keep_copy(tensor), alignment);
+  const auto stride = [&](int dim) { return sizes[dim] > 1 ? strides[dim] : sizes[3]; };
+  const bool usable = (strides[3] == 1 || sizes[3] == 1) && is_aligned(tensor, 16) &&
+                      (stride(0) | stride(1) | stride(2)) % 8 == 0;
+  if (!usable && tensor.numel() > 0) return pages_of(keep_copy(tensor));
   return {static_cast<uint16_t*>(tensor.data_ptr()), stride(0), stride(head_dim_), stride(row_dim_)};
 }
 

@@ -25,7 +25,7 @@ inline int as_size(int64_t value) {
 
 struct KeySizes {
   int64_t heads, length, value_width;
-  int int4_caches = 0;  // These two are as in Problem.
+  bool int4_cache = false;  // These two are as in Problem.
   bool values_in_keys = false;
 };
 
@@ -59,8 +59,7 @@ class AttentionCall {
 
   // These copy a tensor that the kernels cannot read as it is. The copy lives as long as the call.
   attention::HalfTensor rows_of(const Tensor& tensor);
-  attention::HalfTensor pages_of(const Tensor& tensor,
-                                 int alignment = 16);  // of a cache, which is never packed
+  attention::HalfTensor pages_of(const Tensor& tensor);  // of a cache, which is never packed
   void* dense_data_of(const Tensor& tensor);
 
   attention::ScoreTensor entries_of(const Tensor& tensor) const;
