@@ -4,6 +4,7 @@ import sys
 
 from . import nn, rows
 from .attention import (
+    Int4KVCache,
     attn_fwd,
     attn_kvcache,
     attn_varlen,
@@ -28,6 +29,7 @@ from .rows import (
 )
 
 __all__ = [
+    "Int4KVCache",
     "Int4Tensor",
     "ada_norm",
     "add_rms_norm",

@@ -155,7 +155,7 @@ def dequantize_int4(t: Int4Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def empty_int4(
     shape: Sequence[int], group_size: int | None = None, *, dtype: torch.dtype, device: Device
 ) -> Int4Tensor:
-    """An affine Int4Tensor to be filled later, such as a KV cache. Until then its values are 0."""
+    """An affine Int4Tensor to be filled later. Until then its values are 0."""
     shape, group_size = _checked_shape(shape), _checked_group_size(group_size)
     check_dtype("dtype", dtype)
     packed = torch.zeros(packed_shape(shape), dtype=torch.int32, device=device)

@@ -37,9 +37,14 @@ def varlen(device, batch, length):
 
 def kvcache(device, batch, length, int4):
     """Each call appends the same tokens to the same slots."""
-    held = torch.randint(2 * length, (batch,)).tolist()
+    held = (2 * torch.randint(length, (batch,))).tolist()  # At an even length, it rounds no earlier token.
     arguments = cache.Case(device, held, page_size=16, int4=int4).arguments()
-    return lambda *values: cache.ours(**dict(zip(arguments, values, strict=True))), list(arguments.values())
+
+    def call(*tensors):
+        rest = iter(tensors)
+        return cache.ours(**{name: cache.mapped(lambda _: next(rest), x) for name, x in arguments.items()})
+
+    return call, [part for x in arguments.values() for part in cache.parts(x)]
 
 
 def merge(device, batch, length):
@@ -89,8 +94,8 @@ OPS = {
     "attn_fwd-forward": partial(dense, backward=False),
     "attn_fwd-backward": partial(dense, backward=True),
     "attn_varlen": varlen,
-    "attn_kvcache": partial(kvcache, int4=""),
-    "attn_kvcache-int4": partial(kvcache, int4="kv"),
+    "attn_kvcache": partial(kvcache, int4=False),
+    "attn_kvcache-int4": partial(kvcache, int4=True),
     "merge_attn": merge,
     **{name: partial(row_op, name=name) for name in rows.OPERANDS},
     "int4": int4,

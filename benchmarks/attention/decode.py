@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 import flash_ext
+from flash_ext.reference.int4_cache import BLOCK, FIRST, RECENT
 
 from .. import timing
 from ..harness import time_row
@@ -24,18 +25,37 @@ CASES = {
 }
 
 
+def _in_int4(batch: Batch) -> flash_ext.Int4KVCache:
+    """Appending needs a query for each token, so a window of one key keeps their cost low."""
+    k, shape = batch.k, (len(batch.lengths), batch.longest[1], *batch.k.shape[1:])
+    cache = flash_ext.Int4KVCache(shape, dtype=k.dtype, device=k.device)
+    new = {"k_new": k, "v_new": batch.v, "cu_seqlens_q": batch.offsets[1]}
+    flash_ext.attn_kvcache(k, cache, None, torch.zeros_like(batch.held), window=(0, 0), **new)
+    return cache
+
+
+def _as_int4_shows(batch: Batch) -> Batch:
+    """Whole blocks are rounded, but for a sequence's first tokens and its last."""
+    shown, quantize = copy.copy(batch), partial(flash_ext.quantize_int4, symmetric=False)
+    shown.k, shown.v, lengths = batch.k.clone(), batch.v.clone(), batch.held.tolist()
+    for k, v in zip(shown.k.split(lengths), shown.v.split(lengths), strict=True):
+        end = max(len(k) - RECENT, 0) // BLOCK * BLOCK
+        k[FIRST:end] = flash_ext.dequantize_int4(quantize(k[:end].movedim(0, -1), BLOCK)).movedim(-1, 0)[
+            FIRST:
+        ]
+        v[FIRST:end] = flash_ext.dequantize_int4(quantize(v[:end], None))[FIRST:]
+    return shown
+
+
 def measure_row(label: str, lengths: Sequence[int], device: str) -> Row:
     batch = Batch([(1, length) for length in lengths], HEADS, DIM, False, device)
     row = Row(label, batch.k.nbytes + batch.v.nbytes)
-    quantize = partial(flash_ext.quantize_int4, group_size=None, symmetric=False)
-    rounded = copy.copy(batch)
-    rounded.k, rounded.v = (flash_ext.dequantize_int4(quantize(x)) for x in (batch.k, batch.v))
-    exact, dequantized = batch.written_out(), rounded.written_out()
+    exact, dequantized = batch.written_out(), _as_int4_shows(batch).written_out()
 
     def int4_calls() -> list[timing.Call]:
-        (q,), (k, v, _) = batch.dense(batch.q), batch.cache()
+        (q,), cache = batch.dense(batch.q), _in_int4(batch)
         copies = range(timing.rotation_count(int(row.work) // 4))
-        return [partial(flash_ext.attn_kvcache, q, quantize(k), quantize(v), batch.held) for _ in copies]
+        return [partial(flash_ext.attn_kvcache, q, copy.deepcopy(cache), None, batch.held) for _ in copies]
 
     def check(name: str, out: torch.Tensor) -> None:
         check_rows(out, dequantized if name == INT4 else exact)

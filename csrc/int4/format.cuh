@@ -79,14 +79,16 @@ FLASH_EXT_DEVICE uint32_t round_to_word(const Vector& steps, float zero_code) {
   return word;
 }
 
-FLASH_EXT_DEVICE uint32_t encode(const Vector& values, const GroupCoding& coding) {
+// A value's code less the zero code, before it is rounded.
+FLASH_EXT_DEVICE float steps_to(float value, const GroupCoding& coding) {
   const float shrink = coding.scale > kHugeScale ? 0.5f : 1.0f;
-  const Vector steps = make_vector([&](int i) {
-    const float distance = __fsub_rn(__fmul_rn(values[i], shrink), __fmul_rn(coding.offset, shrink));
-    const float quotient = coding.scale > 0.0f ? __fdiv_rn(distance, coding.scale * shrink) : 0.0f;
-    return fminf(fmaxf(quotient, -coding.zero_code), kLargestCode - coding.zero_code);
-  });
-  return round_to_word(steps, coding.zero_code);
+  const float distance = __fsub_rn(__fmul_rn(value, shrink), __fmul_rn(coding.offset, shrink));
+  const float quotient = coding.scale > 0.0f ? __fdiv_rn(distance, coding.scale * shrink) : 0.0f;
+  return fminf(fmaxf(quotient, -coding.zero_code), kLargestCode - coding.zero_code);
+}
+
+FLASH_EXT_DEVICE uint32_t encode(const Vector& values, const GroupCoding& coding) {
+  return round_to_word(make_vector([&](int i) { return steps_to(values[i], coding); }), coding.zero_code);
 }
 
 // Far from fp32's underflow and overflow, and stored with all the precision of its type.

@@ -24,10 +24,4 @@ FLASH_EXT_DEVICE uint32_t decode_pair(uint32_t word, PairCoding coding) {
   return reinterpret_cast<const uint32_t&>(values);
 }
 
-// A scale that was rounded up can carry the largest code past the type's range. The one below it cannot.
-template <DType kType>
-FLASH_EXT_DEVICE uint16_t saturating_scale(uint16_t scale, uint16_t offset) {
-  return scale - (fmaf(kLargestCode, widen(scale, kType), widen(offset, kType)) > largest_finite(kType));
-}
-
 }  // namespace flash_ext

@@ -13,6 +13,7 @@ from ..reference.kvcache import FLASH_VARLEN_CALLERS, Caller, first_seen, new_sl
 from .library import ops, register
 
 cache_indices = ops.cache_indices.default
+int4_cache_rows = ops.int4_cache_rows.default
 packed_offsets = ops.packed_offsets.default
 
 _INT32 = torch.iinfo(torch.int32)
@@ -194,6 +195,22 @@ def _check_older_tokens_kept(
         )
 
 
+def _int4_cache_rows(
+    rows: Tensor, offsets: Tensor | None, count: int, all_append: bool, device: torch.device
+) -> Tensor:
+    appends = [all_append] * len(rows) if offsets is None else offsets.diff().tolist()
+    owners: dict[int, int] = {}
+    for sequence, row in enumerate(rows.tolist()):
+        if not 0 <= row < count:
+            _refuse(f"cache_rows[{sequence}]", f"between 0 and {count - 1}", row)
+        if appends[sequence] and owners.setdefault(row, sequence) != sequence:
+            raise ValueError(
+                f"cache_rows[{sequence}] must be a row of its own, but sequence {owners[row]} appends to "
+                f"row {row} too"
+            )
+    return _snapshot(rows, device)
+
+
 def _length_entry(sequence: int, caller: int) -> str:
     if caller == Caller.FLASH_VARLEN:
         return f"cu_seqlens_k[{sequence + 1}] - cu_seqlens_k[{sequence}]"
@@ -210,4 +227,5 @@ def _fake(indices: Tensor | None, device: torch.device) -> Tensor:
 
 
 register(packed_offsets, _packed_offsets, lambda offsets, *rest: _fake(offsets, rest[-1]))
+register(int4_cache_rows, _int4_cache_rows, lambda rows, *rest: _fake(rows, rest[-1]))
 register(cache_indices, _cache_indices, lambda *inputs: tuple(_fake(x, inputs[-1]) for x in inputs[:4]))

@@ -1,12 +1,13 @@
 """How inputs are fitted to what the CUDA kernels take."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._ops.attention import Options
 from ..reference.attention import narrowed
-from ..reference.kvcache import CacheCall, Stored, value_width
 from .checks import SMALLEST_SCALE, Sizes
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -35,14 +36,11 @@ def fit(
 
 
 def fit_to_cache(
-    q: Tensor, k: Stored, v: Stored, call: CacheCall, options: Options
-) -> tuple[Tensor, Stored, Stored, CacheCall, Options]:
-    """As `fit`, for attention to a cache that has been appended to."""
+    q: Tensor, k: Tensor | None, v: Tensor | None, options: Options
+) -> tuple[Tensor, Any, Any, Options]:
+    """As `fit`, with a 16-bit cache that has been appended to, or with the new tokens of an INT4 one."""
     q, options = _with_usable_scalars(q, options)
-    k, v = _padded_cache(k), _padded_cache(v)
-    extra = value_width(k, 0) - q.shape[3]
-    call = call._replace(v_padding=0) if call.v_padding else call
-    return pad(q, (0, extra)) if extra else q, k, v, call, options
+    return _with_padded_heads(q), _with_padded_heads(k), _with_padded_heads(v), options
 
 
 def _bias_in_fp32(bias: Tensor) -> Tensor:
@@ -51,9 +49,9 @@ def _bias_in_fp32(bias: Tensor) -> Tensor:
     return values + (bias - bias.detach()).nan_to_num(0.0).float()
 
 
-def _padded_cache(cache: Stored) -> Stored:
-    extra = -cache.data.shape[3] % (_PIECE_BYTES // cache.data.element_size())
-    return cache._replace(data=pad(cache.data, (0, extra))) if extra else cache
+def _with_padded_heads(x: Any) -> Any:
+    extra = 0 if x is None else -x.shape[3] % HEAD_DIM_MULTIPLE
+    return pad(x, (0, extra)) if extra else x
 
 
 def _with_usable_scalars(q: Tensor, options: Options) -> tuple[Tensor, Options]:

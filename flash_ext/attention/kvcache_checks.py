@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from .._ops import transforms
-from .._ops.indices import as_int32, cache_indices
+from .._ops.indices import as_int32, cache_indices, int4_cache_rows
 from ..int4 import Int4Tensor
 from ..reference.attention import Options
-from ..reference.kvcache import Caller, Stored
+from ..reference.int4_cache import BLOCK
+from ..reference.kvcache import Caller
 from . import checks, wrong_indices
 from .checks import Sizes, refuse
+from .int4_cache import Int4KVCache
 
-Cache = Tensor | Int4Tensor
 # cache_seqlens, block_table, cache_starts and cu_seqlens_q
 Indices = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 _MOST_SPLITS = 256  # as in csrc/attention/model/parts.h
-MAX_INT4_HEAD_DIM = 256
 _MAX_LATENT_DIM = 576  # of keys whose first channels are the values
 
 
@@ -28,28 +28,61 @@ def query(q: Tensor) -> Tensor:
     return checks.qkv(q, q, q)[0]
 
 
-def cache(name: str, value: Cache, q: Tensor) -> Stored:
+def cache(name: str, value: Any, q: Tensor) -> Tensor:
     if isinstance(value, Int4Tensor):
-        if value.offset is None:
-            raise ValueError(
-                f"{name} must be an affine Int4Tensor (from empty_int4, or quantize_int4 with "
-                "symmetric=False), got a symmetric one"
-            )
-        stored = Stored(value.packed, value.scale, value.offset)
-    elif isinstance(value, Tensor):
-        stored = Stored(value, None, None)
-    else:
-        refuse(TypeError, name, "a tensor or an affine Int4Tensor", value)
+        raise TypeError(
+            f"{name} must not be an Int4Tensor. An INT4 cache is one flash_ext.Int4KVCache(shape, dtype=..., "
+            "device=...), which attn_kvcache takes as k_cache, with v_cache=None"
+        )
+    if not isinstance(value, Tensor):
+        refuse(TypeError, name, "a tensor", value)
+    _like_q(name, value, q)
+    return value
+
+
+def _like_q(name: str, value: Tensor | Int4KVCache, q: Tensor) -> None:
     if value.dtype != q.dtype:
         raise TypeError(f"{name} must be {q.dtype} like q (autocast never casts a cache), got {value.dtype}")
-    checks.tensor(name, stored.data, (stored.data.dtype,), q.device)
-    return stored
+    if value.device != q.device:
+        raise ValueError(f"{name} must be on {q.device} with the other inputs, got {value.device}")
+
+
+def int4_cache(value: Int4KVCache, v_cache: Any, q: Tensor, paged: bool) -> None:
+    if v_cache is not None:
+        refuse(TypeError, "v_cache", "None with an Int4KVCache, which holds the values too", v_cache)
+    _like_q("k_cache", value, q)
+    if paged and value.shape[1] % BLOCK:
+        raise ValueError(
+            f"with block_table, an Int4KVCache's page size must be a multiple of {BLOCK}, "
+            f"got {value.shape[1]}"
+        )
+
+
+def rows_on(
+    device: torch.device, rows: Tensor | None, count: int, given: Indices, batch: int, appends: bool
+) -> Tensor | None:
+    """cache_rows as the ops take them, for an Int4KVCache of `count` rows."""
+    _, table, _, offsets = given
+    if rows is None:
+        if count != batch:
+            raise ValueError(
+                f"k_cache must have a row for each of the {batch} sequences, got {count}. Make it with "
+                f"rows={batch}{'' if table is None else ', or say in cache_rows which rows they have'}"
+            )
+        return None
+    if table is None:
+        refuse(ValueError, "cache_rows", "None without block_table", rows)
+    per_sequence("cache_rows", rows, batch, device)
+    if (on_host := wrong_indices.on_host(rows)) is None:
+        return as_int32(rows)
+    counted = wrong_indices.on_host(offsets) if appends else None
+    return int4_cache_rows(on_host, counted, count, appends and offsets is None, device)
 
 
 def sizes(
     q: Tensor,
-    k_cache: Cache,
-    v_cache: Cache,
+    k_cache: Tensor | Int4KVCache,
+    v_cache: Any,
     block_table: Tensor | None,
     heads_first: bool,
     cu_seqlens_q: Tensor | None = None,
@@ -66,7 +99,11 @@ def sizes(
         if q.dim() != 3:
             refuse(ValueError, "q", "(tokens, heads, dim) with cu_seqlens_q", q)
         batch, (q_len, heads, head_dim) = cu_seqlens_q.shape[0] - 1, q.shape
-    k_shape, v_shape = k_cache.shape, v_cache.shape
+    k_shape: Any = k_cache.shape
+    if isinstance(k_cache, Int4KVCache):
+        v_shape, heads_first = (*k_shape[:3], k_cache.v_dim), False
+    else:
+        v_shape = v_cache.shape
     if len(k_shape) != 4 or k_shape[3] != head_dim or not (paged or k_shape[0] == batch):
         like_q = f"dim {head_dim}" if paged else f"batch {batch} and dim {head_dim} (pages need block_table)"
         refuse(ValueError, k_name, f"{_cache_axes(paged, heads_first)} with q's {like_q}", tuple(k_shape))
@@ -80,7 +117,7 @@ def sizes(
             f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads} "
             f"(caches are taken as {_cache_axes(paged, heads_first)})"
         )
-    _head_dims(k_cache, v_cache, names)
+    _head_dims(k_cache, v_cache, (head_dim, v_shape[3]), names)
     if block_table is not None:
         checks.index_tensor("block_table", block_table, q.device)
         if block_table.dim() != 2 or block_table.shape[0] != batch:
@@ -97,10 +134,9 @@ def sizes(
     return Sizes(batch, heads, kv_heads, q_len, capacity, head_dim, v_shape[3])
 
 
-def _head_dims(k_cache: Cache, v_cache: Cache, names: tuple[str, str]) -> None:
-    (k_name, v_name), head_dim, v_dim = names, k_cache.shape[3], v_cache.shape[3]
-    has_int4 = isinstance(k_cache, Int4Tensor) or isinstance(v_cache, Int4Tensor)
-    most = MAX_INT4_HEAD_DIM if has_int4 else checks.MAX_HEAD_DIM
+def _head_dims(k_cache: Any, v_cache: Any, dims: tuple[int, int], names: tuple[str, str]) -> None:
+    (k_name, v_name), (head_dim, v_dim), has_int4 = names, dims, isinstance(k_cache, Int4KVCache)
+    most = checks.MAX_HEAD_DIM
     if not has_int4 and most < head_dim <= _MAX_LATENT_DIM and 1 <= v_dim <= most:
         if head_dim % 8 or v_dim % 8 or not _starts_with(k_cache, v_cache):
             raise ValueError(
@@ -108,7 +144,7 @@ def _head_dims(k_cache: Cache, v_cache: Cache, names: tuple[str, str]) -> None:
                 f"dims must be multiples of 8, got {head_dim} and {v_dim}"
             )
         return
-    for name, dim in (("q", head_dim), (v_name, v_dim)):
+    for name, dim in (("q", head_dim), ("the value" if has_int4 else v_name, v_dim)):
         if not 1 <= dim <= most:
             raise ValueError(f"{name}'s head dim must be 1 to {most}{' with INT4' * has_int4}, got {dim}")
 
@@ -146,15 +182,14 @@ def new_tokens(
     return k, v
 
 
-def writable(name: str, stored: Stored) -> None:
-    for x in stored:
-        if x is None or 0 not in x.stride():
-            continue
-        if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape, strict=True)):
-            raise ValueError(
-                f"{name} must have memory of its own for each slot to be appended to, "
-                f"got an expanded tensor with strides {x.stride()}"
-            )
+def writable(name: str, x: Tensor) -> None:
+    if 0 not in x.stride():
+        return
+    if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape, strict=True)):
+        raise ValueError(
+            f"{name} must have memory of its own for each slot to be appended to, "
+            f"got an expanded tensor with strides {x.stride()}"
+        )
 
 
 def per_sequence(name: str, value: Tensor, batch: int, device: torch.device) -> None:
@@ -167,7 +202,7 @@ def indices_on(
     device: torch.device,
     given: Indices,
     size: Sizes,
-    k: Stored,
+    k_cache: Tensor | Int4KVCache,
     appended: int,
     options: Options,
     caller: Caller,
@@ -177,7 +212,7 @@ def indices_on(
     moved: Any = given
     if lengths is not None or table is not None or starts is not None or offsets is not None:
         _, _, cache_starts, cu_seqlens_q = given
-        pages, page_size, _, _ = _in_order(k.data.shape, options.heads_first)
+        pages, page_size, _, _ = _in_order(k_cache.shape, options.heads_first and isinstance(k_cache, Tensor))
         if starts is None and cache_starts is not None:
             starts = torch.empty(0, dtype=torch.int32, device="cpu")  # It says that they are on a GPU.
         moved = cache_indices(

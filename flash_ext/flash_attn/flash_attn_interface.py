@@ -159,8 +159,8 @@ def flash_attn_varlen_kvpacked_func(
 
 def flash_attn_with_kvcache(
     q: Tensor,
-    k_cache: kvcache_checks.Cache,
-    v_cache: kvcache_checks.Cache,
+    k_cache: Tensor,
+    v_cache: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
     rotary_cos: Tensor | None = None,

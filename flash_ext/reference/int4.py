@@ -50,7 +50,7 @@ def quantize_int4(x: Tensor, group_size: int, symmetric: bool) -> tuple[Tensor, 
         values = x[index].float()
         step, origin, shrink = _element_coding(scale[groups], offset[groups], group_size, values.shape[-1])
         steps = torch.where(step > 0, (values * shrink - origin) / step, 0).round()
-        packed[words] = _pack((steps + (SYMMETRIC_ZERO_CODE if symmetric else 0)).clamp(0, LARGEST_CODE))
+        packed[words] = pack((steps + (SYMMETRIC_ZERO_CODE if symmetric else 0)).clamp(0, LARGEST_CODE))
     return packed, scale, x.new_empty(0) if symmetric else offset
 
 
@@ -149,7 +149,7 @@ def _shifts(device: torch.device) -> Tensor:
     return torch.arange(0, 32, 4, dtype=torch.int32, device=device)
 
 
-def _pack(codes: Tensor) -> Tensor:
+def pack(codes: Tensor) -> Tensor:
     nibbles = grouped(codes, CODES_PER_WORD, 0).to(torch.int32)
     return (nibbles << _shifts(codes.device)).sum(-1, dtype=torch.int32)
 

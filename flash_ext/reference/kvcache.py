@@ -5,14 +5,14 @@ The indices have been checked.
 
 import enum
 import math
-from functools import partial
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import int4, long_cache
+from . import long_cache
 from .attention import Options
 
 
@@ -30,19 +30,6 @@ class Caller(enum.IntEnum):
 FLASH_VARLEN_CALLERS = (Caller.FLASH_VARLEN, Caller.FLASH_VARLEN_BY_USED_KEYS)
 
 
-class Stored(NamedTuple):
-    """The keys or the values of a cache. With a scale and an offset, `data` holds packed INT4 words."""
-
-    data: Tensor
-    scale: Tensor | None
-    offset: Tensor | None
-
-    def transposed(self) -> "Stored":
-        """A view in the other layout."""
-        scale, offset = (None if x is None else x.transpose(1, 2) for x in (self.scale, self.offset))
-        return Stored(self.data.transpose(1, 2), scale, offset)
-
-
 class CacheCall(NamedTuple):
     """What attn_kvcache's op takes between the caches and the options, in the order of its schema."""
 
@@ -52,16 +39,8 @@ class CacheCall(NamedTuple):
     cu_seqlens_q: Tensor | None  # With it, q and the new tokens are packed into a batch of one.
     wrong_sequences: Tensor | None  # what appending found on a GPU
     appended: int  # the length of k_new, or 0
-    k_group_size: int
-    v_group_size: int
-    v_padding: int
     num_splits: int  # It divides a kernel's work, and means nothing here.
     caller: int
-
-
-def value_width(v: Stored, padding: int) -> int:
-    width = v.data.shape[3]
-    return width if v.scale is None else width * int4.CODES_PER_WORD - padding
 
 
 def first_seen(start: int, end: int, q_len: int, window_left: int) -> int:
@@ -77,16 +56,15 @@ def new_slots(cache_seqlens: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def append(
-    cache: Stored,
+    cache: Tensor,
     new: Tensor,
     cache_seqlens: Tensor,
     block_table: Tensor | None,
     cu_seqlens_q: Tensor | None,
-    group_size: int,
     heads_first: bool,
 ) -> None:
     if heads_first:
-        cache, new = cache.transposed(), new.transpose(1, 2)
+        cache, new = cache.transpose(1, 2), new.transpose(1, 2)
     if cu_seqlens_q is None:
         counts = torch.full_like(cache_seqlens, new.shape[1])
     else:
@@ -95,26 +73,46 @@ def append(
     if (slots < 0).any():  # Those of the sequences that only pad a batch.
         real = slots[:, 0] >= 0
         sequences, slots, new = sequences[real], slots[real], new[real]
-    page_size = cache.data.shape[1]
-    places = _page_table(block_table, len(cache_seqlens))[sequences, slots // page_size], slots % page_size
-    # The new tokens may be a view of the cache.
-    parts = (new.clone(),) if cache.scale is None else int4.quantize_int4(new, group_size, symmetric=False)
-    for target, part in zip((x for x in cache if x is not None), parts, strict=True):
-        target[places] = part
+    page_size = cache.shape[1]
+    places = page_table(block_table, len(cache_seqlens))[sequences, slots // page_size], slots % page_size
+    cache[places] = new.clone()  # The new tokens may be a view of the cache.
 
 
-def attend(q: Tensor, k: Stored, v: Stored, call: CacheCall, options: Options) -> tuple[Tensor, Tensor]:
-    """Returns (out, lse). Each sequence runs alone, so the rest of the batch cannot change a rounding."""
-    result = q.new_zeros(*q.shape[:3], value_width(v, call.v_padding))
+def attend(q: Tensor, k: Tensor, v: Tensor, call: CacheCall, options: Options) -> tuple[Tensor, Tensor]:
+    """Returns (out, lse)."""
+    if options.heads_first:
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+    table = page_table(call.block_table, len(call.cache_seqlens))
+    _, page_size, kv_heads, v_dim = v.shape
+
+    def reader(sequence: int, seen: range) -> long_cache.Reader:
+        slots = torch.arange(seen.start, seen.stop, device="cpu")
+        pages, rows = table[sequence, slots // page_size], slots % page_size
+        return lambda run: (k[pages[run], rows[run]], v[pages[run], rows[run]])
+
+    return attend_by_sequence(q, reader, kv_heads, v_dim, call, options)
+
+
+def attend_by_sequence(
+    q: Tensor,
+    reader: Callable[[int, range], long_cache.Reader],
+    kv_heads: int,
+    v_dim: int,
+    call: CacheCall,
+    options: Options,
+) -> tuple[Tensor, Tensor]:
+    """Each sequence runs alone, so the rest of the batch cannot change a rounding.
+
+    `reader` takes a sequence and the slots that its queries see.
+    """
+    result = q.new_zeros(*q.shape[:3], v_dim)
     out = result
     if options.heads_first:
-        q, k, v, out = q.transpose(1, 2), k.transposed(), v.transposed(), result.transpose(1, 2)
+        q, out = q.transpose(1, 2), result.transpose(1, 2)
         options = options._replace(heads_first=False)
-    entries, tokens, heads, dim = q.shape
+    entries, tokens, heads, _ = q.shape
     lse = q.new_full((entries, heads, tokens), -math.inf, dtype=torch.float32)
     lengths = call.cache_seqlens.tolist()
-    table = _page_table(call.block_table, len(lengths))
-    _, page_size, kv_heads, _ = k.data.shape
     starts = [0] * len(lengths) if call.cache_starts is None else call.cache_starts.tolist()
 
     for sequence, (entry, rows, appended) in enumerate(_sequences(call, entries, tokens)):
@@ -122,12 +120,9 @@ def attend(q: Tensor, k: Stored, v: Stored, call: CacheCall, options: Options) -
             continue
         end = lengths[sequence] + appended
         first = first_seen(starts[sequence], end, rows.stop - rows.start, options.window_left)
-        slots = torch.arange(first, end, device="cpu")
-        places = table[sequence, slots // page_size], slots % page_size
-        read = partial(_read_both, k, v, places, dim, call)
         own_options = options.of_sequences(slice(sequence, sequence + 1))
         out[entry, rows], lse[entry, :, rows] = long_cache.attend(
-            q[entry, rows], read, len(slots), kv_heads, own_options
+            q[entry, rows], reader(sequence, range(first, end)), end - first, kv_heads, own_options
         )
     return result, lse
 
@@ -142,21 +137,6 @@ def _sequences(call: CacheCall, entries: int, tokens: int) -> list[tuple[slice, 
     ]
 
 
-def _page_table(block_table: Tensor | None, batch: int) -> Tensor:
+def page_table(block_table: Tensor | None, batch: int) -> Tensor:
     """A contiguous cache is a paged one with a page for each sequence."""
     return torch.arange(batch, device="cpu")[:, None] if block_table is None else block_table.long()
-
-
-def _read_both(
-    k: Stored, v: Stored, places: tuple[Tensor, Tensor], dim: int, call: CacheCall, run: slice
-) -> tuple[Tensor, Tensor]:
-    places = places[0][run], places[1][run]
-    keys = _read(k, places, -dim % int4.CODES_PER_WORD, call.k_group_size)
-    return keys, _read(v, places, call.v_padding, call.v_group_size)
-
-
-def _read(cache: Stored, places: tuple[Tensor, Tensor], padding: int, group_size: int) -> Tensor:
-    if cache.scale is None or cache.offset is None:
-        return cache.data[places]
-    parts = cache.data[places], cache.scale[places], cache.offset[places]
-    return int4.dequantize_int4(*parts, padding, group_size, torch.float32)

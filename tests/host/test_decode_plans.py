@@ -71,7 +71,7 @@ def test_one_wave_of_ctas_and_a_workspace_that_does_not_grow(batch):
 
 
 @pytest.mark.parametrize(
-    "shape", [{"lengths": [200] * 64}, {"lengths": [8192], "q_len": 512, "int4_caches": 2}], ids=str
+    "shape", [{"lengths": [200] * 64}, {"lengths": [8192], "q_len": 512, "int4_cache": True}], ids=str
 )
 def test_short_caches_and_many_queries_need_no_merge(shape):
     plan, _ = divide(**shape)
@@ -108,11 +108,10 @@ def test_a_call_that_may_not_decode_takes_the_tiles(sequences):
     assert kernels_of(lengths=(1, 8192), sequences=sequences, may_decode=False) == {"tiles"}
 
 
-@pytest.mark.parametrize("int4_caches", [1, 2])
 @pytest.mark.parametrize("sequences", [None, 7])
-def test_int4_decodes_any_number_of_queries(int4_caches, sequences):
+def test_int4_decodes_any_number_of_queries(sequences):
     shape = {"lengths": (4096, 8192), "heads": (32, 1), "sequences": sequences}
-    assert kernels_of(**shape, cached=True, int4_caches=int4_caches) == {"decode"}
+    assert kernels_of(**shape, cached=True, int4_cache=True) == {"decode"}
 
 
 @pytest.mark.parametrize(

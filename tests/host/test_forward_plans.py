@@ -93,10 +93,10 @@ def test_nothing_is_split_without_a_gain(gpu, shape):
 
 
 @pytest.mark.parametrize("heads", [(8, 8), (32, 8), (28, 4), (6, 1), (64, 1)], ids=str)
-@pytest.mark.parametrize("int4_caches", [0, 2])
-def test_fixed_splits_choose_tiles_whatever_the_packed_batch(heads, int4_caches):
+@pytest.mark.parametrize("int4_cache", [False, True])
+def test_fixed_splits_choose_tiles_whatever_the_packed_batch(heads, int4_cache):
     def tiles(tokens, sequences):
-        cache = {"cached": True, "may_decode": True, "int4_caches": int4_caches, "num_splits": 4}
+        cache = {"cached": True, "may_decode": True, "int4_cache": int4_cache, "num_splits": 4}
         plan = forward_plan(lengths=(tokens, 8192), sequences=sequences, heads=heads, **cache)
         return (
             plan.launch.heads_per_block,

@@ -29,9 +29,8 @@ def test_the_narrowest_kernel_that_fits_is_chosen():
         (H100, {"dims": (520, 64)}, "the limit is 512"),
         (H100, {"dims": (576, 512)}, "576 for a cache's keys whose first channels are its values"),
         (T4, {"dims": (264, 64)}, "more shared memory than the 64 KB"),
-        (H100, {"dims": (64, 512), "cached": True, "int4_caches": 1}, "INT4 caches take head dims up to 256"),
     ],
-    ids=["bf16-on-t4", "v100", "fp32", "too-wide", "no-cache", "wide-on-t4", "wide-int4"],
+    ids=["bf16-on-t4", "v100", "fp32", "too-wide", "no-cache", "wide-on-t4"],
 )
 def test_a_refusal_says_why(gpu, shape, reason):
     with pytest.raises(RuntimeError, match=reason):

@@ -80,7 +80,8 @@ def test_each_step_is_attention_over_the_stored_values(device, name, padding):
     with watch() as calls:
         assert_steps_match(*patched(name, device), *batch(device, padding))
     calls.assert_served()
-    assert calls.counts["merge_attn"] or name == "deepseek_v3"  # It makes its keys from the cache.
+    if name != "deepseek_v3":  # It makes its keys from the cache.
+        assert calls.counts["merge_attn"] and (calls.counts["attn_int4_cache"] or padding == "holes")
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
@@ -116,7 +117,7 @@ def test_what_is_stored(device, dim):
     def rounded(x, group):
         return flash_ext.dequantize_int4(flash_ext.quantize_int4(x, group, symmetric=False))
 
-    for stored, x, old in ((layer.keys, k, rounded(k.mT, 64).mT), (layer.values, v, rounded(v, 128))):
+    for stored, x, old in ((layer.keys, k, rounded(k.mT, 64).mT), (layer.values, v, rounded(v, None))):
         assert torch.equal(stored, torch.cat((x[:, :, :4], old[:, :, 4:256], x[:, :, 256:]), 2))
 
 
@@ -134,13 +135,13 @@ def test_the_first_tokens_after_the_padding_stay_exact(device, padding):
         assert is_exact.nonzero().tolist() == [[row, row * padding + i] for row in (0, 1) for i in range(4)]
 
 
-@pytest.mark.parametrize("length", [4096, 4127])  # The second has the most recent tokens.
+@pytest.mark.parametrize("length", [4096, 4127])  # The second ends inside a block.
 @pytest.mark.parametrize("dim", [64, 128])
 def test_it_is_over_three_times_smaller(device, length, dim):
     k, v = draw(device, length, dim)
     cache = filled(k, v)
-    assert 3.3 < (k.nbytes + v.nbytes) / cache.nbytes < 4
-    parts = [x for each in cache.layers[0].stored for x in (each.recent, each.first, each.blocks.packed)]
+    assert 3.2 < (k.nbytes + v.nbytes) / cache.nbytes < 4
+    parts = cache.layers[0].tokens.cache._stored()[:3]
     assert all(x.untyped_storage().nbytes() == x.nbytes for x in parts)
 
 
@@ -188,11 +189,11 @@ class LargestFloats(TorchDispatchMode):
 
 
 @pytest.mark.usefixtures("small_spans")
-def test_a_step_unpacks_only_a_span(device):
+def test_a_long_call_unpacks_only_a_span(device):
     (model, _), (k, v) = patched("llama", device, num_hidden_layers=1), draw(device, 4096)
     cache = filled(k.to(model.dtype), v.to(model.dtype))
     with LargestFloats() as largest:
-        model(batch(device)[0][:, :1], past_key_values=cache)
+        model(batch(device)[0][:, :33], past_key_values=cache)
     assert 0 < largest.elements < k.numel() / 16
 
 
@@ -200,7 +201,7 @@ def test_a_step_unpacks_only_a_span(device):
 def test_cropping_keeps_the_earlier_values_and_leaves_nothing_of_the_later(device, end):
     k, v = draw(device, LENGTH)
     cache = filled(k, v)
-    before, twin = cache.layers[0].keys, copy.deepcopy(cache)
+    before, twin = cache.layers[0].keys.clone(), copy.deepcopy(cache)
     cache.crop(end - LENGTH)
     twin.crop(end or -1000)
     for each in (cache, twin):

@@ -14,7 +14,7 @@ SECONDS = {OURS: 1.0, decode.PAGED: 1.25, decode.INT4: 0.5}
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
-    monkeypatch.setattr(decode, "CASES", {"Small": {"even": [32, 32], "mixed": [48, 5]}})
+    monkeypatch.setattr(decode, "CASES", {"Small": {"even": [32, 32], "mixed": [100, 5]}})
     monkeypatch.setattr(timing, "rotation_count", lambda _: 2)
     monkeypatch.setattr(
         timing, "device_seconds", lambda calls: {name: SECONDS.get(name, 3.0) for name in calls}
@@ -27,7 +27,7 @@ def test_every_cache_is_checked_and_reported(run, capsys):
     status, (even, mixed) = run()
     assert status == 0 and all(SECONDS.keys() <= row.costs.keys() for row in (even, mixed))
     assert FA2 in even.costs and FA2 not in mixed.costs
-    assert mixed.work == 53 * 8 * 128 * 2 * 2
+    assert mixed.work == 105 * 8 * 128 * 2 * 2
     assert "| 3.00 | 0.80 | 2.00 |" in " ".join(capsys.readouterr().out.split())
 
 

@@ -54,7 +54,7 @@ ROWS = (
     Row(HeadDims(192, 128), _EVERY_LENGTH),
     Row(HeadDims(192, 192), _EVERY_LENGTH),
     Row(HeadDims(256, 256), _EVERY_LENGTH),
-    Row(HeadDims(512, 512), {"fwd": (80, 90), "bwd": (80, 90)}),
+    Row(HeadDims(512, 512), dict.fromkeys(("fwd", "bwd", "dec"), (80, 90))),  # It decodes only INT4.
     Row(HeadDims(576, 512), {"fwd": (80, 90)}),  # for a cache whose values are part of its keys
 )
 HEAD_DIMS = tuple(row.head_dims for row in ROWS)

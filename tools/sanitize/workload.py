@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from itertools import product
+from itertools import chain, product
 
 import torch
 
@@ -18,6 +18,7 @@ from flash_ext.attention.cuda_support import DTYPE_NAMES
 from ..build.table import HEAD_DIMS
 from . import CASE, DONE, GROUPS, ROWS, SKIPPED
 from .attention_cases import Dims, attention_cases
+from .int4_cache_cases import int4_cache_cases
 from .row_cases import row_cases
 from .tensors import Case, Maker
 from .tma_results import RewriteTmaResults
@@ -34,7 +35,8 @@ def cases_of(group: str, device: str) -> Iterator[tuple[str, Case]]:
         if reason := _why_no_kernel(make, dims):
             print(f"{SKIPPED}{reason}", flush=True)
         else:
-            yield from ((f"{kernel} {name}", case) for name, case in attention_cases(make, dims))
+            cases = chain(attention_cases(make, dims), int4_cache_cases(make, dims))
+            yield from ((f"{kernel} {name}", case) for name, case in cases)
 
 
 def _why_no_kernel(make: Maker, dims: Dims) -> str | None:

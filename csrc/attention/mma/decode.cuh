@@ -6,7 +6,8 @@
 //     S = Q K^T     P = softmax(S)     O^T += V^T P^T
 //
 // O is transposed to put the queries on the narrow side of the product. K and V have one set of registers
-// each, which starts to load the next step as soon as a product has read it.
+// each, which starts to load the next step as soon as a product has read it. An INT4 cache goes through the
+// same loop twice: with its codes, and with its few tokens in 16 bits.
 #pragma once
 
 #include "attention/mma/cta.cuh"
@@ -15,15 +16,15 @@
 
 namespace flash_ext::attention::mma {
 
-// Config gives Arch, kFamily, kType, kDims, kInt4Keys, kInt4Values and kTiles.
+// Config gives Arch, kFamily, kType, kDims, kInt4 and kTiles.
 template <class Config>
 struct DecodeShared {
-  using Keys = CachedRows<Config, Cached::kKeys>;
-  using Values = CachedRows<Config, Cached::kValues>;
+  using Values = LaneShare<Config, Cached::kValues>;
+  using Steps = std::conditional_t<Config::kInt4, CodedSteps<Config>, PagedSteps<Config>>;
 
   struct OfWarp {
-    typename Keys::Storage keys;
-    typename Values::Storage values;
+    typename Steps::Storage steps;
+    typename ExactSteps<Config>::Storage exact_steps;
     // Its results for eight queries. The padding spreads the queries over the banks.
     PartStats stats[8];
     float4 out[8][Values::kWidth / 4 + 1];
@@ -31,6 +32,7 @@ struct DecodeShared {
 
   Segments segments;
   Segment ahead[2];  // the present segment and the next
+  ExactKeys exact;   // of the present one, in an INT4 cache
   DecodeQueries<Config> queries;
   OfWarp warps[Config::kTiles.most_warps()];
 
@@ -42,24 +44,21 @@ struct DecodeShared {
 template <class Config>
 struct DecodeWarp {
   using Shared = DecodeShared<Config>;
+  using Steps = typename Shared::Steps;
   using Arch = typename Config::Arch;
   static constexpr int kQueries = Config::kTiles.queries;
-  static constexpr int kKeys = Config::kTiles.keys;
   static constexpr int kWidth = Shared::Values::kWidth;
   // Only Hopper starts a kernel early.
   static constexpr bool kPrefetches = Config::kFamily == Family::kSm90;
-  using Scores = DecodeScores<kQueries, kKeys>;
 
   const DecodeParams& params;
   Shared& shared;
   int worker, member;
   const int warp = uniform(threadIdx.x / 32);
-  const int round = kKeys * warps_of_cta();  // from one of a warp's steps to its next
   typename Shared::OfWarp& own = shared.warps[warp];
 
-  typename Shared::Keys keys{params, own.keys};
-  typename Shared::Values values{params, own.values};
-  Place next_place;
+  Steps steps{params, own.steps};
+  Place second_step;  // of the segment
   // Of this thread's checks on the segment: 0 if it is sound, and 1 + the column for a wrong page.
   int finding;
   OnlineSoftmax<kQueries / 8> softmax;
@@ -77,6 +76,8 @@ struct DecodeWarp {
         shared.segments.next(params, found);
         record(found);
       }
+      if (Config::kInt4 && threadIdx.x == 64)
+        shared.exact = ExactKeys::of(params, segment, shared.queries.kv_head);
       // Every warp waits for the queries, the next segment and the others' checks.
       const bool wrong = uniform(__syncthreads_or(finding));
       if (next.exists()) shared.queries.prefetch(params, next);
@@ -102,8 +103,7 @@ struct DecodeWarp {
       } else if (warp > 0 && segment.exists()) {
         shared.queries.prefetch(params, segment);
         // INT4 is bound by its arithmetic, and gains nothing.
-        if constexpr (!Config::kInt4Keys && !Config::kInt4Values)
-          prefetch_first_keys(params, segment, shared.queries.kv_head, worker);
+        if constexpr (!Config::kInt4) prefetch_first_keys(params, segment, shared.queries.kv_head, worker);
       }
     }
     wait_for_earlier_kernels();
@@ -158,23 +158,23 @@ struct DecodeWarp {
 
   // The checks come between, where their loads wait together with those of the first pages.
   FLASH_EXT_DEVICE void start_loads(const Segment& segment) {
+    steps.clear();
     if (!segment.exists()) return;
     const Range range = shared.queries.keys_in(segment);
-    const int key = range.begin + warp * kKeys;
-    Place place{-1, 0};
-    if (key < range.end) {
-      place = locate(segment, key, range);
-      next_place = locate(segment, key + round, range);
+    const int key = steps.first_key(segment, range) + warp * Steps::kKeys;
+    Place first_step{-1, 0};
+    if (!range.empty() && key < range.end) {
+      first_step = steps.locate(segment, key, range);
+      second_step = steps.locate(segment, key + steps.round(), range);
     }
     finding = check(segment);
-    if (!__all_sync(kWholeWarp, params.cache.pages.has(place.page))) return;
-    keys.load(place, shared.queries.kv_head, true);
-    values.load(place, shared.queries.kv_head, true);
+    if (!__all_sync(kWholeWarp, params.cache.pages.has(first_step.page))) return;
+    steps.load_keys(first_step, shared.queries.kv_head, true);
+    steps.load_values(first_step, shared.queries.kv_head, true);
   }
 
   FLASH_EXT_DEVICE void attend(const Segment& segment, bool wrong) {
     const Range range = shared.queries.keys_in(segment);
-    const int head = shared.queries.kv_head;
     softmax.clear();
     out.clear();
     if (__builtin_expect(wrong, false)) {
@@ -182,39 +182,61 @@ struct DecodeWarp {
       for (float& sum : softmax.sum) sum = NAN;  // It spreads to every result of the sequence.
       return;
     }
-    for (int key = range.begin + warp * kKeys; key < range.end; key += round) {
-      const bool more = key + round < range.end;
-      keys.arrive();
-      const Place place = next_place;
-      next_place = locate(segment, key + 2 * round, range);
-      Scores scores = score();
-      keys.load(place, head, more);
-
-      apply_options<Tier::kGeneral>(scores, DecodeTile<Config>{params.options, shared.queries, key},
-                                    NoBias{});
-      rescale(softmax.update(scores, params.scale.base2));
-      values.arrive();
-      accumulate(scores);
-      values.load(place, head, more);
+    const int key = steps.first_key(segment, range) + warp * Steps::kKeys;
+    if constexpr (Config::kInt4) {
+      const Range coded = range & Range{shared.exact.first_end, shared.exact.recent_begin};
+      if (!coded.empty()) stream(steps, second_step, segment, key, coded);
+      attend_to_exact(segment, range);
+    } else {
+      stream(steps, second_step, segment, key, range);
     }
   }
 
-  // This lane's key of a step. Past the end the last key repeats, so unused slots are never read.
-  FLASH_EXT_DEVICE Place locate(const Segment& segment, int first_key, Range range) const {
-    const int key = min(first_key + static_cast<int>(threadIdx.x % kKeys), range.end - 1);
-    const Pages& pages = params.cache.pages;
-    const auto [entry, row] = pages.find(segment.sequence, segment.first_slot + key);
-    // With a plain `?:`, writing the other value would wait for all loads in flight.
-    uint32_t page[] = {static_cast<uint32_t>(segment.sequence)};
-    load_once(page, pages.table + entry, pages.table != nullptr);
-    return {static_cast<int>(page[0]), row};
+  // The last warps take the first tokens, and the first warps the latest, so that these load together.
+  FLASH_EXT_DEVICE void attend_to_exact(const Segment& segment, Range range) {
+    const ExactKeys& exact = shared.exact;
+    const int head = shared.queries.kv_head;
+#pragma unroll 1
+    for (int latest = 0; latest < 2; ++latest) {
+      ExactSteps<Config> halves{params, own.exact_steps, exact, head};
+      const Range part = range & (latest ? Range{exact.recent_begin, range.end} : Range{0, exact.first_end});
+      const int key = part.begin + (latest ? warp : warps_of_cta() - 1 - warp) * halves.kKeys;
+      if (key >= part.end) continue;
+      const auto where = halves.locate(segment, key, part);
+      halves.load_keys(where, head, true);
+      halves.load_values(where, head, true);
+      stream(halves, halves.locate(segment, key + halves.round(), part), segment, key, part);
+    }
   }
 
-  FLASH_EXT_DEVICE Scores score() {
-    Scores scores;
+  // This warp's steps from `key` on. The first is being loaded, and `next` is where the second lies.
+  template <class Source, class Where>
+  FLASH_EXT_DEVICE void stream(Source& source, Where next, const Segment& segment, int key, Range range) {
+    const int head = shared.queries.kv_head, round = source.round();
+    for (; key < range.end; key += round) {
+      const bool more = key + round < range.end;
+      const Range used{range.begin - key, range.end - key};
+      source.keys.arrive(used);
+      const Where where = next;
+      next = source.locate(segment, key + 2 * round, range);
+      auto scores = score<Source::kKeys>(source.keys);
+      source.load_keys(where, head, more);
+
+      apply_options<Tier::kGeneral>(scores, DecodeTile<Config>{params.options, shared.queries, key, range},
+                                    NoBias{});
+      rescale(softmax.update(scores, params.scale.base2));
+      source.values.arrive(used);
+      accumulate(scores, source.values);
+      source.load_values(where, head, more);
+    }
+  }
+
+  template <int kKeys, class Keys>
+  FLASH_EXT_DEVICE DecodeScores<kQueries, kKeys> score(const Keys& keys) {
+    DecodeScores<kQueries, kKeys> scores;
     scores.clear();
 #pragma unroll
-    for (int block = 0; block < Shared::Keys::kWidth / 16; ++block) {
+    for (int block = 0; block < DecodeQueries<Config>::Keys::kWidth / 16; ++block) {
       Operand queries;
       shared.queries.read(queries, block);
 #pragma unroll
@@ -239,7 +261,8 @@ struct DecodeWarp {
     out.for_each([&](float& x, int, int c) { x *= of_col[c]; });
   }
 
-  FLASH_EXT_DEVICE void accumulate(const Scores& scores) {
+  template <int kKeys, class Values>
+  FLASH_EXT_DEVICE void accumulate(const DecodeScores<kQueries, kKeys>& scores, const Values& values) {
     PackedFragment<Config::kType, 16, kKeys> weights;
     weights.pack(scores);
 #pragma unroll
@@ -271,8 +294,8 @@ struct DecodeWarp {
       for (int r = 0; r < out.kRows; r += 4) {
 #pragma unroll
         for (int c = 2 * eight; c < 2 * eight + 2; ++c) {
-          own.out[coords.col(c % 2)][values.channel(r) / 4] = {out(r, c), out(r + 1, c), out(r + 2, c),
-                                                               out(r + 3, c)};
+          own.out[coords.col(c % 2)][Shared::Values::channel(r) / 4] = {out(r, c), out(r + 1, c),
+                                                                        out(r + 2, c), out(r + 3, c)};
         }
       }
       __syncthreads();  // Everyone waits for every warp's results,

@@ -6,15 +6,15 @@
 
 namespace flash_ext::attention::mma {
 
-template <Family kKernelFamily, DType kElementType, int kQkWidth, int kVWidth, bool kKeysAreInt4,
-          bool kValuesAreInt4, int kQueries>
+template <Family kKernelFamily, DType kElementType, int kQkWidth, int kVWidth, bool kCacheIsInt4,
+          int kQueries>
 struct DecodeConfig {
   using Arch = ArchOf<kKernelFamily>;
   static constexpr Family kFamily = kKernelFamily;
   static constexpr DType kType = kElementType;
   static constexpr HeadDims kDims{kQkWidth, kVWidth};
-  static constexpr bool kInt4Keys = kKeysAreInt4, kInt4Values = kValuesAreInt4;
-  static constexpr DecodeTiles kTiles = decode_tiles(kFamily, kDims, kInt4Keys&& kInt4Values, kQueries > 8);
+  static constexpr bool kInt4 = kCacheIsInt4;
+  static constexpr DecodeTiles kTiles = decode_tiles(kFamily, kDims, kInt4, kQueries > 8);
 };
 
 template <class Config>
@@ -28,15 +28,14 @@ Status launch_decoding(const DecodeParams& params, const DecodePlan& plan, cudaS
 
 template <Family kFamily, DType kType, int kQkWidth, int kVWidth>
 Status launch_decode(const DecodeParams& params, const DecodePlan& plan, cudaStream_t stream) {
-  return with_flag(params.k_coding.exists(), [&](auto int4_keys) {
-    return with_flag(params.v_coding.exists(), [&](auto int4_values) {
-      return with_flag(plan.tiles.queries > 8, [&](auto many_rows) {
-        constexpr int kQueries =
-            decode_tiles(kFamily, {kQkWidth, kVWidth}, false, decltype(many_rows)::value).queries;
-        using Config = DecodeConfig<kFamily, kType, kQkWidth, kVWidth, decltype(int4_keys)::value,
-                                    decltype(int4_values)::value, kQueries>;
-        return launch_decoding<Config>(params, plan, stream);
-      });
+  return with_flag(params.problem.int4_cache, [&](auto int4) {
+    return with_flag(plan.tiles.queries > 8, [&](auto many_rows) {
+      constexpr int kQueries =
+          decode_tiles(kFamily, {kQkWidth, kVWidth}, false, decltype(many_rows)::value).queries;
+      // Wide heads in 16 bits would not fit the registers, and are left to the tile kernel.
+      constexpr bool kInt4 = decltype(int4)::value || HeadDims{kQkWidth, kVWidth}.is_wide();
+      using Config = DecodeConfig<kFamily, kType, kQkWidth, kVWidth, kInt4, kQueries>;
+      return launch_decoding<Config>(params, plan, stream);
     });
   });
 }

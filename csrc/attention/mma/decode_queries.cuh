@@ -1,13 +1,11 @@
 // The rows of a decoding CTA: a few queries, each with all the heads that share its KV head.
 #pragma once
 
-#include "attention/mma/cached_rows.cuh"
+#include "attention/mma/decode_steps.cuh"
 #include "attention/plan/decode_plan.h"
 #include "attention/tile/logits.cuh"
 
 namespace flash_ext::attention::mma {
-
-FLASH_EXT_DEVICE int warps_of_cta() { return blockDim.x / 32; }
 
 // A product always has 16 rows. With eight queries, nothing looks at the other half.
 template <int kQueries, int kKeys>
@@ -23,7 +21,7 @@ struct DecodeScores : Fragment<16, kKeys> {
 // It lives in shared memory, which leaves the registers to the keys and values.
 template <class Config>
 struct DecodeQueries {
-  using Keys = CachedRows<Config, Cached::kKeys>;
+  using Keys = LaneShare<Config, Cached::kKeys>;
   static constexpr int kCount = Config::kTiles.queries;
   static constexpr int kOwn = kCount / 8;  // the rows of a thread
 
@@ -83,7 +81,8 @@ struct DecodeQueries {
       const int block = first + threadIdx.x / 32 % kWarps;
       const auto word = [&](int r, int pair) {
         const uint16_t* const q = params.q.at(segment.origin, own(r).head, query_of(own(r), segment));
-        const int low = Keys::channel_in(2 * block + pair, 0), high = Keys::channel_in(2 * block + pair, 1);
+        const int low = Keys::channel(Keys::in_pair(2 * block + pair, 0));
+        const int high = Keys::channel(Keys::in_pair(2 * block + pair, 1));
         return low < params.problem.dims.qk ? q[low] | uint32_t{q[high]} << 16 : 0;
       };
       if (block < kBlocks)
@@ -116,7 +115,12 @@ struct DecodeTile {
   const Options& options;
   const DecodeQueries<Config>& queries;
   int col;
+  Range keys;  // that are read from the same source as this step
 
+  // A 16-bit cache has one source, and a row's own range lies within it.
+  FLASH_EXT_DEVICE Range seen_by(int r) const {
+    return Config::kInt4 ? queries.own(r).seen & keys : queries.own(r).seen;
+  }
   FLASH_EXT_DEVICE FragmentCoords coords() const { return FragmentCoords::of_warp(0, col); }
   FLASH_EXT_DEVICE AlibiRow alibi_of(int r) const { return queries.own(r).alibi; }
 };
@@ -124,7 +128,7 @@ struct DecodeTile {
 template <int kQueries, int kKeys, class Config>
 FLASH_EXT_DEVICE void apply_masks(DecodeScores<kQueries, kKeys>& scores, const DecodeTile<Config>& tile) {
   const FragmentCoords coords = tile.coords();
-  const Range seen[] = {tile.queries.own(0).seen, tile.queries.own(kQueries / 8 - 1).seen};
+  const Range seen[] = {tile.seen_by(0), tile.seen_by(kQueries / 8 - 1)};
   if (__all_sync(kWholeWarp, (seen[0] & seen[1]).holds({tile.col, tile.col + kKeys}))) return;
   scores.for_each([&](float& score, int r, int c) {
     if (coords.col(c) < seen[r].begin || coords.col(c) >= seen[r].end) score = -INFINITY;

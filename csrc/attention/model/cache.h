@@ -80,6 +80,8 @@ struct CacheIndices {
   int appended = 0;
   IndexReporter reporter = {};
   bool appends_queries = false;  // a token for each of a sequence's queries, in the place of `appended`
+  const int* rows = nullptr;     // of an INT4 cache's exact tokens; without them sequence b has row b
+  int row_count = 0;
 
   struct Slots {
     Range held;  // after the append; none if an index is wrong
@@ -87,6 +89,8 @@ struct CacheIndices {
   };
 
   FLASH_EXT_HOST_DEVICE int new_tokens(int queries) const { return appends_queries ? queries : appended; }
+
+  FLASH_EXT_HOST_DEVICE int row_of(int sequence) const { return rows != nullptr ? rows[sequence] : sequence; }
 
   FLASH_EXT_HOST_DEVICE bool has_room(int length, int tokens) const {
     return length >= 0 && length <= capacity - tokens;
@@ -107,6 +111,8 @@ struct CacheIndices {
       return {{0, 0}, {IndexKind::kLength, {}, sequence, length, capacity - tokens}};
     const int end = length + tokens;
     if (start < 0 || start > end) return {{0, 0}, {IndexKind::kStart, {}, sequence, start, end}};
+    if (rows != nullptr && static_cast<unsigned>(rows[sequence]) >= static_cast<unsigned>(row_count))
+      return {{0, 0}, {IndexKind::kRow, {}, sequence, rows[sequence], row_count - 1}};
     return {{start, end}, {IndexKind::kNone, {}, 0, 0, 0}};
   }
 
@@ -123,18 +129,6 @@ struct CacheIndices {
     reporter.report({IndexKind::kPage, {}, sequence, pages.row_of(sequence)[column], column});
   }
 #endif
-};
-
-// A channel's group is its index shifted right, and no INT4 head is wider than one group of this shift.
-inline constexpr int kWholeHeadShift = 8;
-inline constexpr int kSmallestGroup = 32;
-
-// What turns INT4 codes into values.
-struct Coding {
-  HalfTensor scale, offset;  // a channel for each group
-  int group_shift;
-
-  FLASH_EXT_HOST_DEVICE bool exists() const { return scale.data != nullptr; }
 };
 
 }  // namespace flash_ext::attention

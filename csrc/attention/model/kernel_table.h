@@ -80,6 +80,8 @@ inline constexpr KernelRow kKernelTable[] = {
     {{256, 256}, Pass::kForward, 90, true, true},
     {{512, 512}, Pass::kBackward, 80, true, true},
     {{512, 512}, Pass::kBackward, 90, true, true},
+    {{512, 512}, Pass::kDecode, 80, true, true},
+    {{512, 512}, Pass::kDecode, 90, true, true},
     {{512, 512}, Pass::kForward, 80, true, true},
     {{512, 512}, Pass::kForward, 90, true, true},
     {{576, 512}, Pass::kForward, 80, true, true},

@@ -8,7 +8,6 @@
 #include "attention/passes/page_checks.cuh"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
-#include "int4/format.cuh"
 
 namespace flash_ext::attention {
 namespace {
@@ -16,30 +15,6 @@ namespace {
 constexpr int kWarps = 16, kThreads = kWarps * kWarpSize;
 constexpr int kCtasPerSm = 2;
 constexpr int kChannelsPerLane = kWidestSlice / kWarpSize;
-
-// A lane makes one word of codes, so a warp spans the widest head that has any.
-template <DType kType>
-FLASH_EXT_DEVICE void quantize_head(const Appended& side, Place from, Place to, int head) {
-  const int lane = threadIdx.x % kWarpSize;
-  const int first = lane * kVectorSize, count = min(side.width - first, kVectorSize);
-  const Vector values =
-      make_vector([&](int i) { return i < count ? widen(side.tokens(from, head, first + i), kType) : 0.f; });
-  Floats<2> bounds = {-INFINITY, -INFINITY};
-#pragma unroll
-  for (int i = 0; i < kVectorSize; ++i) {
-    if (i < count) widen_bounds(bounds, values[i], values[i]);
-  }
-  const int group_size = 1 << side.group_shift;
-  bounds = across_lanes<Max>(bounds, group_size / kVectorSize);
-  if (count <= 0) return;
-
-  GroupCoding coding = coding_for(-bounds[0], bounds[1], false, kType);
-  coding.scale = unpack_pair<kType>(pack_pair<kType>(coding.scale, 0.f)).x;
-  side.words(to, head, lane) = encode(values, coding) & ~0u >> (kVectorSize - count) * kCodeBits;
-  if (first % group_size != 0) return;
-  store_parameter(&side.scale(to, head, first / group_size), 0, kType, coding.scale);
-  store_parameter(&side.offset(to, head, first / group_size), 0, kType, coding.offset);
-}
 
 // A slice's loads all come before its first store, so that they wait together.
 FLASH_EXT_DEVICE void copy_head(const Appended& side, Place from, Place to, int head) {
@@ -58,6 +33,22 @@ FLASH_EXT_DEVICE void copy_head(const Appended& side, Place from, Place to, int 
   }
 }
 
+// Of an INT4 cache: no two sequences append to one row. By the whole CTA, and it ends with a barrier.
+template <class Batch>
+FLASH_EXT_DEVICE void check_rows(const Batch& batch, Range sequences, bool* wrong) {
+  const CacheIndices& indices = batch.params.indices;
+  const auto appends = [&](int sequence) { return indices.new_tokens(batch.queries(sequence)) > 0; };
+  for (int other = threadIdx.x; other < batch.params.batch; other += kThreads) {
+    for (int own = sequences.begin; own < sequences.end; ++own) {
+      if (own == other || indices.rows[own] != indices.rows[other] || !appends(own) || !appends(other))
+        continue;
+      wrong[own - sequences.begin] = true;
+      indices.reporter.report({IndexKind::kSharedRow, {}, own, other, 0});
+    }
+  }
+  __syncthreads();
+}
+
 // By the whole CTA. `wrong` has an entry for each of its sequences.
 template <class Batch>
 FLASH_EXT_DEVICE void check_indices(const Batch& batch, Range sequences, bool* wrong) {
@@ -69,18 +60,10 @@ FLASH_EXT_DEVICE void check_indices(const Batch& batch, Range sequences, bool* w
     wrong[threadIdx.x] = found.exists() || batch.has_wrong_offset(own);
   }
   __syncthreads();  // Everyone waits for the first verdicts, which the pages can only make worse.
+  if (indices.rows != nullptr) check_rows(batch, sequences, wrong);
   if (indices.pages.table != nullptr)
     check_pages<kThreads>(batch, sequences, [&](int sequence) { wrong[sequence - sequences.begin] = true; });
   if (blockIdx.y == 0 && own < sequences.end) batch.params.wrong_sequences[own] = wrong[threadIdx.x];
-}
-
-template <DType kType>
-FLASH_EXT_DEVICE void append_head(const Appended& side, Place from, Place to, int head) {
-  if (side.words.data != nullptr) {
-    quantize_head<kType>(side, from, to, head);
-  } else {
-    copy_head(side, from, to, head);
-  }
 }
 
 // A warp's task is one head of one token: its key or its value.
@@ -109,7 +92,6 @@ FLASH_EXT_DEVICE void prefetch(const AppendParams& params, const Task& task, int
   if (threadIdx.x == 0) prefetch_to_l2(indices.lengths + first_sequence);
 }
 
-template <DType kType>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     append_kernel(const __grid_constant__ AppendParams params, int sequences_per_cta) {
   __shared__ bool wrong[kThreads];
@@ -126,8 +108,17 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     const auto& [side, from, head] = Task::at(params, first, index);
     const int length = indices.lengths[from.page];
     if (wrong[from.page - first] || length < 0) continue;  // A negative one that is not wrong is padding.
-    append_head<kType>(side, from, indices.pages.place_of(from.page, length + from.row), head);
+    copy_head(side, from, indices.pages.place_of(from.page, length + from.row), head);
   }
+}
+
+__global__ void __launch_bounds__(kThreads, kCtasPerSm)
+    check_even_kernel(const __grid_constant__ AppendParams params, int sequences_per_cta) {
+  __shared__ bool wrong[kThreads];
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  const int first = blockIdx.x * sequences_per_cta;
+  check_indices(EvenBatch{params}, {first, min(first + sequences_per_cta, params.batch)}, wrong);
 }
 
 __global__ void __launch_bounds__(kThreads, kCtasPerSm)
@@ -153,7 +144,6 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
 }
 
 // A warp looks up a token's slot once, for every `gridDim.y`-th of its keys' and values' heads.
-template <DType kType>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     append_packed_kernel(const __grid_constant__ AppendParams params) {
   const int token = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
@@ -165,33 +155,41 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
   const Place to =
       params.indices.pages.place_of(sequence, params.indices.lengths[sequence] + token - tokens.begin);
   for (int index = blockIdx.y; index < 2 * params.heads; index += gridDim.y)
-    append_head<kType>(params.k_and_v[index % 2], {0, token}, to, index / 2);
+    copy_head(params.k_and_v[index % 2], {0, token}, to, index / 2);
 }
 
-Status append_packed(const AppendParams& params, int resident, int sequences_per_cta, cudaStream_t stream) {
-  const LaunchShape checks{dim3(ceil_div(params.batch, sequences_per_cta)), kThreads};
-  FLASH_EXT_RETURN_IF_ERROR(launch<check_packed_kernel>(checks, stream, params, sequences_per_cta));
+int resident_ctas(const DeviceInfo& device) { return kCtasPerSm * device.sm_count; }
+
+int sequences_per_cta_for(const AppendParams& params, const DeviceInfo& device) {
+  return min_of(ceil_div(params.batch, resident_ctas(device)), kThreads);
+}
+
+Status append_packed(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream) {
+  FLASH_EXT_RETURN_IF_ERROR(check_append(params, device, stream));
   if (params.queries == 0 || params.heads == 0) return {};
   const int groups = ceil_div(params.queries, kWarps);
-  const LaunchShape copies{dim3(groups, clamped(resident / groups, 1, 2 * params.heads)), kThreads};
-  return with_half_type(params.dtype, [&](auto type) {
-    return launch<append_packed_kernel<decltype(type)::value>>(copies, stream, params);
-  });
+  const LaunchShape copies{dim3(groups, clamped(resident_ctas(device) / groups, 1, 2 * params.heads)),
+                           kThreads};
+  return launch<append_packed_kernel>(copies, stream, params);
 }
 
 }  // namespace
 
+Status check_append(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream) {
+  const int sequences_per_cta = sequences_per_cta_for(params, device);
+  const LaunchShape shape{dim3(ceil_div(params.batch, sequences_per_cta)), kThreads};
+  if (params.offsets != nullptr) return launch<check_packed_kernel>(shape, stream, params, sequences_per_cta);
+  return launch<check_even_kernel>(shape, stream, params, sequences_per_cta);
+}
+
 Status append_to_cache(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream) {
-  const int resident = kCtasPerSm * device.sm_count;
-  const int sequences_per_cta = min_of(ceil_div(params.batch, resident), kThreads);
-  if (params.offsets != nullptr) return append_packed(params, resident, sequences_per_cta, stream);
+  if (params.offsets != nullptr) return append_packed(params, device, stream);
+  const int sequences_per_cta = sequences_per_cta_for(params, device);
   const int groups = ceil_div(params.batch, sequences_per_cta);
   const int rows = sequences_per_cta * params.indices.appended * params.heads;
-  const int ctas_per_group = max_of(min_of(ceil_div(rows, kWarps / 2), 2 * resident / groups), 1);
-  return with_half_type(params.dtype, [&](auto type) {
-    return launch<append_kernel<decltype(type)::value>>({dim3(groups, ctas_per_group), kThreads}, stream,
-                                                        params, sequences_per_cta);
-  });
+  const int ctas_per_group =
+      max_of(min_of(ceil_div(rows, kWarps / 2), 2 * resident_ctas(device) / groups), 1);
+  return launch<append_kernel>({dim3(groups, ctas_per_group), kThreads}, stream, params, sequences_per_cta);
 }
 
 }  // namespace flash_ext::attention

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "attention/model/cache.h"
+#include "attention/model/int4_cache.h"
 #include "common/device_info.h"
 #include "common/status.h"
 
@@ -19,14 +19,12 @@ struct StridedTensor : HeadTensor<Element> {
   }
 };
 
-// New keys or new values, and where they go: to `rows`, or else to the three tensors of INT4.
+// New keys or new values, and in a 16-bit cache where they go. The strides of `tokens` count elements of any
+// type.
 struct Appended {
   StridedTensor<uint16_t> tokens;  // a page for each sequence, or one for all that are packed
   int width;
   StridedTensor<uint16_t> rows;
-  StridedTensor<uint32_t> words;
-  StridedTensor<uint16_t> scale, offset;
-  int group_shift;
 };
 
 struct AppendParams {
@@ -46,5 +44,12 @@ struct AppendParams {
 // Checks every index that the append or the attention after it uses. A sequence with a wrong one writes
 // nothing.
 Status append_to_cache(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream);
+
+// Only those checks.
+Status check_append(const AppendParams& params, const DeviceInfo& device, cudaStream_t stream);
+
+// After the checks, whose verdicts it reads. Without pages and offsets it needs none, and takes null.
+Status append_to_int4_cache(const AppendParams& params, const Int4Cache& cache, const DeviceInfo& device,
+                            cudaStream_t stream);
 
 }  // namespace flash_ext::attention

@@ -27,19 +27,19 @@ bool suits_wide_ctas(const Problem& problem, const DeviceInfo& device, int ctas_
 // decoded too. With a fixed number of splits, the choice must not depend on the batch.
 int64_t typical_queries(const Problem& problem) {
   if (!problem.packed) return problem.seqlen_q();
-  if (problem.int4_caches == 0 || problem.num_splits > 0) return 1;
+  if (!problem.int4_cache || problem.num_splits > 0) return 1;
   return max_of(problem.seqlen_q() / max_of(problem.sequences, 1), 1);
 }
 
 DecodeTiles tiles_for(const Problem& problem, const KernelId& kernel) {
   const bool many_rows = typical_queries(problem) * problem.group_size() > 8;
-  return decode_tiles(kernel.family, kernel.dims, problem.int4_caches == 2, many_rows);
+  return decode_tiles(kernel.family, kernel.dims, problem.int4_cache, many_rows);
 }
 
 // Only this kernel reads INT4. And a batch with no more tokens than sequences is a step of decoding: if some
 // of its sequences do have several queries, it still costs no more than such a step does.
 bool decodes_everything(const Problem& problem) {
-  return problem.int4_caches > 0 || (problem.num_splits == 0 && problem.seqlen_q() <= problem.sequences);
+  return problem.int4_cache || (problem.num_splits == 0 && problem.seqlen_q() <= problem.sequences);
 }
 
 DecodeList list_for(const Problem& problem, const DecodeTiles& tiles) {
@@ -53,7 +53,8 @@ DecodeList list_for(const Problem& problem, const DecodeTiles& tiles) {
 // But for INT4, the kernel must hold all of a sequence's rows at once, to read the keys once.
 bool suits_decoding(const Problem& problem, const KernelId& kernel) {
   if (!kernel.has(Pass::kDecode)) return false;
-  if (problem.int4_caches > 0) return true;
+  if (problem.int4_cache) return true;
+  if (kernel.dims.is_wide()) return false;
   const bool fits = typical_queries(problem) * problem.group_size() <= tiles_for(problem, kernel).queries;
   if (!problem.may_decode || !fits) return false;
   if (problem.packed && !decodes_everything(problem) && traits_of(kernel.family).tiles_keep_up_with_memory)

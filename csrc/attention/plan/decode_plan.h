@@ -19,10 +19,11 @@ struct DecodeTiles {
 };
 
 // A warp keeps a whole step in registers, so narrow rows make for long steps.
-constexpr DecodeTiles decode_tiles(Family family, HeadDims dims, bool all_int4, bool many_rows) {
+constexpr DecodeTiles decode_tiles(Family family, HeadDims dims, bool int4, bool many_rows) {
+  if (dims.is_wide()) return {8, 16, family == Family::kSm90 ? 2 : 1};
   const int queries = many_rows && dims.v <= 128 ? 16 : 8;
   const int ctas_per_sm = dims.qk > 128 || queries > 8 ? 2 : 3;
-  return {queries, dims.qk <= (all_int4 ? 128 : 64) ? 32 : 16, ctas_per_sm - (family == Family::kSm75)};
+  return {queries, dims.qk <= (int4 ? 128 : 64) ? 32 : 16, ctas_per_sm - (family == Family::kSm75)};
 }
 
 struct DecodePlan {

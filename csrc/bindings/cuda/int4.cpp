@@ -2,7 +2,6 @@
 
 #include <tuple>
 
-#include "bindings/cuda/group_size.h"
 #include "bindings/cuda/row_layout.h"
 #include "common/integer.h"
 #include "int4/linear.h"
@@ -16,7 +15,9 @@ struct Int4Sizes {
   std::vector<int64_t> packed, groups;
 
   Int4Sizes(Sizes sizes, int64_t requested_group_size) {
-    require_group_size(requested_group_size);
+    require(requested_group_size == 0 || requested_group_size == 32 || requested_group_size == 64 ||
+                requested_group_size == 128,
+            "group_size must be 32, 64, 128 or 0");
     const int64_t width = sizes.back();
     group_size =
         static_cast<int>(requested_group_size > 0 ? requested_group_size : max_of<int64_t>(width, 1));

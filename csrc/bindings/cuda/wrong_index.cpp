@@ -63,6 +63,11 @@ std::string describe_index(const WrongIndex& wrong) {
     case IndexKind::kSharedSlot:
       return page + " must give each new token a slot of its own, but sequence " + value +
              " uses the same one";
+    case IndexKind::kRow:
+      return "cache_rows" + out_of_range + ", got " + value;
+    case IndexKind::kSharedRow:
+      return "cache_rows[" + entry + "] must be a row of its own, but sequence " + value +
+             " appends to it too";
     case IndexKind::kTarget:
       return "target" + out_of_range + ", or ignore_index, got " + value;
     default:

@@ -12,7 +12,7 @@ from .batching.step import STEP
 from .documents import document_ranges, packing_of
 from .facts import Facts, facts_of
 from .handing_back import facts_of_stranger, hand_back
-from .int4_cache.attention import CacheView, attend_in_spans, unpacked
+from .int4_cache.attention import CacheView, attend_to_views, unpacked
 from .key_mask import KeyMask
 from .ranges import intersect, window_ranges
 from .scores import score_options
@@ -45,7 +45,7 @@ def _attend(
         q, k, v = _in_one_batch(q, k, v)
     cached = None
     if type(k) is CacheView and type(v) is CacheView:
-        cached, reason = (k, v), why_unserved(q, k.tokens.recent, v.tokens.recent)
+        cached, reason = (k, v), why_unserved(q, k.new, v.new)
     elif reason := why_unserved(q, k, v):  # The model may have unpacked just one of them.
         k, v = unpacked(k), unpacked(v)
         reason = why_unserved(q, k, v)
@@ -71,7 +71,7 @@ def _attend(
 
     try:
         if cached:
-            out = attend_in_spans(q.to(compute_type(q, v)), *cached, mask, options)
+            out = attend_to_views(q.to(compute_type(q, v)), *cached, mask, options)
             return out.transpose(1, 2).contiguous(), None
         if not q.dtype == k.dtype == v.dtype:
             dtype = compute_type(q, v)

@@ -4,25 +4,39 @@ import itertools
 import math
 
 import torch
-from support.accuracy import assert_accurate
 from support.memory import Guarded, poison_free_memory
 from torch.nn.functional import pad
 
-from flash_ext import Int4Tensor, attn_kvcache, dequantize_int4, quantize_int4
+from flash_ext import Int4KVCache, attn_kvcache, dequantize_int4, quantize_int4
 
 from .. import formula, harness
 
 
 def parts(cache):
-    return (cache.packed, cache.scale, cache.offset) if isinstance(cache, Int4Tensor) else (cache,)
+    """Beside an Int4KVCache, v_cache is None."""
+    return cache._stored()[:3] if isinstance(cache, Int4KVCache) else () if cache is None else (cache,)
 
 
 def mapped(function, cache):
-    """The cache with `function` applied to its tensors. It may change all axes but the last."""
-    if not isinstance(cache, Int4Tensor):
-        return function(cache)
-    packed, scale, offset = map(function, parts(cache))
-    return Int4Tensor(packed, scale, offset, (*packed.shape[:-1], cache.shape[-1]), cache.group_size)
+    """The cache with `function` applied to its tensors."""
+    return (
+        cache._mapped(function)
+        if isinstance(cache, Int4KVCache)
+        else cache
+        if cache is None
+        else function(cache)
+    )
+
+
+def as_int4_shows(name, tokens, start, length):
+    """One sequence's keys or values, (slots, heads, dim), once `length` of them have been appended."""
+    end = max(length - 32, 0) // 64 * 64
+    if end <= start + 4:
+        return tokens
+    real = tokens[torch.arange(end, device=tokens.device).clamp(min=start)]
+    axis, group_size = (0, 64) if name == "k" else (2, None)
+    rounded = dequantize_int4(quantize_int4(real.movedim(axis, -1), group_size, symmetric=False))
+    return torch.cat((tokens[: start + 4], rounded.movedim(-1, axis)[start + 4 :], tokens[end:]))
 
 
 def assert_same_bytes(name, cache, expected):
@@ -43,16 +57,19 @@ class Case:
     A cache holds those from each sequence's start to its length, and `filler` in all other memory. Pages are
     shuffled, and two belong to no sequence. With `bare`, which is the left side of the call's window or -1,
     the slots that no query sees hold `filler` too, and pages of such slots have ids that are out of range.
+    With `int4`, the page size is rounded up to whole blocks, and the CPU fills the cache.
     """
 
     def __init__(
         self, device, held=(150, 0, 37), *, q_len=1, appended=None, capacity=None, starts=None, heads=(4, 2),
-        dims=(64, 64), dtype=None, page_size=None, int4="", group_size=None, filler=math.nan, bare=None,
+        dims=(64, 64), dtype=None, page_size=None, int4=False, filler=math.nan, bare=None,
     ):  # fmt: skip
         self.device, self.held, self.starts = device, list(held), starts
         self.queries, self.bare = [q_len] * len(held), bare
         self.appended = q_len if appended is None else appended
-        self.page_size, self.int4, self.group_size, self.filler = page_size, int4, group_size, filler
+        if int4 and page_size:
+            page_size += -page_size % 64
+        self.page_size, self.int4, self.filler = page_size, int4, filler
         self.capacity = max(held, default=0) + self.appended + 5 if capacity is None else capacity
         self.table = None
         if page_size:
@@ -111,29 +128,46 @@ class Case:
         return (self.indices(self.firsts)[:, None] <= slots) & (slots < self.indices(lengths)[:, None])
 
     def cache(self, name, lengths):
-        used = self._used(lengths)
+        if self.int4:
+            return self._int4_cache(lengths).to(self.device) if name == "k" else None
+        x = self.tokens[name].masked_fill(~self._used(lengths)[:, :, None, None], self.filler)
+        if not self.page_size:
+            return x
+        pages = x.new_full((self.pages, self.page_size, *x.shape[2:]), self.filler)
+        pages[self.table] = x.unflatten(1, (self.table.shape[1], self.page_size))
+        return pages
 
-        def lay_out(x):
-            filler = self.filler if x.is_floating_point() else -1
-            x = x.masked_fill(~used[:, :, None, None], filler)
-            if not self.page_size:
-                return x
-            pages = x.new_full((self.pages, self.page_size, *x.shape[2:]), filler)
-            pages[self.table] = x.unflatten(1, (self.table.shape[1], self.page_size))
-            return pages
+    def _int4_cache(self, lengths):
+        """One call appends up to `held`, and another the rest."""
+        k, v = (x.to("cpu", copy=True) for x in self.tokens.values())
+        batch, _, heads, dim = k.shape
+        slots = (self.pages, self.page_size) if self.page_size else (batch, self.capacity)
+        cache = Int4KVCache((*slots, heads, dim), dtype=k.dtype, device="cpu", v_dim=v.shape[3], rows=batch)
+        if self.filler != 0:
+            cache.blocks.fill_(-1)
+            cache._exact[..., :dim] = cache._exact[..., dim + -dim % 32 :][..., : v.shape[3]] = self.filler
+        starts = torch.tensor(self.starts or [0] * batch, dtype=torch.int64)
+        slots, table = torch.arange(self.capacity), self.table.cpu() if self.page_size else None
+        stages = torch.tensor([[0] * batch, self.held, list(lengths)], dtype=torch.int64)
+        padding = slots < starts.minimum(stages[1])[:, None]
+        k[padding] = v[padding] = self.filler
+        for begin, end in itertools.pairwise(stages):
+            new = (begin[:, None] <= slots) & (slots < end[:, None])
+            indices = begin, table, starts.minimum(end), pad((end - begin).cumsum(0), (1, 0)), None
+            torch.ops.flash_ext.int4_cache_append(
+                *cache._stored(), k[new][None], v[new][None], *indices, None, False
+            )
+        return cache
 
-        return mapped(lay_out, self._stored(name))
-
-    def _stored(self, name):
-        tokens = self.tokens[name]
-        return quantize_int4(tokens, self.group_size, symmetric=False) if name in self.int4 else tokens
+    def _shown(self, name):
+        if not self.int4:
+            return self.tokens[name]
+        sequences = zip(self.tokens[name], self.starts or itertools.repeat(0), self.held, strict=False)
+        return torch.stack([as_int4_shows(name, *each) for each in sequences])
 
     def expectations(self, causal=True, num_splits=None, **options):
         """The results of the oracle and of the yardstick, on the values that the cache stands for."""
-        k, v = (
-            dequantize_int4(self._stored(name), torch.float32) if name in self.int4 else tokens
-            for name, tokens in self.tokens.items()
-        )
+        k, v = self._shown("k"), self._shown("v")
         return tuple(
             self._written_out(self.q.to(dtype), k.to(dtype), v.to(dtype), causal=causal, **options)
             for dtype in (torch.float64, self.q.dtype)
@@ -194,12 +228,7 @@ class Case:
         return results
 
     def assert_meet_rule(self, results, **options):
-        exact, yardstick = self.expectations(**options)
-        if self.device == "cuda" and "k" in self.int4:
-            # A kernel may dequantize keys to 16 bits, so here lse is bound by the yardstick, as out is.
-            assert_accurate("lse", results["lse"], exact["lse"], yardstick["lse"], floor=1e-4)
-            results = {"out": results["out"]}
-        harness.assert_meet_rule(results, exact, yardstick)
+        harness.assert_meet_rule(results, *self.expectations(**options))
 
 
 class RaggedCase(Case):

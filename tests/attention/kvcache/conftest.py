@@ -6,7 +6,6 @@ def page_size(request):
     return request.param
 
 
-@pytest.fixture(params=["", "kv"], ids=["plain", "int4"])
+@pytest.fixture(params=[False, True], ids=["plain", "int4"])
 def int4(request):
-    """The caches that are INT4."""
     return request.param

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from flash_ext import attn_kvcache, empty_int4, quantize_int4
+from flash_ext import attn_kvcache
 
 from ..harness import assert_same
 from ..test_errors import Zeros
@@ -31,7 +31,7 @@ WRONG = [
     ({"q": None}, TypeError, "q must be a tensor of"),
     ({"q": Zeros(2, 4, 16)}, ValueError, r"q must be \(batch, seq, heads, dim\)"),
     ({"q": Zeros(2, 1, 3, 16)}, ValueError, "q's heads must be a multiple of k_cache's, got 3 and 2"),
-    ({"k_cache": [0]}, TypeError, r"k_cache must be a tensor or an affine Int4Tensor, got \[0\]"),
+    ({"k_cache": [0]}, TypeError, r"k_cache must be a tensor, got \[0\]"),
     ({"k_cache": Zeros(2, 7, 2, 16, dtype=torch.half)}, TypeError, "k_cache must be torch.bfloat16 like q"),
     (
         {"k_cache": Zeros(9, 7, 2, 16)},
@@ -81,15 +81,6 @@ def test_a_wrong_argument(device, changes, error, message):
     with pytest.raises(error, match=message):
         attn_kvcache(**arguments)
     assert not torch.as_tensor(arguments["k_cache"]).any()
-
-
-def test_an_int4_cache_must_be_affine_and_of_qs_type(device):
-    symmetric = quantize_int4(Zeros(2, 7, 2, 16).on(device))
-    with pytest.raises(ValueError, match=r"k_cache must be an affine Int4Tensor .*symmetric=False"):
-        attn_kvcache(**make_arguments(device, k_cache=symmetric))
-    other_type = empty_int4((2, 7, 2, 8), dtype=torch.half, device=device)
-    with pytest.raises(TypeError, match=r"v_cache must be torch\.bfloat16 like q"):
-        attn_kvcache(**make_arguments(device, v_cache=other_type))
 
 
 def test_an_expanded_cache_is_read_but_not_appended_to(device):

@@ -38,8 +38,8 @@ def test_arguments_have_flash_attentions_order_and_defaults():
     assert flash_attn_interface.flash_attn_with_kvcache is flash_attn_with_kvcache
 
 
-def test_options_reach_the_op(device, page_size, int4):
-    case = Case(device, starts=(140, 0, 3), q_len=4, page_size=page_size, int4=int4)
+def test_options_reach_the_op(device, page_size):
+    case = Case(device, starts=(140, 0, 3), q_len=4, page_size=page_size)
     shared = {"softcap": 4.0, "alibi_slopes": torch.linspace(0, 0.5, 4, device=device), "num_splits": 2}
     results = case.run(call, softmax_scale=0.3, window_size=(20, 1), **shared)
     case.assert_meet_rule(results, causal=False, scale=0.3, window=(20, 1), **shared)
@@ -53,8 +53,8 @@ def test_lengths_may_be_an_int_or_the_whole_cache(device, lengths, causal, page_
     assert_same(call(**arguments, causal=causal), case.run(causal=causal))
 
 
-def test_a_batch_index_chooses_rows_of_the_cache(device, int4):
-    case = Case(device, (20, 9), capacity=32, page_size=32, int4=int4)
+def test_a_batch_index_chooses_rows_of_the_cache(device):
+    case = Case(device, (20, 9), capacity=32, page_size=32)
 
     def by_index(block_table, **arguments):
         return call(**arguments, cache_batch_idx=block_table[:, 0])

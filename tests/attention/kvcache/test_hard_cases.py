@@ -61,26 +61,6 @@ def test_a_later_key_has_no_effect_on_earlier_queries(device, poison, page_size,
     assert torch.equal(out[:, :3], expected[:, :3]) and out[:, 3].isnan().all()
 
 
-def test_hard_int4_groups_are_appended_as_quantize_int4_stores_them(device, half_dtype):
-    case = Case(device, (3,), appended=2, dims=(128, 128), dtype=half_dtype, int4="kv", group_size=32)
-    case.q.zero_()
-    for x in case.tokens.values():
-        groups = x[0, 4, 0].view(4, 32)
-        groups[0] *= 1e-3
-        groups[1], groups[2], groups[3, 0], groups[3, 1] = 0, 3.25, -65504, 65504
-    assert case.run()["out"].isfinite().all()
-
-
-def test_a_nan_in_an_int4_value_stays_visible_and_in_its_group(device):
-    case = Case(device, (20,), dims=(128, 128), int4="v", group_size=32)
-    expected = case.run()["out"]
-    case.tokens["v"][0, 20, 0, 40] = math.nan
-    out = case.run()["out"]
-    assert out[:, :, :2, 32:64].isnan().all()
-    out[:, :, :2, 32:64] = expected[:, :, :2, 32:64]
-    assert torch.equal(out, expected)
-
-
 @pytest.mark.parametrize("checked", ["0", "1"])
 def test_the_last_slot(device, monkeypatch, checked, page_size):
     monkeypatch.setenv("FLASH_EXT_CHECK", checked)

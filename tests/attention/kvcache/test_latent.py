@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash_ext import attn_kvcache, empty_int4
+from flash_ext import Int4KVCache, attn_kvcache
 
 from ..harness import LATENT_DIMS as MLA
 from ..harness import assert_same
@@ -98,6 +98,6 @@ def test_limits():
     q, k, lengths = torch.zeros(2, 1, 4, 584), torch.zeros(2, 7, 1, 584), torch.tensor([3, 4])
     with pytest.raises(ValueError, match="q's head dim must be 1 to 512, got 584"):
         attn_kvcache(q, k, k[..., :512], lengths)
-    codes = empty_int4((2, 7, 1, 264), dtype=torch.float32, device="cpu")
-    with pytest.raises(ValueError, match="q's head dim must be 1 to 256 with INT4, got 264"):
-        attn_kvcache(q[..., :264], codes, codes, lengths)
+    codes = Int4KVCache((2, 7, 1, 576), dtype=torch.float32, device="cpu")
+    with pytest.raises(ValueError, match="q's head dim must be 1 to 512 with INT4, got 576"):
+        attn_kvcache(q[..., :576], codes, None, lengths)

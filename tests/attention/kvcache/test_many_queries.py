@@ -73,9 +73,8 @@ def test_around_the_most_rows_that_are_decoded(device, group, dim, beyond):
     ).check()
 
 
-@pytest.mark.parametrize("which", ["k", "v", "kv"])
-def test_int4_takes_any_number_of_queries(device, which, page_size):
-    Case(device, starts=(21, 0, 5), q_len=70, page_size=page_size, int4=which, bare=-1).check()
+def test_int4_takes_any_number_of_queries(device, page_size):
+    Case(device, starts=(21, 0, 5), q_len=70, page_size=page_size, int4=True, bare=-1).check()
 
 
 def test_ends_around_the_edges_of_tiles(device, page_size):

@@ -8,7 +8,7 @@ from flash_ext import attn_kvcache
 from tests.integrations.harness import Calls
 
 from ..harness import assert_same
-from .cases import Case, assert_same_bytes, every_option, ours, parts
+from .cases import Case, assert_same_bytes, every_option, mapped, ours, parts
 
 
 class Recorded(Calls):
@@ -17,7 +17,7 @@ class Recorded(Calls):
         self.inputs = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "kvcache" in op.name():
+        if "cache" in op._opname and op._opname != "cache_indices":
             self.inputs.append((op, args))
         return super().__torch_dispatch__(op, types, args, kwargs)
 
@@ -34,25 +34,26 @@ def test_opcheck(device, page_size, int4):
     case = Case(
         device, (20, 3), starts=(2, 0), q_len=2, dims=(64, 32), page_size=page_size, int4=int4, filler=0
     )
+    arguments = case.arguments()
     with Recorded() as calls:
-        attn_kvcache(**case.arguments(), **every_option(device))
-    assert calls.counts["kvcache_append"] == calls.counts["attn_kvcache"] == 1
+        attn_kvcache(**arguments, **every_option(device))
+    assert len(calls.inputs) == 2
     for op, inputs in calls.inputs:
         torch.library.opcheck(op, inputs)
 
 
-@pytest.mark.parametrize(("page_size", "int4"), [(None, ""), (16, "kv")], ids=["plain", "paged-int4"])
+@pytest.mark.parametrize(("page_size", "int4"), [(None, False), (16, True)], ids=["plain", "paged-int4"])
 def test_one_compiled_graph_serves_every_size(device, page_size, int4):
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
-    for held, q_len, stance in [((150, 0, 37), 5, "default"), ((9, 200, 1, 2, 3, 4), 7, "fail_on_recompile")]:
+    for held, q_len, stance in [((550, 0, 37), 5, "default"), ((9, 200, 1, 2, 3, 4), 7, "fail_on_recompile")]:
         case = Case(device, held, starts=(1,) * len(held), q_len=q_len, page_size=page_size, int4=int4)
         with torch.compiler.set_stance(stance):
             assert_serves(compiled, case, **every_option(device))
 
 
 @pytest.mark.slow
-def test_compiled_by_inductor(device):
-    assert_serves(torch.compile(ours, fullgraph=True), Case(device, page_size=16, int4="k"))
+def test_compiled_by_inductor(device, int4):
+    assert_serves(torch.compile(ours, fullgraph=True), Case(device, page_size=16, int4=int4))
 
 
 def test_compiled_on_views_of_one_buffer(device):
@@ -79,7 +80,7 @@ def test_export_keeps_the_append(device):
 
 def test_meta_tensors_give_shapes(int4):
     arguments = Case("cpu", q_len=5, dims=(64, 20), int4=int4).arguments()
-    results = ours(**{name: x.to("meta") for name, x in arguments.items()})
+    results = ours(**{name: mapped(lambda part: part.to("meta"), x) for name, x in arguments.items()})
     assert results["out"].shape == (3, 5, 4, 20) and results["lse"].shape == (3, 4, 5)
 
 

@@ -30,7 +30,7 @@ def test_every_kernel(device, half_dtype, dims):
     make_case(device, dims=dims, dtype=half_dtype, page_size=24).check()
 
 
-@pytest.mark.parametrize(("dims", "int4"), [((20, 36), ""), ((40, 24), "k"), ((64, 20), "v")], ids=str)
+@pytest.mark.parametrize(("dims", "int4"), [((20, 36), False), ((40, 20), True)], ids=str)
 def test_head_dims_that_need_padding(device, dims, int4):
     make_case(device, dims=dims, int4=int4, page_size=3).check()
 
@@ -91,8 +91,8 @@ def heads_first(arguments):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_the_layout_is_that_of_the_caches_alone(device, page_size, int4, compiled):
-    case = make_case(device, page_size=page_size, int4=int4)
+def test_the_layout_is_that_of_the_caches_alone(device, page_size, compiled):
+    case = make_case(device, page_size=page_size)
     arguments = heads_first(case.arguments())
     function = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
     assert_same(function(**arguments, layout="bhsd"), case.run())
@@ -165,9 +165,10 @@ def test_no_call_waits_for_the_gpu(cuda):
 
 
 def test_opcheck(device):
-    case = RaggedCase(device, (20, 3), (2, 19), page_size=16, int4="k", filler=0)
+    case = RaggedCase(device, (20, 3), (2, 19), page_size=16, int4=True, filler=0)
+    arguments = case.arguments()
     with Recorded() as calls:
-        attn_kvcache(**case.arguments(), **every_option(device))
+        attn_kvcache(**arguments, **every_option(device))
     assert len(calls.inputs) == 2
     for op, inputs in calls.inputs:
         torch.library.opcheck(op, inputs)
@@ -179,7 +180,7 @@ def test_one_compiled_graph_serves_every_size(device):
         ((150, 0, 37, 8, 8), (5, 30, 1, 0, 2), "default"),
         ((9, 200, 1, 2, 3, 4), (1, 0, 7, 40, 1, 1), "fail_on_recompile"),
     ]:
-        case = RaggedCase(device, held, queries, starts=(0,) * len(held), page_size=16, int4="v")
+        case = RaggedCase(device, held, queries, starts=(0,) * len(held), page_size=16, int4=True)
         with torch.compiler.set_stance(stance):
             assert_serves(compiled, case, **every_option(device))
 
@@ -195,7 +196,8 @@ def test_export_keeps_the_append(device):
 
 def test_meta_tensors_give_shapes(int4):
     arguments = make_case("cpu", dims=(64, 20), int4=int4).arguments()
-    out, lse = attn_kvcache(**{name: x.to("meta") for name, x in arguments.items()}, return_lse=True)
+    arguments = {name: mapped(lambda part: part.to("meta"), x) for name, x in arguments.items()}
+    out, lse = attn_kvcache(**arguments, return_lse=True)
     assert out.shape == (235, 4, 20) and lse.shape == (4, 235)
 
 

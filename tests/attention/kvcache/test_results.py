@@ -6,17 +6,15 @@ import pytest
 import torch
 from support.memory import Guarded
 
-from flash_ext import attn_kvcache, empty_int4
+from flash_ext import attn_kvcache
 
 from ..harness import assert_same, each_kernel, randn
-from .cases import Case, assert_same_bytes, every_option, mapped, ours, padded
+from .cases import Case, assert_same_bytes, every_option, ours, padded
 
 
 @each_kernel
 def test_one_step(device, half_dtype, dims, int4):
-    if int4 and dims[0] > 256:
-        pytest.skip("INT4 takes no wide heads")
-    Case(device, dims=dims, dtype=half_dtype, int4=int4).check()
+    Case(device, (250, 0, 37), dims=dims, dtype=half_dtype, int4=int4).check()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -26,7 +24,7 @@ def test_wide_types_on_the_cpu(dtype, page_size):
 
 @pytest.mark.parametrize("dims", [(1, 1), (20, 13), (40, 72), (250, 8)], ids=str)
 def test_other_head_dims(device, dims, int4):
-    Case(device, q_len=2, dims=dims, int4=int4, group_size=32).check()
+    Case(device, q_len=2, dims=dims, int4=int4).check()
 
 
 @pytest.mark.parametrize("heads", [(1, 1), (3, 3), (9, 3), (7, 1), (32, 8), (71, 1)], ids=str)
@@ -36,8 +34,8 @@ def test_head_groups(device, heads, q_len):
 
 
 @pytest.mark.parametrize("size", [1, 3, 16, 50, 64, 256])
-def test_any_page_size(device, size, int4):
-    Case(device, (300, 0, 47, 63), q_len=4, page_size=size, int4=int4).check()
+def test_any_page_size(device, size):
+    Case(device, (300, 0, 47, 63), q_len=4, page_size=size).check()
 
 
 @pytest.mark.parametrize(("q_len", "appended"), [(1, 0), (4, 0), (4, 4), (2, 9), (9, 2), (130, 130)], ids=str)
@@ -107,25 +105,8 @@ def test_fixed_splits_do_not_depend_on_the_rest_of_the_batch(device, num_splits,
     case = Case(device, (700, 5, 2000, 64), page_size=16, int4=int4)
     together = ours(**case.arguments(), num_splits=num_splits)
     alone = {name: x if name.endswith("_cache") else x[:1] for name, x in case.arguments().items()}
+    alone["cache_rows"] = case.indices([0]) if int4 else None
     assert_same(ours(**alone, num_splits=num_splits), {name: x[:1] for name, x in together.items()})
-
-
-@pytest.mark.parametrize("which", ["k", "v", "kv"])
-@pytest.mark.parametrize("group_size", [None, 32, 64, 128])
-def test_int4_formats(device, which, group_size):
-    Case(device, q_len=2, dims=(192, 128), int4=which, group_size=group_size).check()
-
-
-def test_int4_with_common_offsets(device):
-    case = Case(device, int4="kv")
-    case.tokens = {name: x + 8 for name, x in case.tokens.items()}
-    case.check()
-
-
-@pytest.mark.parametrize("dim", [64, 128])
-def test_an_int4_cache_is_much_smaller(dim):
-    cache = empty_int4((2, 16, 2, dim), dtype=torch.bfloat16, device="cpu")
-    assert math.prod(cache.shape) * 2 / cache.nbytes >= 3.4
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -150,8 +131,8 @@ def test_softcap_of_large_scores(device, half_dtype):
     case.check(softcap=15.0)
 
 
-def test_generation_equals_one_causal_pass(device, page_size, int4):
-    case = Case(device, (0, 0), q_len=40, page_size=page_size, int4=int4)
+def test_generation_equals_one_causal_pass(device, page_size):
+    case = Case(device, (0, 0), q_len=40, page_size=page_size)
     arguments, steps = case.arguments(), []
     for chunk in (slice(0, 17), slice(17, 31), slice(31, 32), slice(32, 33), slice(33, 40)):
         steps.append(
@@ -195,28 +176,28 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_views_that_need_a_copy_are_appended_to_in_place(device, view, page_size, int4):
-    case = Case(device, starts=(9, 0, 2), q_len=3, page_size=page_size, int4=int4, group_size=32)
-    arguments = {name: mapped(VIEWS[view], x) for name, x in case.arguments().items()}
+def test_views_that_need_a_copy_are_appended_to_in_place(device, view, page_size):
+    case = Case(device, starts=(9, 0, 2), q_len=3, page_size=page_size)
+    arguments = {name: VIEWS[view](x) for name, x in case.arguments().items()}
     assert_same(ours(**arguments), case.run())
     for name in "kv":
         assert_same_bytes(name, arguments[f"{name}_cache"], case.cache(name, case.ends))
 
 
 @pytest.mark.parametrize("form", ["bhsd", "bhsd-view", "padded"])
-def test_layouts_and_strides(device, form, page_size, int4):
-    case = Case(device, q_len=3, page_size=page_size, int4=int4)
+def test_layouts_and_strides(device, form, page_size):
+    case = Case(device, q_len=3, page_size=page_size)
     change = {
         "bhsd": lambda x: x.transpose(1, 2).contiguous(),
         "bhsd-view": lambda x: x.transpose(1, 2),
         "padded": padded,
     }[form]
-    arguments = {name: mapped(change, x) if len(x.shape) == 4 else x for name, x in case.arguments().items()}
+    arguments = {name: change(x) if len(x.shape) == 4 else x for name, x in case.arguments().items()}
     results, expected = ours(**arguments, layout="bshd" if form == "padded" else "bhsd"), case.run()
     assert results["out"].is_contiguous()
     assert_same(results, expected | {"out": change(expected["out"])})
     for name in "kv":
-        assert_same_bytes(name, arguments[f"{name}_cache"], mapped(change, case.cache(name, case.ends)))
+        assert_same_bytes(name, arguments[f"{name}_cache"], change(case.cache(name, case.ends)))
 
 
 def test_slices_of_one_buffer(device, page_size):

@@ -108,6 +108,10 @@ def test_the_host_refuses_before_anything_is_written(device, monkeypatch, where,
 @pytest.mark.parametrize("num_splits", [None, 1, 7])
 def test_the_gpu_contains_a_fault(cuda, name, index, value, appended, num_splits, int4):
     case = make_case(cuda, appended=appended, int4=int4, filler=0.0)
+    if int4 and name == "block_table":  # Its pages are four times as long.
+        index = (1, index[1] // 4)
+    if int4 and value == CAPACITY + 1:
+        value = case.capacity + 1
     assert_contained(
         case, spoiled(case, name, index, value), [1], entry_of(name, index), num_splits=num_splits
     )

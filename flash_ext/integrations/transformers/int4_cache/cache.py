@@ -1,7 +1,6 @@
 """Int4Cache and its layers, as transformers' generation expects them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ....reference.int4_cache import KEYS, RECENT, VALUES
 from ....rows.checks import check_dtype
 from ..adoption import is_ours
 from .attention import CacheView
-from .tokens import RECENT, Tokens
+from .tokens import Tokens
 
 
 class Int4Cache(DynamicCache):
@@ -37,6 +37,7 @@ class Int4Cache(DynamicCache):
             else layer
             for layer in self.layers
         ]
+        self._latest: Int4Layer | None = None  # It may have tokens that are not stored yet.
         if not self._int4_layers():
             raise ValueError(
                 f"{type(config).__name__} describes no layer with a plain cache of keys and values"
@@ -45,17 +46,23 @@ class Int4Cache(DynamicCache):
     @property
     def nbytes(self) -> int:
         """The memory that the INT4 layers hold."""
-        return sum(tokens.nbytes for layer in self._int4_layers() for tokens in layer.stored)
+        return sum(tokens.cache.nbytes for layer in self._int4_layers() if (tokens := layer.settled()))
 
     @torch.compiler.disable  # Its shapes and branches change from step to step.
-    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         if not is_ours(name := self._config._attn_implementation):
             raise RuntimeError(
                 f"Int4Cache needs flash_ext's attention, but its config says {name!r}. Call "
                 "flash_ext.patch(model) first, and then Int4Cache(model.config). If you did, the report of "
                 "patch says why it left attention."
             )
-        return super().update(*args, **kwargs)
+        if self._latest is not None:
+            self._latest.settled()
+        views = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        self._latest = layer if isinstance(layer := self.layers[layer_idx], Int4Layer) else None
+        return views
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number is the tokens to remove, and a positive one those to keep."""
@@ -79,16 +86,17 @@ class Int4Layer(CacheLayerMixin):
         self.reset()
 
     def reset(self) -> None:
-        self.stored: list[Tokens] = []  # the keys and the values
+        self.tokens: Tokens | None = None
         self.is_initialized = False
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         check_dtype("the model's type", value_states.dtype)
-        self.stored = [
-            Tokens.empty(key_states, by_channel=True),
-            Tokens.empty(value_states, by_channel=False),
-        ]
-        self.is_initialized = True
+        if key_states.shape[:3] != value_states.shape[:3]:
+            raise ValueError(
+                "Int4Cache needs keys and values that differ only in their head dim, got "
+                f"{tuple(key_states.shape)} and {tuple(value_states.shape)}"
+            )
+        self.tokens, self.is_initialized = Tokens.empty(key_states, value_states), True
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """The call that brings tokens attends to them unrounded."""
@@ -96,29 +104,34 @@ class Int4Layer(CacheLayerMixin):
         new = key_states.to(value_states.dtype), value_states
         if not self.is_initialized:
             self.lazy_initialization(*new)
-        start = self._first_seen(self.get_seq_length())
-        seen = [tokens.append(x) for tokens, x in zip(self.stored, new, strict=True)]
-        self.stored = [tokens.seal() for tokens in seen]
-        if not self.record_past:
-            self._forget()
+        tokens = self.settled()
+        assert tokens is not None
+        k, v = (x.to(tokens.cache.dtype) for x in new)
+        tokens.pending, start = (k.detach(), v.detach()), self._first_seen(tokens.stored)
+        keys, values = CacheView.of(tokens, KEYS, start), CacheView.of(tokens, VALUES, start)
+        if not (k.requires_grad or v.requires_grad):
+            return keys, values
+        old = tokens.stored - start  # Autograd cannot see through a view.
+        return torch.cat((keys.read(0, old), k), 2), torch.cat((values.read(0, old), v), 2)
 
-        keys, values = (CacheView(tokens, start) for tokens in seen)
-        if any(tokens.recent.requires_grad for tokens in seen):  # Autograd cannot see through a view.
-            return keys.unpacked(), values.unpacked()
-        if self.stored[0].sealed > seen[0].sealed:
-            keys.tell_padding = partial(self._keep_first, seen)
-        return keys, values
+    def settled(self) -> Tokens | None:
+        """Its tokens, once it has stored those that our attention did not, and a window has moved on."""
+        if self.tokens is not None:
+            self.tokens.store()
+            if not self.record_past:
+                self._forget()
+        return self.tokens
 
     @property
     def keys(self) -> Tensor | None:  # type: ignore[override]
-        return self._view(0)
+        return self._view(KEYS)
 
     @property
     def values(self) -> Tensor | None:  # type: ignore[override]
-        return self._view(1)
+        return self._view(VALUES)
 
     def get_seq_length(self) -> int:
-        return self.stored[0].end if self.stored else 0
+        return self.tokens.end if self.tokens else 0
 
     def get_max_length(self) -> int:
         return self.sliding_window or -1
@@ -130,10 +143,12 @@ class Int4Layer(CacheLayerMixin):
 
     def activate_past_recording(self, **_: Any) -> None:
         """A sliding window then forgets only in `crop`."""
+        self.settled()
         self.record_past = True
 
     def check_crop(self, count: int) -> None:
-        if self.stored and self._first_seen(max(self.get_seq_length() + count, 0)) < self.stored[0].start:
+        tokens = self.settled()
+        if tokens and self._first_seen(max(tokens.end + count, 0)) < tokens.origin:
             raise RuntimeError(
                 f"cannot remove {-count} tokens, since a sliding window has forgotten those that it would "
                 "need. Call the cache's activate_past_recording() before adding tokens that may be removed."
@@ -141,8 +156,8 @@ class Int4Layer(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         self.check_crop(tokens_to_remove)
-        if tokens_to_remove < 0:
-            self.stored = [tokens.crop(max(tokens.end + tokens_to_remove, 0)) for tokens in self.stored]
+        if self.tokens and tokens_to_remove < 0:
+            self.tokens.stored = max(self.tokens.stored + tokens_to_remove, 0)
         self._forget()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -155,18 +170,18 @@ class Int4Layer(CacheLayerMixin):
         self._map_batch(lambda part: part[indices, ...])
 
     def _map_batch(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.stored = [tokens.map_batch(change) for tokens in self.stored]
-
-    def _keep_first(self, seen: list[Tokens], padding: Tensor) -> None:
-        self.stored = [new.keep_first(old, padding) for new, old in zip(self.stored, seen, strict=True)]
+        if tokens := self.settled():
+            self.tokens = tokens.map_batch(change)
 
     def _forget(self) -> None:
         """It keeps enough for the recent tokens to be removed again."""
-        self.stored = [tokens.forget(self._first_seen(tokens.end - RECENT)) for tokens in self.stored]
+        if self.tokens and self.is_sliding:
+            self.tokens = self.tokens.forget(self._first_seen(self.tokens.end - RECENT))
 
     def _first_seen(self, length: int) -> int:
         """The first slot that a query after this many tokens sees."""
         return 0 if self.sliding_window is None else max(length - self.sliding_window + 1, 0)
 
     def _view(self, side: int) -> Tensor | None:
-        return CacheView(self.stored[side], self._first_seen(self.get_seq_length())) if self.stored else None
+        tokens = self.settled()
+        return tokens and CacheView.of(tokens, side, self._first_seen(tokens.end))
