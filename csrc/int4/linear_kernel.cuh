@@ -199,10 +199,9 @@ class ScaleTable {
   uint32_t scales_[kPerThread], offsets_[kPerThread] = {};
 };
 
-// Codes 2 * pair and 2 * pair + 1 of a word.
-template <DType kType>
-FLASH_EXT_DEVICE uint32_t decode_neighbours(uint32_t word, int pair, PairCoding coding) {
-  return decode_pair<kType>(__byte_perm(word, word >> kCodeBits, 0x4400 + 0x1111 * pair), coding);
+// Brings codes 2 * pair and 2 * pair + 1 of a word to the bottom of its halves.
+FLASH_EXT_DEVICE uint32_t neighbours(uint32_t word, int pair) {
+  return __byte_perm(word, word >> kCodeBits, 0x4400 + 0x1111 * pair);
 }
 
 constexpr int kLaneRows = kSquadRows / 8, kRowTiles = kSquadRows / 16;
@@ -210,9 +209,11 @@ constexpr int kLaneRows = kSquadRows / 8, kRowTiles = kSquadRows / 16;
 template <class B>
 using Sums = float[kRowTiles][B::kTokenTiles][4];
 
-template <DType kType, class B>
-FLASH_EXT_DEVICE void multiply_stage(Sums<B>& sums, const char* stage, const Place& at,
-                                     const PairCoding (&codings)[kLaneRows]) {
+// decode(codes, row) gives two weights of one of this lane's rows. with_x(tile, x0, x1) sees each operand of
+// x.
+template <DType kType, class B, class Decode, class WithX>
+FLASH_EXT_DEVICE void multiply_stage(Sums<B>& sums, const char* stage, const Place& at, Decode decode,
+                                     WithX with_x) {
   struct alignas(4 * B::kLaneWords) Words {
     uint32_t at[B::kLaneWords];
   };
@@ -238,13 +239,52 @@ FLASH_EXT_DEVICE void multiply_stage(Sums<B>& sums, const char* stage, const Pla
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int row = 2 * row_tile + i % 2;
-          weights[i] = decode_neighbours<kType>(words[row].at[word], 2 * half + i / 2, codings[row]);
+          weights[i] = decode(neighbours(words[row].at[word], 2 * half + i / 2), row);
         }
 #pragma unroll
         for (int tile = 0; tile < B::kTokenTiles; ++tile) {
-          multiply_add<kType>(sums[row_tile][tile], weights, half == 0 ? x[tile].x : x[tile].z,
-                              half == 0 ? x[tile].y : x[tile].w);
+          const uint32_t x0 = half == 0 ? x[tile].x : x[tile].z, x1 = half == 0 ? x[tile].y : x[tile].w;
+          multiply_add<kType>(sums[row_tile][tile], weights, x0, x1);
+          if (row_tile == 0) with_x(tile, x0, x1);
         }
+      }
+    }
+  }
+}
+
+template <DType kType, class B>
+FLASH_EXT_DEVICE void multiply_values(Sums<B>& sums, const char* stage, const Place& at,
+                                      const PairCoding (&codings)[kLaneRows]) {
+  const auto decode = [&](uint32_t codes, int row) { return decode_pair<kType>(codes, codings[row]); };
+  multiply_stage<kType, B>(sums, stage, at, decode, [](int, uint32_t, uint32_t) {});
+}
+
+// Where a warp's columns lie in one group, few tokens have fewer sums to scale than there are codes. The
+// offset then needs the sum of x, and so does taking the codes' base out again. fp16's base would cost too
+// many bits.
+template <DType kType, class B>
+constexpr bool kMayScaleSums = kType == DType::kBFloat16 && B::kTokenTiles <= 2;
+
+template <DType kType, class B>
+FLASH_EXT_DEVICE void multiply_codes(Sums<B>& sums, const char* stage, const Place& at,
+                                     const PairCoding (&codings)[kLaneRows]) {
+  const uint32_t one = pack_pair<kType>(1.0f, 1.0f), ones[4] = {one, one, one, one};
+  Sums<B> of_codes = {};
+  float of_x[B::kTokenTiles][4] = {};
+  multiply_stage<kType, B>(
+      of_codes, stage, at, [](uint32_t codes, int) { return raised_codes<kType>(codes); },
+      [&](int tile, uint32_t x0, uint32_t x1) { multiply_add<kType>(of_x[tile], ones, x0, x1); });
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const float scale = unpack_pair<kType>(codings[row].scale).y,
+                base = unpack_pair<kType>(kCodeBase<kType>).y;
+    const float offset = fmaf(-base, scale, unpack_pair<kType>(codings[row].offset).y);
+#pragma unroll
+    for (int tile = 0; tile < B::kTokenTiles; ++tile) {
+#pragma unroll
+      for (int i = row % 2 * 2; i < row % 2 * 2 + 2; ++i) {
+        float& sum = sums[row / 2][tile][i];
+        sum = fmaf(offset, of_x[tile][i % 2], fmaf(scale, of_codes[row / 2][tile][i], sum));
       }
     }
   }
@@ -337,7 +377,11 @@ FLASH_EXT_DEVICE void multiply_block(const Params& p) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i)
       codings[i] = table.coding(window, at.line + 8 * i, column >> p.group_shift);
-    multiply_stage<kType, B>(sums, ring + stage_offset, at, codings);
+    if (kMayScaleSums<kType, B> && (B::kStepColumns / kSquadWarps >> p.group_shift) <= 1) {
+      multiply_codes<kType, B>(sums, ring + stage_offset, at, codings);
+    } else {
+      multiply_values<kType, B>(sums, ring + stage_offset, at, codings);
+    }
     free_offset = stage_offset;
     stage_offset = stage_offset + B::kStageBytes == ring_bytes ? 0 : stage_offset + B::kStageBytes;
   }

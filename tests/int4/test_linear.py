@@ -68,6 +68,16 @@ def test_sizes_that_reach_every_kind_of_launch(cuda, half_dtype, group_size, sha
 
 
 @each_mode
+@pytest.mark.parametrize("rows", [1, 16])
+def test_x_with_a_large_mean_or_a_huge_channel(device, half_dtype, symmetric, rows):
+    """Few rows are multiplied by codes with a base, which the sum of x has to cancel."""
+    x, weight, bias = operands(device, rows, 64, 1024, half_dtype, 128, symmetric)
+    check(x + 50, weight, bias)
+    x[:, 300] = 3000
+    check(x, weight, bias)
+
+
+@each_mode
 def test_each_column_meets_its_own_weight(device, half_dtype, symmetric):
     """Powers of two leave nothing to round, but for the weight's value itself."""
     _, weight, _ = operands(device, 1, 70, 1184, half_dtype, 32, symmetric)
