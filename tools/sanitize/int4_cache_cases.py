@@ -43,7 +43,7 @@ def _even(make: Maker, dims: Dims) -> list[Tensor]:
 def _ragged(make: Maker, dims: Dims) -> list[Tensor]:
     """Prompts, single tokens and idle sequences, with rows in another order. Some tokens are padding."""
     cache, outs = _empty(make, dims, (12, 64), 5), []
-    pages = {
+    pages: dict[str, Any] = {
         "block_table": make.indices(torch.randperm(12).view(3, 4)),
         "cache_rows": make.indices([4, 0, 2]),
     }

@@ -45,7 +45,7 @@ def _attend(
         q, k, v = _in_one_batch(q, k, v)
     cached = None
     if type(k) is CacheView and type(v) is CacheView:
-        cached, reason = (k, v), why_unserved(q, k.new, v.new)
+        cached, reason = (k, v), why_unserved(q, k.tail, v.tail)
     elif reason := why_unserved(q, k, v):  # The model may have unpacked just one of them.
         k, v = unpacked(k), unpacked(v)
         reason = why_unserved(q, k, v)

@@ -28,13 +28,13 @@ class CacheView(LazyTensor):
     side: int
     start: int
     stored: int
-    new: Tensor
+    tail: Tensor  # what follows the stored tokens
 
     def __new__(cls, tokens: Tokens, side: int, start: int, stored: int, new: Tensor) -> "CacheView":
         batch, heads, count, dim = new.shape
         shape = (batch, heads, stored + count - start, dim)
         view = Tensor._make_wrapper_subclass(cls, shape, dtype=new.dtype, device=new.device)
-        view.tokens, view.side, view.start, view.stored, view.new = tokens, side, start, stored, new
+        view.tokens, view.side, view.start, view.stored, view.tail = tokens, side, start, stored, new
         return view
 
     @staticmethod
@@ -47,7 +47,7 @@ class CacheView(LazyTensor):
 
     def read(self, start: int, stop: int) -> Tensor:
         start, stop = self.start + start, self.start + stop
-        new = self.new[:, :, max(start - self.stored, 0) : max(stop - self.stored, 0)]
+        new = self.tail[:, :, max(start - self.stored, 0) : max(stop - self.stored, 0)]
         if start >= self.stored:
             return new
         old = self.tokens.read(self.side, start, min(stop, self.stored), self.stored)
@@ -57,7 +57,7 @@ class CacheView(LazyTensor):
         return self.read(0, self.shape[2]).contiguous()
 
     def alias(self) -> "CacheView":
-        return CacheView(self.tokens, self.side, self.start, self.stored, self.new)
+        return CacheView(self.tokens, self.side, self.start, self.stored, self.tail)
 
 
 def unpacked(x: Tensor) -> Tensor:

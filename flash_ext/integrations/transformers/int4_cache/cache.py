@@ -184,4 +184,4 @@ class Int4Layer(CacheLayerMixin):
 
     def _view(self, side: int) -> Tensor | None:
         tokens = self.settled()
-        return tokens and CacheView.of(tokens, side, self._first_seen(tokens.end))
+        return CacheView.of(tokens, side, self._first_seen(tokens.end)) if tokens else None
