@@ -21,6 +21,7 @@ MEASUREMENTS = {
     "shapes": ("attention.shapes", "trained biases, short sequences, narrow heads and odd lengths"),
     "random": ("attention.random_shapes", "seeded random workloads, in the ranges of real models"),
     "wide": ("attention.wide", "heads of 512, and MLA's latent cache"),
+    "video": ("attention.video", "8 bits, and masks of blocks"),
     "details": ("attention.details", "what options cost, accuracy and host time"),
     "decode": ("attention.decode", "one query on a KV cache"),
     "serving": ("attention.serving", "few queries, pages, ragged batches and merge_attn"),

@@ -31,7 +31,7 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
                      std::optional<std::array<bool, 4>> mask_axes, std::optional<int> sequences, bool cached,
                      bool int4_cache, int num_splits, bool has_dropout, bool may_decode,
                      std::optional<std::array<bool, 4>> bias_axes, bool trains_bias, bool has_softcap,
-                     bool only_softcap) {
+                     bool only_softcap, int block_size, std::array<bool, 4> block_axes, int eight_bits) {
   if (std::min({batch, heads_q, heads_kv, seqlen_q, seqlen_k}) < 1 || heads_q % heads_kv != 0) {
     throw std::invalid_argument("sizes must be positive, and heads_q a multiple of heads_kv");
   }
@@ -44,7 +44,11 @@ Problem make_problem(const std::string& dtype, int batch, int heads_q, int heads
   problem.packed = sequences.has_value();
   problem.sequences = sequences.value_or(batch);
   problem.has_key_range = has_key_range;
-  problem.has_mask = mask_axes.has_value();
+  problem.has_dense_mask = mask_axes.has_value();
+  problem.has_mask = problem.has_dense_mask || block_size != 0;
+  problem.block_size = block_size;
+  problem.block_axes = {block_axes[0], block_axes[1], true, true};
+  problem.eight_bits = static_cast<EightBits>(eight_bits);
   if (const auto& axes = mask_axes) problem.mask_axes = {(*axes)[0], (*axes)[1], (*axes)[2], (*axes)[3]};
   problem.tier = general ? Tier::kGeneral : Tier::kPlain;
   problem.deterministic = deterministic;
@@ -86,7 +90,8 @@ void bind_model(py::module_& module) {
            "window_right"_a = -1, "general"_a = false, "deterministic"_a = false, "has_key_range"_a = false,
            "mask_axes"_a = py::none(), "sequences"_a = py::none(), "cached"_a = false, "int4_cache"_a = false,
            "num_splits"_a = 0, "has_dropout"_a = false, "may_decode"_a = false, "bias_axes"_a = py::none(),
-           "trains_bias"_a = false, "has_softcap"_a = false, "only_softcap"_a = false);
+           "trains_bias"_a = false, "has_softcap"_a = false, "only_softcap"_a = false, "block_size"_a = 0,
+           "block_axes"_a = std::array<bool, 4>{}, "eight_bits"_a = 0);
 
   py::class_<WorkOrder>(module, "WorkOrder", "A sequence of (batch, kv_head, member, split, first_row).")
       .def_readonly("members", &WorkOrder::members)
@@ -164,6 +169,7 @@ void bind_planner(py::module_& module) {
       .def_readonly("launch", &ForwardPlan::launch)
       .def_readonly("short", &ForwardPlan::short_launch)
       .def_readonly("decode", &ForwardPlan::decode)
+      .def_property_readonly("eight_bits", [](const ForwardPlan& plan) { return plan.eight_bits.exists(); })
       .def_property_readonly("workspace_bytes", [](const ForwardPlan& plan) { return plan.workspace.bytes; });
 
   py::class_<BackwardLaunchPlan, LaunchPlan>(module, "BackwardLaunchPlan")
@@ -210,6 +216,7 @@ void bind_planner(py::module_& module) {
         return kernel;
       },
       "problem"_a, "device"_a, "Raises RuntimeError with the reason when there is none.");
+  module.def("eight_bit_kernel", &eight_bit_kernel);
   module.def("plan_forward",
              py::overload_cast<const Problem&, const DeviceInfo&, const KernelId&>(&plan_forward),
              "problem"_a, "device"_a, "kernel"_a);

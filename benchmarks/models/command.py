@@ -11,7 +11,7 @@ from .. import timing
 from ..harness import positive_integer
 from ..reporting import markdown_table
 from ..results import OURS, Ratio, Run, Table
-from .contenders import LIGER, OURS_COMPILED, STOCK, STOCK_COMPILED, Contenders
+from .contenders import LIGER, OURS_COMPILED, OURS_IN_8_BITS, STOCK, STOCK_COMPILED, Contenders
 from .diffusion import flux, ltx_video, wan
 from .language import SIX_LAYERS_OF_8B, WHOLE_0_6B, qwen3, qwen3_generating, qwen3_with_loss
 from .measure import checked_steps, gpu_times, slowest_kernels, time_in_turns
@@ -82,7 +82,7 @@ def _measure_model(name: str, args: argparse.Namespace, run: Run, device: str) -
     times, peaks = time_in_turns(label, steps, args.rounds, device == "cuda")
     times.failures, differences.failures = differences.failures, {}
 
-    names = [OURS, OURS_COMPILED], [STOCK, STOCK_COMPILED, LIGER]
+    names = [OURS, OURS_IN_8_BITS, OURS_COMPILED], [STOCK, STOCK_COMPILED, LIGER]
     run.add(Table("Time of a step", "ms", *names, TIME_GOALS[name]), times)
     if name in GPU_TIME_GOALS and device == "cuda":
         busy = gpu_times(label, steps, args.rounds)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..results import OURS
-from .contenders import OURS_COMPILED, STOCK, STOCK_COMPILED, Contenders, patched, twin
+from .contenders import OURS_COMPILED, OURS_IN_8_BITS, STOCK, STOCK_COMPILED, Contenders, patched, twin
 
 
 def ltx_video(device: str, tiny: bool) -> Contenders:
@@ -89,6 +89,7 @@ def _denoising(stock: nn.Module, inputs: dict[str, Any]) -> Contenders:
     return {
         STOCK: lambda: partial(step, stock),
         OURS: lambda: partial(step, patched(twin(stock))),
+        OURS_IN_8_BITS: lambda: partial(step, patched(twin(stock), precision="8bit")),
         STOCK_COMPILED: lambda: partial(step, _compiled(twin(stock))),
         OURS_COMPILED: lambda: partial(step, _compiled(patched(twin(stock)))),
     }

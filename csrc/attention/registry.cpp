@@ -37,6 +37,10 @@ Registration::Registration(const KernelId& kernel, BackwardLauncher launcher) {
   entries<BackwardLauncher>().emplace_back(kernel, launcher);
 }
 
+Registration::Registration(const KernelId& kernel, EightBitLauncher launcher) {
+  entries<EightBitLauncher>().emplace_back(kernel, launcher);
+}
+
 Registration::Registration(const KernelId& kernel, DecodeLauncher launcher) {
   entries<DecodeLauncher>().emplace_back(kernel, launcher);
 }
@@ -48,6 +52,7 @@ Registration::Registration(const KernelId& kernel, ShortLaunchers launchers) {
 Status find_launcher(const KernelId& kernel, ShortLaunchers& launchers) { return find(kernel, launchers); }
 Status find_launcher(const KernelId& kernel, ForwardLauncher& launcher) { return find(kernel, launcher); }
 Status find_launcher(const KernelId& kernel, BackwardLauncher& launcher) { return find(kernel, launcher); }
+Status find_launcher(const KernelId& kernel, EightBitLauncher& launcher) { return find(kernel, launcher); }
 Status find_launcher(const KernelId& kernel, DecodeLauncher& launcher) { return find(kernel, launcher); }
 
 }  // namespace flash_ext::attention

@@ -13,6 +13,9 @@ namespace flash_ext::attention {
 using ForwardLauncher = Status (*)(const ForwardParams&, const Schedule&, int ctas, cudaStream_t);
 using BackwardLauncher = Status (*)(const BackwardParams&, const BackwardLaunchPlan&, const BackwardTensors&,
                                     cudaStream_t);
+// This one also starts the passes that make the codes, for which it gets the blocks of keys.
+using EightBitLauncher = Status (*)(const ForwardParams&, const Schedule&, const Schedule& key_blocks,
+                                    int ctas, cudaStream_t);
 using DecodeLauncher = Status (*)(const DecodeParams&, const DecodePlan&, cudaStream_t);
 
 struct ShortLaunchers {
@@ -51,6 +54,7 @@ Status with_gradients(Gradients gradients, Run run) {
 struct Registration {
   Registration(const KernelId& kernel, ForwardLauncher launcher);
   Registration(const KernelId& kernel, BackwardLauncher launcher);
+  Registration(const KernelId& kernel, EightBitLauncher launcher);
   Registration(const KernelId& kernel, DecodeLauncher launcher);
   Registration(const KernelId& kernel, ShortLaunchers launchers);
 };
@@ -58,6 +62,7 @@ struct Registration {
 // The error for a kernel that was not built gives the command that builds it.
 Status find_launcher(const KernelId& kernel, ForwardLauncher& launcher);
 Status find_launcher(const KernelId& kernel, BackwardLauncher& launcher);
+Status find_launcher(const KernelId& kernel, EightBitLauncher& launcher);
 Status find_launcher(const KernelId& kernel, DecodeLauncher& launcher);
 Status find_launcher(const KernelId& kernel, ShortLaunchers& launchers);
 

@@ -73,6 +73,16 @@ Status prepare_forward(ForwardParams& params, const ForwardPlan& plan, Schedule&
   return needs_clearing ? clear_counters({schedule.ticket_counter}, stream) : Status{};
 }
 
+Status run_in_eight_bits(ForwardParams params, const ForwardPlan& plan, const Schedule& schedule,
+                         EightBitLauncher launch_main, cudaStream_t stream) {
+  const Schedule key_blocks = plan.eight_bits.key_blocks.schedule_in(params.workspace);
+  params.codes = plan.eight_bits.codes_in(params.problem, params.workspace);
+  params.options.packing.reporter = {};  // Placing the blocks of queries has reported on the offsets.
+  if (params.problem.packed)
+    FLASH_EXT_RETURN_IF_ERROR(place_blocks(params, Schedules{{key_blocks}, 1}, ShortList{}, stream));
+  return launch_main(params, schedule, key_blocks, plan.launch.ctas, stream);
+}
+
 Status run_decode(const ForwardParams& forward, const DecodePlan& plan, DecodeLauncher launch_main,
                   cudaStream_t stream) {
   DecodeParams params{forward.with_pages(), plan.workers, plan.list_in(forward.workspace)};
@@ -122,6 +132,8 @@ Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launcher
   // Alone on an even batch, decoding needs no table and checks for itself.
   if (plan.launch.ctas > 0 || params.problem.packed)
     FLASH_EXT_RETURN_IF_ERROR(prepare_forward(params, plan, schedule, stream));
+  if (plan.eight_bits.exists())
+    return run_in_eight_bits(params, plan, schedule, launchers.eight_bits, stream);
   if (plan.launch.ctas > 0) {
     params.parts = plan.merge.parts_in(params.workspace);
     FLASH_EXT_RETURN_IF_ERROR(launchers.forward(params, schedule, plan.launch.ctas, stream));

@@ -11,6 +11,7 @@ struct Launchers {
   BackwardLauncher backward = nullptr;
   DecodeLauncher decode = nullptr;
   ShortLaunchers of_short = {};
+  EightBitLauncher eight_bits = nullptr;
 };
 
 Status run_forward(ForwardParams params, const ForwardPlan& plan, const Launchers& launchers,

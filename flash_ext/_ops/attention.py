@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..reference import attention as reference
+from ..reference import eight_bits
 from ..reference import packed as packed_reference
 from ..reference.attention import Options
 from . import attention_flops, residual  # noqa: F401  (the first registers its formulas)
@@ -19,6 +20,7 @@ MOST_DECODING_QUERIES = 16  # Up to here attn_fwd may take another kernel than a
 
 # Places are counted from the end, so that they hold for the packed ops, whose offsets precede the options.
 _FIRST_OPTION = -len(Options._fields)
+_EIGHT_BITS = Options._fields.index("eight_bits")
 _SCALE_INPUT = _FIRST_OPTION + Options._fields.index("scale") - 2  # The tensors end here.
 
 
@@ -28,6 +30,9 @@ def attend(
     """Returns (out, lse) for arguments that have been validated. `options` has the fields of Options."""
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
+    if options[_EIGHT_BITS] and torch.is_grad_enabled():  # Or a traced graph would take the op for training.
+        with torch.no_grad():
+            return attend(q, k, v, options, deterministic, precise_grad)
     return _dense(q, k, v, *options, deterministic, precise_grad)
 
 
@@ -43,6 +48,9 @@ def attend_packed(
     """As attend, for sequences packed into a batch of one."""
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
+    if options.eight_bits and torch.is_grad_enabled():
+        with torch.no_grad():
+            return attend_packed(q, k, v, offsets, options, deterministic, precise_grad)
     return _packed(q, k, v, *offsets, *options, deterministic, precise_grad)
 
 
@@ -132,11 +140,12 @@ def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, T
 
 def _cpu_forward_train(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """Nothing reads row_stats on the CPU, so it stays zero."""
-    *arguments, _deterministic, _precise_grad = rest
+    offsets, options = _parse_options(rest[:-2])
+    arguments = *offsets, *options._replace(eight_bits=eight_bits.NEVER)
     if not residual.has_residual(q.dtype):
         return _with_zeros_saved(*_cpu_forward(q, k, v, *arguments))
     out, lse = _cpu_forward(q.float(), k.float(), v.float(), *arguments)
-    by_head = out if _parse_options(arguments)[1].heads_first else out.transpose(1, 2)
+    by_head = out if options.heads_first else out.transpose(1, 2)
     return out.to(q.dtype), lse, lse.new_zeros((*lse.shape, 2)), residual.residual_of(by_head, q.dtype)
 
 

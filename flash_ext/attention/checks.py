@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from .._ops import transforms
 from .._ops.indices import as_int32
 from .wrong_indices import are_checked_at_once
 
@@ -220,10 +221,40 @@ def per_score(
     """A mask or a bias, as a view with four dimensions."""
     tensor(name, value, dtypes, device)
     full = (size.batch, size.heads, size.q_len, size.k_len)
+    return _broadcastable(name, value, "(batch, heads, Sq, Sk)", full)
+
+
+def kept_blocks(value: Tensor, block_size: int, size: Sizes, device: torch.device) -> Tensor:
+    """A bool mask of blocks, as a view with four dimensions."""
+    tensor("block_mask", value, (torch.bool,), device)
+    if isinstance(block_size, bool) or not isinstance(block_size, (int, torch.SymInt, numbers.Integral)):
+        refuse(TypeError, "block_size", "64 or 128", block_size)
+    if block_size not in (64, 128):
+        refuse(ValueError, "block_size", "64 or 128", block_size)
+    full = (size.batch, size.heads, -(-size.q_len // block_size), -(-size.k_len // block_size))
+    return _broadcastable(
+        "block_mask", value, f"(batch, heads, Sq / {block_size}, Sk / {block_size}), rounded up", full
+    )
+
+
+def _broadcastable(name: str, value: Tensor, axes: str, full: tuple[int, ...]) -> Tensor:
     padded = value[(None,) * (4 - value.dim())] if value.dim() < 4 else value
     if padded.dim() != 4 or any(padded.shape[i] != 1 and padded.shape[i] != full[i] for i in range(4)):
-        refuse(ValueError, name, f"broadcastable to (batch, heads, Sq, Sk) = {full}", value)
+        refuse(ValueError, name, f"broadcastable to {axes} = {full}", value)
     return padded
+
+
+def allows_eight_bits(precision: str | None) -> bool:
+    wanted = "'8bit', or None or '16bit' for the inputs' own"
+    if precision is not None and not isinstance(precision, str):
+        refuse(TypeError, "precision", wanted, precision)
+    if precision not in (None, "8bit", "16bit"):
+        refuse(ValueError, "precision", wanted, precision)
+    return precision == "8bit"
+
+
+def need_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and transforms.may_require_grad(x) for x in tensors)
 
 
 def alibi_slopes(value: Tensor, size: Sizes, device: torch.device) -> Tensor:

@@ -1,7 +1,8 @@
 """attn_fwd: attention over a batch of sequences of one length."""
 
 import math
-from typing import Any
+import operator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,8 +10,12 @@ from torch.compiler import is_compiling
 
 from .._ops.attention import Options, attend
 from .._unserved import context_parallel
+from ..reference import eight_bits
 from . import checks, cuda_support
 from .checks import LARGEST_FACTOR, SMALLEST_SCALE, Sizes
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 Window = tuple[int | None, int | None]
 
@@ -38,6 +43,9 @@ def attn_fwd(
     precise_grad: bool = False,
     layout: str = "bshd",
     return_lse: bool = False,
+    block_mask: "Tensor | BlockMask | None" = None,
+    block_size: int = 128,
+    precision: str | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v, in memory linear in the sequence length.
 
@@ -63,6 +71,10 @@ def attn_fwd(
             and values have large common offsets.
         layout: "bshd" as above, or "bhsd" for (batch, heads, seq, dim).
         return_lse: also return each row's log-sum-exp, fp32 (batch, heads, Sq).
+        block_mask: bool, broadcastable to (batch, heads, query blocks, key blocks), where True is visible; or
+            FlexAttention's BlockMask. Hidden blocks cost no work.
+        block_size: 64 or 128 queries and keys, for a block_mask that is a tensor.
+        precision: "8bit" allows products of 8-bit integers where those are faster. It has no gradients.
 
     Returns:
         out, or (out, lse). out is contiguous and shaped like q, with v_dim last.
@@ -71,7 +83,7 @@ def attn_fwd(
     if (
         not is_compiling()
         and key_range is mask is bias is alibi_slopes is sink_logits is dropout_seed is None
-        and softcap is deterministic is None
+        and softcap is deterministic is block_mask is precision is None
         and type(causal) is type(precise_grad) is type(return_lse) is bool
         and type(dropout_p) is float
         and dropout_p == 0
@@ -79,13 +91,23 @@ def attn_fwd(
         and (head_dim := _ready_head_dim(q, k, v, layout))
     ):
         left, right = (-1, -1) if window is None else checks.window(window)
-        scalars = scale or 1 / math.sqrt(head_dim), left, 0 if causal else right, 0.0, 0.0, layout == "bhsd"
+        scalars = (
+            scale or 1 / math.sqrt(head_dim),
+            left,
+            0 if causal else right,
+            0.0,
+            0.0,
+            layout == "bhsd",
+            0,
+            0,
+        )
         results = attend(q, k, v, _NO_TENSORS + scalars, None, precise_grad)
         return results if return_lse else results[0]
 
     q, k, v, options, size = validate(
         q, k, v, causal, scale, window, key_range, mask, bias, alibi_slopes, softcap, sink_logits,
-        dropout_p, dropout_seed, deterministic, precise_grad, layout, return_lse,
+        dropout_p, dropout_seed, deterministic, precise_grad, layout, return_lse, block_mask, block_size,
+        precision,
     )  # fmt: skip
     on_cuda = q.is_cuda
     if on_cuda:
@@ -158,6 +180,9 @@ def validate(
     precise_grad: bool = False,
     layout: str = "bshd",
     return_lse: bool = False,
+    block_mask: "Tensor | BlockMask | None" = None,
+    block_size: int = 128,
+    precision: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Options, Sizes]:
     """Checks attn_fwd's arguments, alike on every device, and puts them in the form that the ops take."""
     context_parallel.refuse_if_active()
@@ -173,7 +198,32 @@ def validate(
         q, size, heads_first, causal, scale, window, alibi_slopes, softcap, sink_logits, key_range, mask,
         bias, dropout_p, dropout_seed,
     )  # fmt: skip
+    if block_mask is not None:
+        options = _with_block_mask(options, block_mask, block_size, size, q.device)
+    if checks.allows_eight_bits(precision):
+        if checks.need_gradients(q, k, v, bias, sink_logits):
+            raise ValueError(
+                'precision="8bit" is for inference only, but an input needs a gradient. '
+                "Call it under torch.no_grad(), or leave precision out."
+            )
+        options = options._replace(eight_bits=eight_bits.WHERE_FASTER)
     return q, k, v, options, size
+
+
+def _with_block_mask(
+    options: Options, mask: "Tensor | BlockMask", block_size: int, size: Sizes, device: torch.device
+) -> Options:
+    if isinstance(mask, Tensor):
+        states = checks.kept_blocks(mask, block_size, size, device)
+        return options._replace(block_mask=states, block_size=operator.index(block_size))
+    from . import flex_masks  # It imports Dynamo, which is slow to load.
+
+    if not isinstance(mask, flex_masks.BlockMask):
+        checks.refuse(TypeError, "block_mask", "a bool tensor or FlexAttention's BlockMask", mask)
+    if 0 in size:
+        return options
+    states, partial, block_size = flex_masks.converted(mask, size, device)
+    return options._replace(block_mask=states, partial_blocks=partial, block_size=block_size)
 
 
 def checked_options(
@@ -205,6 +255,8 @@ def checked_options(
         None if alibi_slopes is None else checks.alibi_slopes(alibi_slopes, size, q.device),
         None if sink_logits is None else checks.sink_logits(sink_logits, size, q.device),
         None if dropout_seed is None else checks.dropout_seed(dropout_seed, q.device),
+        None,
+        None,
         scale,
         left,
         0 if causal else right,

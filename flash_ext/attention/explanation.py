@@ -55,15 +55,17 @@ class Explanation:
     backward_workspace_bytes: int = 0
     decode: Launch | None = None  # takes forward's place in a call without gradients
     backward_chunks: int = 1  # for each of which its launches are made again
+    precision: str | None = None  # "8bit" or "16bit"
 
     def __str__(self) -> str:
         if self.kernel is None:
             return f"no kernel: {self.reason}"
-        lines = [f"kernel {self.kernel}, {self.tier} tier", f"forward  {self.forward}"]
+        lines = [f"kernel {self.kernel}, {self.tier} tier, {self.precision}", f"forward  {self.forward}"]
         lines += [f"or, without gradients, decode {self.decode}"] if self.decode else []
         lines += [f"backward {launch}" for launch in self.backward]
         lines += [f"those for each of {self.backward_chunks} chunks"] if self.backward_chunks > 1 else []
-        return "\n  ".join([*lines, f"backward workspace: {self.backward_workspace_bytes:,} bytes"])
+        lines += [f"backward workspace: {self.backward_workspace_bytes:,} bytes"] if self.backward else []
+        return "\n  ".join(lines)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
@@ -124,12 +126,19 @@ def explain_on(
         only_softcap=general and not options._replace(softcap=0.0).needs_general_tier,
         bias_axes=None if options.bias is None else _whole_axes(options.bias, size),
         trains_bias=options.bias is not None and options.bias.requires_grad,
+        block_size=options.block_size,
+        block_axes=[False] * 4 if options.block_mask is None else _varying_axes(options.block_mask),
+        eight_bits=options.eight_bits,
     )
-    problem = describe()
     try:
-        kernel = host.choose_kernel(problem, gpu)
+        kernel = host.choose_kernel(describe(), gpu)
     except RuntimeError as error:
         return Explanation(reason=str(error))
+    has_mask = options.mask is not None or options.block_mask is not None
+    may_decode = not has_mask and options.bias is None and options.dropout_p == 0
+    without_gradients = host.plan_forward(describe(may_decode=may_decode), gpu, kernel)
+    if without_gradients.eight_bits:
+        kernel = host.eight_bit_kernel(kernel)
     if not (
         kernel.arch in built.families and kernel.dtype in built.dtypes and kernel.head_dims in built.head_dims
     ):
@@ -140,6 +149,12 @@ def explain_on(
             f"unset, run this in the repository: FLASH_EXT_ARCHS={arch} pip install ."
         )
 
+    if without_gradients.eight_bits:
+        return Explanation(
+            kernel.name, None, "plain", _launch("out", without_gradients.launch), precision="8bit"
+        )
+
+    problem = describe(eight_bits=0)
     forward, backward = host.plan_forward(problem, gpu, kernel), host.plan_backward(problem, gpu, kernel)
     if forward.short.ctas:
         heads = size.batch * size.heads, size.batch * size.kv_heads
@@ -149,13 +164,20 @@ def explain_on(
                 ("out", "dq, dk, dv"), (forward.short, backward.short), heads, strict=True
             )
         ]
-        return Explanation(kernel.name, None, "short", launches[0], (launches[1],), backward.workspace_bytes)
+        return Explanation(
+            kernel.name,
+            None,
+            "short",
+            launches[0],
+            (launches[1],),
+            backward.workspace_bytes,
+            precision="16bit",
+        )
 
-    may_decode = options.mask is None and options.bias is None and options.dropout_p == 0
-    few = host.plan_forward(describe(may_decode=may_decode), gpu, kernel).decode
+    few = without_gradients.decode
     decode = Launch("out", few.tile_rows, few.tile_cols, few.ctas, few.ctas) if few.ctas else None
     first_chunk = backward.launches[:2] if "stored_scores" in backward.parts else backward.launches
-    needs_general_before_hopper = options.mask is not None or kernel.head_dims[0] > 256
+    needs_general_before_hopper = has_mask or kernel.head_dims[0] > 256
     return Explanation(
         kernel=kernel.name,
         tier="general" if general or (needs_general_before_hopper and kernel.arch != 90) else "plain",
@@ -164,6 +186,7 @@ def explain_on(
         backward_chunks=len(backward.launches) // len(first_chunk),
         backward_workspace_bytes=backward.workspace_bytes,
         decode=decode,
+        precision="16bit",
     )
 
 

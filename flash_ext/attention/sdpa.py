@@ -44,6 +44,25 @@ def scaled_dot_product_attention(
     Returns:
         (..., heads, Sq, v_dim), in the memory order of a 4-D query and otherwise contiguous.
     """
+    return attend_as_pytorch(
+        False, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def attend_as_pytorch(
+    eight_bits: bool,
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The same. `eight_bits` allows those to a call that needs no gradient."""
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     for name, x in zip(("query", "key", "value", "attn_mask"), tensors, strict=False):
         if not isinstance(x, Tensor):
@@ -60,9 +79,12 @@ def scaled_dot_product_attention(
         q, k, v, mask = _as_one_batch(query, key, value, attn_mask, leading)
         reason = limits.for_problem(q, k, v)
         if reason is None:
-            out = _attend(q, k, v, mask, dropout_p, is_causal, _as_number(scale), follow_q=len(leading) == 2)
+            options = {"dropout_p": dropout_p, "scale": _as_number(scale)}
+            if eight_bits and not checks.need_gradients(*tensors):
+                options["precision"] = "8bit"
+            out = _attend(q, k, v, mask, is_causal, options, follow_q=len(leading) == 2)
             return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
-    warn_once("scaled_dot_product_attention", reason, stacklevel=3)
+    warn_once("scaled_dot_product_attention", reason, stacklevel=4)
     return _pytorch_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -166,13 +188,11 @@ def _attend(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    dropout_p: float,
     is_causal: bool,
-    scale: float | None,
+    options: dict[str, Any],
     follow_q: bool,
 ) -> Tensor:
     """Tensors are (batch, heads, seq, dim). With `follow_q`, the output takes q's memory order."""
-    options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
     if is_causal:
         q_len, k_len = q.shape[2], k.shape[2]
         if q_len < k_len:  # No query sees the later keys, and without them both alignments agree.

@@ -30,6 +30,7 @@ def attn_varlen(
     deterministic: bool | None = None,
     precise_grad: bool = False,
     return_lse: bool = False,
+    precision: str | None = None,
 ) -> Any:
     """attn_fwd on each of several packed sequences.
 
@@ -58,6 +59,7 @@ def attn_varlen(
     q, k, v, options, size = validate(
         q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), causal, scale, window, None, None, None, None,
         softcap, sink_logits, dropout_p, dropout_seed, deterministic, precise_grad, "bshd", return_lse,
+        precision=precision,
     )  # fmt: skip
     offsets = _both_offsets(cu_seqlens_q, cu_seqlens_k, size, q.device)
     if key_range is not None:

@@ -85,12 +85,12 @@ class Forward:
         if module is None or self.replacement is not None or self.wrapper is not None:
             return
         members = vars(module)
-        for slot in [slot for slot, forward in _forwards_of(module).items() if forward is self]:
+        for slot in [slot for slot, forward in forwards_of(module).items() if forward is self]:
             if self.foreign is None and slot == self.name:
                 del members[slot]
             else:
                 members[slot] = self.foreign or MethodType(getattr(type(module), self.name), module)
-        if not _forwards_of(module):
+        if not forwards_of(module):
             _Copier(module).remove()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -119,7 +119,7 @@ def _entry_point(stock: Any) -> FunctionType:
 
 def _receivers(owner: Any, stock: Any) -> tuple[Forward, nn.Module]:
     if isinstance(owner, nn.Module):  # For autocast, accelerate binds a method's function to the model.
-        known = [forward for forward in _forwards_of(owner).values() if forward.stock is stock]
+        known = [forward for forward in forwards_of(owner).values() if forward.stock is stock]
         return known[0] if known else Forward(owner), owner
     module = owner.module()
     if module is None:
@@ -127,7 +127,7 @@ def _receivers(owner: Any, stock: Any) -> tuple[Forward, nn.Module]:
     return owner, module
 
 
-def _forwards_of(module: nn.Module) -> dict[str, Forward]:
+def forwards_of(module: nn.Module) -> dict[str, Forward]:
     methods = [(slot, value) for slot, value in vars(module).items() if isinstance(value, MethodType)]
     return {slot: method.__self__ for slot, method in methods if isinstance(method.__self__, Forward)}
 
@@ -175,7 +175,7 @@ def _blank(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Mod
 
 
 def _rebound(module: nn.Module) -> nn.Module:
-    for slot, original in _forwards_of(module).items():
+    for slot, original in forwards_of(module).items():
         if original.module() is not module:
             forward = Forward(module, original.name)
             vars(forward).update(original.parts(), stock=original.stock)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..attention import checks
 from ..rows.checks import as_flag
 from .forwards import Forward, why_taken
 from .report import Entry, PatchReport
@@ -19,6 +20,7 @@ def patch(
     rope: bool = True,
     mlp: bool = True,
     loss: bool = False,
+    precision: str | None = None,
 ) -> PatchReport:
     """Makes a model, a pipeline, or a trainer's model and reference model run on flash_ext, in place.
 
@@ -31,6 +33,7 @@ def patch(
         rope: replace the rotary embedding in attention layers.
         mlp: fuse the activation and the product of gated MLPs, and GELU into diffusers' projections.
         loss: fuse a language model's head and loss when it trains with labels. Its result then has no logits.
+        precision: "8bit" allows attention 8 bits where they are faster, in calls that need no gradient.
 
     Returns:
         A report of what was replaced, and what was left and why. Its `undo()` restores the model.
@@ -43,6 +46,7 @@ def patch(
         ("loss", loss),
     ):
         as_flag(name, value)
+    allows_eight_bits = checks.allows_eight_bits(precision)
     root = _as_module(model)
     report = PatchReport([], [], [])
     try:
@@ -53,6 +57,10 @@ def patch(
             _replace_loss(root, report)
         if attention:
             _redirect_plain_attention(root, report)
+        if allows_eight_bits:
+            from . import eight_bits
+
+            eight_bits.allow(root, report, _holds(root, "diffusers"))
         if report.replaced and _holds(root, "transformers"):
             from . import hub_switches, reference_models
 

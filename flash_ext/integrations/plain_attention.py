@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._unserved import context_parallel
 from .._unserved.handing_back import Unserved, checkpoint_scope, serve
-from ..attention import scaled_dot_product_attention
+from ..attention.sdpa import attend_as_pytorch
 from .attention import only_math_is_allowed, why_no_kernel
 from .attention_calls import PYTORCH_ATTENTION, CallFinder
 from .forwards import PATCHED_ALREADY, Forward
@@ -50,7 +50,7 @@ def redirect(module: nn.Module, undo_steps: list[Callable[[], None]], method: st
     forward = Forward.of(module, method)
     if forward.wrapper is not None:
         return False
-    forward.wrapper = _with_our_attention
+    forward.wrapper = with_our_attention
     undo_steps.append(partial(forward.remove, "wrapper"))
     return True
 
@@ -71,21 +71,31 @@ def _why_idle(module: nn.Module) -> str | None:
     return why_no_kernel(weight.device, dtype, head_dim, head_dim)
 
 
-def _with_our_attention(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def with_our_attention(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _call_in_mode(False, method, args, kwargs)
+
+
+def with_eight_bits(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _call_in_mode(True, method, args, kwargs)
+
+
+def _call_in_mode(*call: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         # Inside a checkpoint Dynamo takes entering a mode for a side effect, though leaving it undoes that.
-        return _disable_side_effect_safety_checks_for_current_subtracer(_in_mode, None, method, args, kwargs)
-    return _in_mode(checkpoint_scope(), method, args, kwargs)
+        return _disable_side_effect_safety_checks_for_current_subtracer(_in_mode, None, *call)
+    return _in_mode(checkpoint_scope(), *call)
 
 
-def _in_mode(scope: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _OurAttention(scope):
+def _in_mode(
+    scope: Any, eight_bits: bool, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    with _OurAttention(scope, eight_bits):
         return method(*args, **kwargs)
 
 
 class _OurAttention(TorchFunctionMode):
-    def __init__(self, scope: Any) -> None:
-        self.scope = scope
+    def __init__(self, scope: Any, eight_bits: bool) -> None:
+        self.scope, self.eight_bits = scope, eight_bits
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -102,20 +112,20 @@ class _OurAttention(TorchFunctionMode):
             return Unserved(
                 "a checkpoint begins inside the method that calls it; checkpoint the whole method"
             )
-        return attend(*args, **kwargs)
+        return attend(self.eight_bits, *args, **kwargs)
 
 
 def _is_tensor_method(function: Any) -> bool:
     return isinstance(function, FunctionType) and function.__module__ == "torch._tensor"
 
 
-def attend(*args: Any, **kwargs: Any) -> Tensor | Unserved:
+def attend(eight_bits: bool, /, *args: Any, **kwargs: Any) -> Tensor | Unserved:
     """For `serve`, with the arguments of PyTorch's function."""
     if only_math_is_allowed():
         return Unserved("sdpa_kernel asks for PyTorch's math backend")
     if context_parallel.is_active():
         return Unserved("under context_parallel it would see only its own rank's keys")
     try:
-        return scaled_dot_product_attention(*args, **kwargs)
+        return attend_as_pytorch(eight_bits, *args, **kwargs)
     except (TypeError, ValueError):
         return Unserved("our function does not take these arguments")

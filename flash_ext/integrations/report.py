@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    part: str  # the argument of `patch`: "attention", "norms", "rope", "mlp" or "loss"; or else "linear"
+    part: str  # the argument of `patch`, such as "attention" or "norms"; or else "linear"
     path: str  # as in named_modules()
     class_name: str
     detail: str  # what runs now, or why the module was left

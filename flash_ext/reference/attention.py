@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import dropout
+from . import block_masks, dropout, eight_bits
 
 _SCORES_PER_BLOCK = 1 << 21
 _MIN_BLOCK_ROWS = 16
@@ -29,12 +29,16 @@ class Options(NamedTuple):
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
     dropout_seed: Tensor | None = None
+    block_mask: Tensor | None = None  # with the next, as in block_masks.py
+    partial_blocks: Tensor | None = None
     scale: float = 1.0
     window_left: int = -1  # -1 is unbounded
     window_right: int = -1  # -1 is unbounded and 0 is causal
     softcap: float = 0.0  # 0 is off
     dropout_p: float = 0.0
     heads_first: bool = False
+    block_size: int = 0
+    eight_bits: int = 0  # one of the three values in eight_bits.py
 
     @property
     def needs_general_tier(self) -> bool:
@@ -85,9 +89,13 @@ def forward(
     dtype = q.dtype
     with torch.autocast(q.device.type, enabled=False):
         q, k, v = (_to_working_form(x, options) for x in (q, k, v))
+        if rounds := eight_bits.apply_to(q, k, v, options):
+            q, k, v = eight_bits.rounded_operands(q, k, v, options)
         out = q.new_empty(*q.shape[:3], v.shape[3])
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
         for block in _blocks(q, k, options, entries, diagonal):
+            if rounds:
+                block.round_weights()
             out[:, :, block.rows] = _matmul(block.drop(block.weights), v[:, :, block.columns])
             lse[:, :, block.rows] = block.lse
     return _to_result(out, dtype, options), lse
@@ -159,7 +167,7 @@ class _Block:
         lead = keys - (queries[:, None] + diagonal)  # how far each key lies after its query
 
         scores = self._scores(q[:, :, rows], k[:, :, columns], lead)
-        for hidden in self._hidden(keys, lead):
+        for hidden in self._hidden(queries, keys, lead):
             scores.masked_fill_(hidden, -math.inf)
         self._softmax(scores)
 
@@ -176,6 +184,13 @@ class _Block:
 
     def drop(self, x: Tensor) -> Tensor:
         return x if self._kept is None else x * self._kept * dropout.keep_scale(self.options.dropout_p)
+
+    def round_weights(self) -> None:
+        """To 8 bits. The softmax's sum is then that of the rounded weights."""
+        weights = eight_bits.rounded_weights(self.weights, self.columns.start)
+        total = weights.sum(-1, keepdim=True) + self.sink_weight
+        total.masked_fill_(total == 0, 1.0)
+        self.weights, self.lse = weights / total, self.lse + total.log().squeeze(-1)
 
     def _scores(self, q: Tensor, k: Tensor, lead: Tensor) -> Tensor:
         options = self.options
@@ -195,7 +210,7 @@ class _Block:
             scores += bias.to(scores.dtype)
         return scores
 
-    def _hidden(self, keys: Tensor, lead: Tensor) -> Iterator[Tensor]:
+    def _hidden(self, queries: Tensor, keys: Tensor, lead: Tensor) -> Iterator[Tensor]:
         options = self.options
         if options.window_left >= 0:
             yield lead < -options.window_left
@@ -206,6 +221,8 @@ class _Block:
             yield (keys < low) | (keys >= high)
         if options.mask is not None:
             yield ~self.cut(options.mask)
+        if (states := options.block_mask) is not None:
+            yield ~block_masks.visible(states, options.partial_blocks, options.block_size, queries, keys)
 
     def _softmax(self, scores: Tensor) -> None:
         sinks = self.options.sink_logits

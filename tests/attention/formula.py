@@ -28,7 +28,7 @@ def visible_pairs(q_len, k_len, device, causal=False, window=None):
 
 def attention(
     q, k, v, *, causal=False, scale=None, window=None, key_range=None, mask=None, bias=None,
-    alibi_slopes=None, softcap=None, sink_logits=None, dropout_factors=None,
+    alibi_slopes=None, softcap=None, sink_logits=None, dropout_factors=None, block_mask=None, block_size=128,
 ):  # fmt: skip
     """(out, lse) for "bshd" inputs. `dropout_factors` multiplies the weights."""
     (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape
@@ -50,6 +50,12 @@ def attention(
         visible = visible & (key_range[:, None, :, :1] <= keys) & (keys < key_range[:, None, :, 1:])
     if mask is not None:
         visible = visible & mask
+    if block_mask is not None:
+        blocks = block_mask.expand(*block_mask.shape[:2], -(-q_len // block_size), -(-k_len // block_size))
+        visible = (
+            visible
+            & blocks.repeat_interleave(block_size, 2).repeat_interleave(block_size, 3)[:, :, :q_len, :k_len]
+        )
     scores = scores.masked_fill(~visible, -math.inf)
     if sink_logits is not None:
         scores = torch.cat([scores, sink_logits.view(1, heads, 1, 1).expand(batch, heads, q_len, 1)], dim=-1)

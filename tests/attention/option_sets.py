@@ -84,7 +84,13 @@ def draw_options(rng, names, shape, dtype):
         ranges = draw_key_range(rng, 1 if is_packed else rng.choice([1, shape.batch]), q_len, k_len)
         return ranges[0] // 2 if is_packed else ranges
 
+    def blocks(size):
+        keep = torch.rand(*draw_broadcast(rng, full)[:2], -(-q_len // size), -(-k_len // size)) < 0.6
+        return {"block_mask": keep, "block_size": size}
+
     draws = {
+        "blocks of 64": lambda: blocks(64),
+        "blocks of 128": lambda: blocks(128),
         "causal": lambda: {"causal": True},
         "window": lambda: {"window": (rng.randint(k_len // 4 + 8, k_len + 8), rng.randint(0, k_len))},
         "key_range": lambda: {"key_range": key_range()},

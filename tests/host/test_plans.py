@@ -1,5 +1,6 @@
 """Kernels, splits and workspaces for described GPUs, and what explain() makes of them."""
 
+from dataclasses import replace
 from itertools import pairwise, product
 
 import pytest
@@ -189,7 +190,7 @@ def test_packed_sequences_have_slots_for_all_their_blocks(lengths):
 
 FULL_BUILD = BuildInfo((90,), tuple(KERNEL_DIMS), ("fp16", "bf16"), "13.0", "4.2.0", None)
 SIZE = Sizes(batch=4, heads=16, kv_heads=4, q_len=4096, k_len=2048, head_dim=129, v_dim=100)
-CAUSAL = Options(*[None] * 6, 0.1, -1, 0, 0.0, 0.0, False)
+CAUSAL = Options(scale=0.1, window_right=0)
 
 
 def test_explain_reports_the_plan():
@@ -245,3 +246,46 @@ def test_explain_says_why_there_is_no_kernel(changes, reason):
     arguments = {"gpu": H100, "built": FULL_BUILD, "dtype": torch.bfloat16, "size": SIZE, "options": CAUSAL}
     explanation = explain_on(**(arguments | changes))
     assert explanation.kernel is None and reason in explanation.reason and reason in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "length", "dim", "options", "precision"),
+    [
+        (H100, 32760, 128, {}, "8bit"),
+        (
+            H100,
+            65536,
+            128,
+            {"block_mask": torch.ones(1, 1, 512, 512, dtype=torch.bool), "block_size": 128},
+            "8bit",
+        ),
+        (
+            H100,
+            32768,
+            128,
+            {"block_mask": torch.ones(1, 1, 512, 512, dtype=torch.bool), "block_size": 64},
+            "16bit",
+        ),
+        (H100, 32760, 128, {"softcap": 30.0}, "16bit"),
+        (H100, 1024, 128, {}, "16bit"),
+        (H100, 32760, 64, {}, "16bit"),
+        (H100, 32760, 256, {}, "16bit"),
+        (A100, 32760, 128, {}, "16bit"),
+    ],
+)
+def test_eight_bits_run_only_where_they_pay(gpu, length, dim, options, precision):
+    size, options = Sizes(1, 12, 12, length, length, dim, dim), Options(eight_bits=1, **options)
+    explained = explain_on(gpu, replace(FULL_BUILD, archs=(80, 90)), torch.bfloat16, size, options)
+    assert explained.precision == precision and precision in str(explained)
+    assert bool(explained.backward) == (precision == "16bit")
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_tiles_line_up_with_a_mask_of_blocks(dim, block_size):
+    options = Options(block_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool), block_size=block_size)
+    explained = explain_on(
+        H100, FULL_BUILD, torch.bfloat16, Sizes(1, 12, 12, 32768, 32768, dim, dim), options
+    )
+    for launch in (explained.forward, *explained.backward):
+        assert block_size % launch.tile_queries == block_size % launch.tile_keys == 0

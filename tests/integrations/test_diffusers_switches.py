@@ -183,29 +183,38 @@ def kandinsky():
     return case
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def as_compiled_flex(query, key, value, block_mask=None, **_):
+    """Uncompiled, flex_attention ignores the lists of blocks."""
+    mask = None
+    if block_mask is not None:
+        rows, columns = block_mask.BLOCK_SIZE
+        mask = block_mask.to_dense().bool().repeat_interleave(rows, 2).repeat_interleave(columns, 3)
+        assert not mask.all()
+    return functional.scaled_dot_product_attention(query, key, value, mask)
+
+
 @pytest.mark.parametrize("order", ["flex, then patch", "patch, then flex", "our backend"])
 @torch.no_grad()
 def test_kandinskys_sparse_attention(order):
     case = kandinsky()
     case.model.set_attention_backend("flex")
-    expected = case.forward(case.model, case.inputs)
-    if order == "flex, then patch":
-        report = flash_ext.patch(case.model, norms=False)
-        assert not report.replaced and 'its attention backend is "flex"' in str(report)
-        assert_close(case.forward(case.model, case.inputs), expected)
-        return
-    case.model.reset_attention_backend()
-    if order == "patch, then flex":
+    with mock.patch("torch.nn.attention.flex_attention.flex_attention", as_compiled_flex):
+        expected = case.forward(case.model, case.inputs)
+    if order != "flex, then patch":
+        case.model.reset_attention_backend()
+    if order != "our backend":
         flash_ext.patch(case.model, norms=False)
-    case.model.set_attention_backend("flex" if order == "patch, then flex" else "flash_ext")
-    with pytest.warns(UserWarning, match='its attention backend is "flex"'):
+    if order != "flex, then patch":
+        case.model.set_attention_backend("flex" if order == "patch, then flex" else "flash_ext")
+    with watch() as calls:
         assert_close(case.forward(case.model, case.inputs), expected)
+    calls.assert_served()
+    assert any(options.block_size == 64 for options in calls.attention)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()
-def test_the_decoder_of_ltx2_keeps_flex():
+def test_the_decoder_of_ltx2_brings_partial_blocks():
     from tools.sweep import diffusers_cases
 
     def decode():
@@ -214,10 +223,11 @@ def test_the_decoder_of_ltx2_keeps_flex():
 
     case = diffusers_cases.build("LTX2VideoDiffusionDecoderModel")
     expected = decode()
-    report = flash_ext.patch(case.model)
-    assert "attention" not in {entry.part for entry in report.replaced}
-    assert 'its attention backend is "flex"' in str(report)
-    assert_close(decode(), expected, atol=2e-5 * expected[0].abs().max().item(), rtol=0)
+    flash_ext.patch(case.model)
+    with watch() as calls:
+        assert_close(decode(), expected, atol=2e-5 * expected[0].abs().max().item(), rtol=0)
+    calls.assert_served()
+    assert any(options.partial_blocks is not None for options in calls.attention)
 
 
 def test_lse_comes_from_the_backend_that_gave_it_before(monkeypatch):

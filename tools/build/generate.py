@@ -31,7 +31,7 @@ def table_header_text() -> str:
     rows = "".join(f"    {{{dims.qk}, {dims.v}}},\n" for dims in HEAD_DIMS)
     built = {(each.head_dims, each.pass_name, each.family.arch, each.dtype) for each in INSTANCES}
     kernels = "".join(
-        f"    {{{{{dims.qk}, {dims.v}}}, Pass::k{PASSES[pass_name].title()}, {arch}, "
+        f"    {{{{{dims.qk}, {dims.v}}}, Pass::k{PASSES[pass_name].title().replace('_', '')}, {arch}, "
         + ", ".join(str((dims, pass_name, arch, dtype) in built).lower() for dtype in DTYPES)
         + "},\n"
         for dims, pass_name, arch in sorted({each[:3] for each in built})

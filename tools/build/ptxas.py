@@ -15,7 +15,11 @@ SPILL_FREE_DIR = Path("csrc/attention")
 GENERAL_TIER = "4TierE1E"
 # Hopper's producer has 32 or 40 registers, which do not hold all that the flexible kernel needs.
 HOPPER_FLEXIBLE = "4sm9014forward_kernel.*4TierE0ELb1E"
-MAY_SPILL = re.compile(f"{GENERAL_TIER}|{HOPPER_FLEXIBLE}")
+# Wide heads of an INT4 cache are served for the memory that they save, not for speed.
+WIDE_INT4_DECODING = "decode_kernel.*Li512ELi512E"
+MAY_SPILL = re.compile(f"{GENERAL_TIER}|{HOPPER_FLEXIBLE}|{WIDE_INT4_DECODING}")
+# These have given up registers for a second CTA or for integer sums, and may spill a few words.
+TIGHT, TIGHT_BYTES = re.compile("WithThinB|EightBitConfig|coding_kernel|DecodeConfig.*Lb1E"), 64
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,9 @@ def findings_in(source: Path, report: str) -> list[Finding]:
     spills = [
         f"{spill['stores']} bytes of spill stores and {spill['loads']} of loads in {spill['function']}"
         for spill in SPILL.finditer(report)
-        if (int(spill["stores"]) or int(spill["loads"])) and not MAY_SPILL.search(spill["function"])
+        if max(int(spill["stores"]), int(spill["loads"]))
+        > (TIGHT_BYTES if TIGHT.search(spill["function"]) else 0)
+        and not MAY_SPILL.search(spill["function"])
     ]
     return [
         *(Finding(source, fault, fails_strict_build=True) for fault in faults),

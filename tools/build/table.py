@@ -33,7 +33,7 @@ DEFAULT_ARCHS = (75, 80, 90)
 BLACKWELL_ARCHS = (100, 120)
 ARCHS = (*DEFAULT_ARCHS, *BLACKWELL_ARCHS)
 DTYPES = {"fp16": "kFloat16", "bf16": "kBFloat16"}
-PASSES = {"fwd": "forward", "bwd": "backward", "dec": "decode", "short": "short"}
+PASSES = {"fwd": "forward", "bwd": "backward", "dec": "decode", "short": "short", "fwd8": "eight_bit"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ _SHORT_TOO = _EVERY_LENGTH | {"short": (80, 90)}
 ROWS = (
     Row(HeadDims(64, 64), _SHORT_TOO),
     Row(HeadDims(96, 96), _SHORT_TOO),
-    Row(HeadDims(128, 128), _SHORT_TOO),
+    Row(HeadDims(128, 128), _SHORT_TOO | {"fwd8": (90,)}),
     Row(HeadDims(192, 128), _EVERY_LENGTH),
     Row(HeadDims(192, 192), _EVERY_LENGTH),
     Row(HeadDims(256, 256), _EVERY_LENGTH),

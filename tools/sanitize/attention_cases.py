@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask
 
 from flash_ext import attn_fwd, attn_kvcache, attn_varlen, check, merge_attn
 from flash_ext.attention.checks import MAX_HEAD_DIM
+from flash_ext.reference import eight_bits
 
 from .tensors import Case, Maker, both_passes
 
@@ -58,6 +61,12 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "huge logits", partial(dense, (70, 70), scale=1e3)
     yield "key range", partial(_key_range, make, dims)
     yield "mask", partial(_mask, make, dims)
+    for size in (64, 128):
+        yield f"blocks of {size}", partial(_blocks, make, dims, size)
+    yield "partial blocks", partial(_partial_blocks, make, dims)
+    if dims == (128, 128):
+        yield "8 bits", partial(_eight_bits, make, False)
+        yield "8 bits, packed", partial(_eight_bits, make, True)
     yield "every score option", partial(_score_options, make, dims)
     yield "packed", partial(_packed, make, dims)
     yield "packed, general", partial(_packed, make, dims, softcap=5.0)
@@ -98,6 +107,27 @@ def _dense(
 def _few_queries(make: Maker, dims: Dims, batch: int) -> list[Tensor]:
     q, k, v = (x.detach() for x in _qkv(make, dims, (1, 260), (64, 64), batch))
     return [attn_fwd(q, k, v)]
+
+
+def _blocks(make: Maker, dims: Dims, size: int) -> list[Tensor]:
+    keep = torch.rand(1, 2, -(-330 // size), -(-600 // size)) < 0.5
+    return _dense(make, dims, (330, 600), (2, 2), block_mask=keep.to(make.device), block_size=size)
+
+
+def _partial_blocks(make: Maker, dims: Dims) -> list[Tensor]:
+    mask = create_block_mask(lambda b, h, i, j: (i - j).abs() < 150, 1, 1, 200, 330, make.device)
+    return _dense(make, dims, block_mask=mask)
+
+
+def _eight_bits(make: Maker, packed: bool) -> list[Tensor]:
+    """More blocks than SMs, and some that see nothing."""
+    q, k, v = (x.detach() for x in _qkv(make, (120, 104), (700, 530), (24, 2)))
+    with mock.patch.object(eight_bits, "WHERE_FASTER", eight_bits.WHERE_POSSIBLE):
+        if packed:
+            offsets = make.indices([3, 3, 300, 340, 690]), make.indices([0, 20, 400, 400, 530])
+            return [attn_varlen(q[0], k[0], v[0], *offsets, window=(200, 9), precision="8bit")]
+        real = (torch.arange(530) < 500).to(make.device)
+        return [attn_fwd(q, k, v, causal=True, mask=real, precision="8bit")]
 
 
 def _key_range(make: Maker, dims: Dims) -> list[Tensor]:

@@ -33,9 +33,9 @@ struct TileSpan {
   // Tiles start on multiples of this, which keeps per-column data aligned for vector loads.
   static constexpr int kAlignment = 16;
 
-  static FLASH_EXT_HOST_DEVICE TileSpan covering(Range cols, int tile_cols) {
+  static FLASH_EXT_HOST_DEVICE TileSpan covering(Range cols, int tile_cols, int alignment = kAlignment) {
     if (cols.empty()) return {0, 0};
-    const int origin = cols.begin / kAlignment * kAlignment;
+    const int origin = cols.begin / alignment * alignment;
     return {origin, ceil_div(cols.end - origin, tile_cols)};
   }
 

@@ -42,12 +42,14 @@ struct alignas(16) BlockRanges {
 };
 
 struct alignas(8) Tile {
+  static constexpr int kByEntries = 1, kByBlocks = 2, kByAny = kByEntries | kByBlocks;
+
   int col;
-  int masked;  // the dense mask hides part of it
+  int masked;  // which masks hide part of it
 };
 
-// Tiles are walked by position, a tile's width apart. Position and column differ only where a dense mask
-// leaves tiles out. A tile's gap is that difference, plus 1 if it is masked.
+// Tiles are walked by position, a tile's width apart. Position and column differ only where a mask
+// leaves tiles out. A tile's gap is that difference, plus its `masked`.
 struct TileGaps {
   const int* data;  // null without a mask
   int stride;       // 0 when the mask is the same in every column
@@ -55,7 +57,7 @@ struct TileGaps {
   template <int kCols>
   FLASH_EXT_HOST_DEVICE Tile tile_at(int position) const {
     const int gap = data != nullptr ? data[static_cast<unsigned>(position) / kCols * stride] : 0;
-    return {position + (gap & ~1), gap & 1};
+    return {position + (gap & ~Tile::kByAny), gap & Tile::kByAny};
   }
 };
 
@@ -66,10 +68,15 @@ struct Block : BlockPlace {
   int head;         // the first of a block of queries
   int last_member;  // as in Pairing
   TileGaps gaps;
-  Range unmasked;  // positions at which a dense mask has neither gaps nor hidden entries
+  Range unmasked;  // with gaps: positions at which nothing is hidden from any row
 
   FLASH_EXT_HOST_DEVICE Range seen_by_any(Range rows) const { return band.seen_by_any(rows) & ranges.seen; }
   FLASH_EXT_HOST_DEVICE Range seen_by_all(Range rows) const { return band.seen_by_all(rows) & ranges.clear; }
+
+  // Positions whose tiles are known to need no mask.
+  FLASH_EXT_HOST_DEVICE Range clear_positions(Range rows) const {
+    return gaps.data != nullptr ? unmasked : seen_by_all(rows);
+  }
 };
 
 }  // namespace flash_ext::attention

@@ -1,6 +1,7 @@
 // What the forward kernels are given.
 #pragma once
 
+#include "attention/model/eight_bit_codes.h"
 #include "attention/model/int4_cache.h"
 #include "attention/model/parts.h"
 
@@ -14,6 +15,7 @@ struct ForwardParams : Params {
   const bool* wrong_sequences = nullptr;  // if an earlier kernel has checked the pages
   Int4Cache int4 = {};
   Parts parts = {};
+  EightBitCodes codes = {};
 
   // For the kernels that read every source by its pages. Tensors have a full page for each sequence, and
   // packed sequences all lie in the same one.

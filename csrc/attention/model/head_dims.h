@@ -21,7 +21,7 @@ struct HeadDims {
   constexpr bool is_latent() const { return qk > 2 * kWidestSlice; }
 };
 
-enum class Pass { kForward, kBackward, kDecode, kShort };
+enum class Pass { kForward, kBackward, kDecode, kShort, kEightBit };
 
 // A row of the kernel table, for one pass and architecture.
 struct KernelRow {

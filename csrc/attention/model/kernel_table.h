@@ -49,6 +49,7 @@ inline constexpr KernelRow kKernelTable[] = {
     {{128, 128}, Pass::kForward, 75, true, false},
     {{128, 128}, Pass::kForward, 80, true, true},
     {{128, 128}, Pass::kForward, 90, true, true},
+    {{128, 128}, Pass::kEightBit, 90, true, true},
     {{128, 128}, Pass::kShort, 80, true, true},
     {{128, 128}, Pass::kShort, 90, true, true},
     {{192, 128}, Pass::kBackward, 75, true, false},

@@ -5,24 +5,29 @@
 #include <cstdint>
 
 #include "attention/model/band.h"
+#include "attention/model/block_mask.h"
 #include "attention/model/wrong_index.h"
 #include "common/dtype.h"
 
 // The options as every attention op takes them, after its other tensors. The schemas and the bindings are
 // made from this list, and `Options` in flash_ext/reference/attention.py has the same order.
-#define FLASH_EXT_ATTENTION_OPTIONS(TENSOR, SCALAR)        \
-  TENSOR(key_range)                                        \
-  TENSOR(mask)                                             \
-  TENSOR(bias)                                             \
-  TENSOR(alibi_slopes)                                     \
-  TENSOR(sink_logits)                                      \
-  TENSOR(dropout_seed)                                     \
-  SCALAR(float, double, scale)                             \
-  SCALAR(int, int64_t, window_left)  /* -1 is unbounded */ \
-  SCALAR(int, int64_t, window_right) /* causal is 0 */     \
-  SCALAR(float, double, softcap)     /* 0 is off */        \
-  SCALAR(float, double, dropout_p)                         \
-  SCALAR(bool, bool, heads_first) /* tensors are (batch, heads, seq, dim) */
+#define FLASH_EXT_ATTENTION_OPTIONS(TENSOR, SCALAR)                          \
+  TENSOR(key_range)                                                          \
+  TENSOR(mask)                                                               \
+  TENSOR(bias)                                                               \
+  TENSOR(alibi_slopes)                                                       \
+  TENSOR(sink_logits)                                                        \
+  TENSOR(dropout_seed)                                                       \
+  TENSOR(block_mask)                                                         \
+  TENSOR(partial_blocks)                                                     \
+  SCALAR(float, double, scale)                                               \
+  SCALAR(int, int64_t, window_left)  /* -1 is unbounded */                   \
+  SCALAR(int, int64_t, window_right) /* causal is 0 */                       \
+  SCALAR(float, double, softcap)     /* 0 is off */                          \
+  SCALAR(float, double, dropout_p)                                           \
+  SCALAR(bool, bool, heads_first) /* tensors are (batch, heads, seq, dim) */ \
+  SCALAR(int, int64_t, block_size)                                           \
+  SCALAR(int, int64_t, eight_bits) /* an EightBits */
 
 namespace flash_ext::attention {
 
@@ -133,6 +138,7 @@ struct Options {
   KeyRanges key_ranges;
   Sinks sinks;
   ScoreTensor mask;  // The main kernels read its MaskTable.
+  BlockMask block_mask;
 
   // The general tier alone reads the rest.
   Bias bias;

@@ -29,6 +29,9 @@ struct BiasShape {
 // For which queries backward corrects delta by a sum of dS (tile/delta_sums.cuh).
 enum class SummedDeltas { kWhereSensitive, kAlways };
 
+// Whether forward may round its operands to 8 bits. The last is for tests, whose calls are too small to gain.
+enum class EightBits { kNever, kWhereFaster, kWherePossible };
+
 // Where forward finds its keys and values: in tensors, or in a cache whose lengths and pages are on the
 // device.
 enum class KeySource { kTensors, kCache };
@@ -46,8 +49,12 @@ struct Problem {
   int sequences = batch;
   bool has_key_range = false;
   bool has_sinks = false;
-  bool has_mask = false;
-  ScoreAxes mask_axes = {};
+  bool has_mask = false;  // a dense one, one of blocks, or both
+  bool has_dense_mask = false;
+  ScoreAxes mask_axes = {};  // of that
+  int block_size = 0;        // 0 without a mask of blocks
+  ScoreAxes block_axes = {};
+  EightBits eight_bits = EightBits::kNever;
   Tier tier = Tier::kPlain;
   bool deterministic = false;
   SummedDeltas summed_deltas = SummedDeltas::kWhereSensitive;

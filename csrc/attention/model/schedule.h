@@ -61,7 +61,7 @@ struct Schedule {
   }
 
   // The sizes are the schedule's own. As constants they save the kernel its divisions.
-  template <int kRows, int kCols, bool kFlexible = false>
+  template <int kRows, int kCols, bool kFlexible = false, int kAlignment = TileSpan::kAlignment>
   FLASH_EXT_HOST_DEVICE void find(int index, Block& block) const {
     const WorkItem item = order[index];
     const int shift = kFlexible ? pair_shift : 0, first_member = item.member << shift;
@@ -87,11 +87,10 @@ struct Schedule {
                                                              : Range{0, kMaxLength},
                                                    {0, kMaxLength}};
 
-    const Range seen = block.seen_by_any({block.first_row, block.first_row + (kRows >> shift)});
-    block.span = TileSpan::covering(seen, kCols);
+    const Range rows{block.first_row, block.first_row + (kRows >> shift)}, seen = block.seen_by_any(rows);
+    block.span = TileSpan::covering(seen, kCols, kAlignment);
     block.gaps = {};
-    block.unmasked = {0, kMaxLength};
-    if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kCols>(block, index_in_batch, seen);
+    if (mask.data != nullptr && !seen.empty()) skip_empty_tiles<kCols>(block, index_in_batch, rows, seen);
     if (kFlexible && place.split.count > 1) {
       const Range share = share_of(block.span.count, place.split.index, place.split.count);
       block.span = {block.span.origin + share.begin * kCols, share.end - share.begin};
@@ -105,16 +104,20 @@ struct Schedule {
   }
 
   template <int kCols>
-  FLASH_EXT_HOST_DEVICE void skip_empty_tiles(Block& block, int index_in_batch, Range seen) const {
+  FLASH_EXT_HOST_DEVICE void skip_empty_tiles(Block& block, int index_in_batch, Range rows,
+                                              Range seen) const {
     const int head = holds_one_query_head() ? block.head : block.kv_head;
     const int* const before = mask.record(block.sequence, head, index_in_batch);
     block.gaps = {before + mask.tiles + 1, mask.varies_along_cols};
-    const int* const run = before + 2 * mask.tiles + 1;
-    if (run[1] == run[0]) block.unmasked = Range::none();
+    const int* const full = before + 2 * mask.tiles + 1;
+    const Range clear = block.seen_by_all(rows);
+    block.unmasked = full[1] > full[0] ? clear : Range::none();
     if (mask.varies_along_cols) {
-      block.unmasked = block.unmasked & Range{run[0] * kCols, run[1] * kCols};
       const int first = before[seen.begin / kCols];
       block.span = {first * kCols, before[ceil_div(seen.end, kCols)] - first};
+      if (block.unmasked.empty()) return;
+      block.unmasked = {max_of(before[ceil_div(clear.begin, kCols)], full[0]) * kCols,
+                        min_of(before[clear.end / kCols], full[1]) * kCols};
     } else if (before[1] == before[0]) {
       block.span.count = 0;
     }

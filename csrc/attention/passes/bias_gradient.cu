@@ -77,7 +77,12 @@ FLASH_EXT_DEVICE void add_tile(Scores& total, const BackwardParams& params,
   KeptWeights<16, kTile> kept;
   if (options.dropout.seed != nullptr) kept.draw(tile);
   general_gradient<false>(gradient, scores, kept, terms, tile, params.scale.base2);
-  if (problem.has_mask) {
+  if (problem.block_size != 0) {
+    gradient.for_each([&](float& x, int r, int c) {
+      if (!options.block_mask.shows(batch, head, tile.real_row(r), tile.real_col(c))) x = 0.f;
+    });
+  }
+  if (problem.has_dense_mask) {
     tile.with_entries<uint8_t>(gradient, options.mask,
                                [](float& x, uint8_t visible) { x = visible ? x : 0.f; });
   }

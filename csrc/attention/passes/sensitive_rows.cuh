@@ -34,7 +34,9 @@ FLASH_EXT_DEVICE bool is_hidden(const Options& options, const Query& query, int 
   };
   const auto* const mask = static_cast<const uint8_t*>(options.mask.data);
   const Bias& bias = options.bias;
+  const BlockMask& blocks = options.block_mask;
   return (mask != nullptr && mask[index_in(options.mask)] == 0) ||
+         (blocks.states != nullptr && !blocks.shows(query.place.sequence, query.head, query.row, key)) ||
          (bias.data != nullptr && load_element(bias.data, index_in(bias), bias.dtype) < kHidingBias);
 }
 
@@ -54,6 +56,20 @@ struct Samples {
     key = __shfl_sync(kWholeWarp, tried, found == 32 ? rank : __fns(visible, 0, rank + 1));
   }
 };
+
+// The keys of the last block that a mask of blocks does not hide from the query.
+FLASH_EXT_DEVICE Range last_kept_block(const BlockMask& blocks, const Query& query, Range seen) {
+  const int size = 1 << blocks.size_log2;
+  for (int last = (seen.end - 1) / size * size; last + size > seen.begin; last -= 32 * size) {
+    const int key = last - lane() * size;
+    const unsigned kept = __ballot_sync(
+        kWholeWarp, key + size > seen.begin && blocks.state_at(query.place.sequence, query.head, query.row,
+                                                               key) > BlockMask::kHidden);
+    const int first = last - (__ffs(kept) - 1) * size;
+    if (kept != 0) return seen & Range{first, first + size};
+  }
+  return seen;
+}
 
 // The squared lengths of a common offset and of the spread around it.
 struct Moments {
@@ -117,6 +133,8 @@ FLASH_EXT_DEVICE bool is_sensitive(const Params& params, const Query& query, flo
   if (options.key_ranges.data != nullptr) seen = seen & options.key_ranges.of(place.row_origin, query.row);
   if (seen.end - seen.begin < 2) return false;
   Samples samples(options, query, seen);
+  if (samples.found < 2 && options.block_mask.states != nullptr)
+    samples = Samples(options, query, last_kept_block(options.block_mask, query, seen));
   if (samples.found < 2) {  // What a sparse mask leaves is mostly near the diagonal.
     const int diagonal = query.row + place.band.cols - place.band.rows;
     samples = Samples(options, query, seen & Range{diagonal - 24, diagonal + 8});

@@ -8,6 +8,8 @@ namespace flash_ext::attention {
 namespace {
 
 BlockShape shape_of(const Problem& problem, const KernelId& kernel, Gradients gradients) {
+  if (takes_thin_blocks(problem, kernel) && gradients != Gradients::kDeltas)
+    return thin_backward_tiles(kernel.dims, gradients);
   if (kernel.family == Family::kSm90) return backward_tiles(kernel.dims, problem.tier, gradients);
   return mma::backward_tiles(kernel.family, kernel.dims, mma::tier_of(problem), gradients);
 }
@@ -16,7 +18,7 @@ BlockShape shape_of(const Problem& problem, const KernelId& kernel, Gradients gr
 bool may_sum_dq(const Problem& problem, const KernelId& kernel) {
   if (kernel.family != Family::kSm90)
     return !problem.deterministic && mma::can_sum_dq(kernel.family, kernel.dims, mma::tier_of(problem));
-  return can_sum_dq(kernel.dims, problem.tier) &&
+  return can_sum_dq(kernel.dims, problem.tier) && !takes_thin_blocks(problem, kernel) &&
          (!problem.deterministic || problem.seqlen_k() <= shape_of(problem, kernel, Gradients::kAll).rows);
 }
 

@@ -30,12 +30,13 @@ int choose_pair_shift(const Problem& problem, int block_rows, float worth) {
 }
 
 // Under a narrow window three consumers skip different tiles, and with turns each would wait through its own.
-// Nor do turns pay where a softcap makes the softmax outlast them.
+// Nor do turns pay where a softcap makes the softmax outlast them, or where slices wait for each other.
 bool should_take_turns(const Problem& problem, BlockShape shape) {
   const Band& band = problem.band;
   const bool narrow_window = band.lo > 1 - band.rows && int64_t{band.hi} - band.lo <= 512;
   const bool long_softmax = problem.only_softcap && problem.dims.qk == 128;
-  return (!narrow_window || shape.rows <= 128) && !long_softmax;
+  const bool is_sliced = problem.dims.is_wide() && !problem.dims.is_latent();
+  return (!narrow_window || shape.rows <= 128) && !long_softmax && !is_sliced;
 }
 
 // With the lengths on the host, every block is split alike.
@@ -119,7 +120,17 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
     plan.merge = MergePlan::of(problem, device, tiles.sizes, problem.has_lengths_on_device(), plan.workspace);
 }
 
+// With a fixed number of splits, the choice must not depend on the batch.
+bool has_few_latent_rows(const Problem& problem, const KernelId& kernel) {
+  if (!kernel.dims.is_latent() || problem.tier != Tier::kPlain || (problem.packed && problem.num_splits > 0))
+    return false;
+  const int64_t queries =
+      problem.packed ? ceil_div(problem.seqlen_q(), max_of(problem.sequences, 1)) : problem.seqlen_q();
+  return queries * problem.group_size() <= kThinLatentTiles.rows();
+}
+
 BlockShape forward_shape(const Problem& problem, const KernelId& kernel, bool flexible) {
+  if (kernel.family == Family::kSm90 && has_few_latent_rows(problem, kernel)) return kThinLatentTiles;
   const bool plain = problem.only_softcap && !flexible && can_cap_in_plain_tier(kernel.dims);
   if (kernel.family == Family::kSm90) return forward_tiles(kernel.dims, plain ? Tier::kPlain : problem.tier);
   return mma::forward_tiles(kernel.family, kernel.dims,
@@ -128,10 +139,11 @@ BlockShape forward_shape(const Problem& problem, const KernelId& kernel, bool fl
 
 bool prefers_low_blocks(const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
                         BlockShape usual) {
-  const bool exist = kernel.family == Family::kSm90 && has_low_blocks(kernel.dims, problem.tier) &&
-                     !problem.dims.fits_in(kNarrowDims);
-  return exist && forward_time(problem, device, kernel.dims, low_forward_tiles(kernel.dims)) <
-                      forward_time(problem, device, kernel.dims, usual);
+  if (kernel.family != Family::kSm90 || !has_low_blocks(kernel.dims, problem.tier)) return false;
+  if (problem.block_size != 0) return true;  // They line up with the mask's, which the others cannot read.
+  return !problem.dims.fits_in(kNarrowDims) &&
+         forward_time(problem, device, kernel.dims, low_forward_tiles(kernel.dims)) <
+             forward_time(problem, device, kernel.dims, usual);
 }
 
 // The flexible kernel has to earn its slower steps. Once it is taken, smaller gains count too.
@@ -145,6 +157,9 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
   if (flexible) {
     shape = forward_shape(problem, kernel, true);
     tiles = cut_tiles(problem, device, shape, least_queries, kNoticeable);
+  } else if (takes_thin_blocks(problem, kernel)) {
+    shape = thin_forward_tiles(kernel.dims);
+    tiles = cut_tiles(problem, device, shape, least_queries, 0);
   } else if (prefers_low_blocks(problem, device, kernel, shape)) {
     shape = low_forward_tiles(kernel.dims);
     tiles = cut_tiles(problem, device, shape, least_queries, 0);
@@ -154,16 +169,16 @@ void plan_tiles(ForwardPlan& plan, const Problem& problem, const DeviceInfo& dev
   if (tiles.cut.pair_shift == 0) plan.bias_table = BiasTablePlan::of(problem, true, plan.workspace);
 }
 
-}  // namespace
-
-ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape) {
-  ForwardPlan plan{};
-  plan_tiles(plan, problem, device, shape, cut_tiles(problem, device, shape, 1, 0));
-  return plan;
+// For a call that the tile kernel takes in its ordinary form.
+bool prefers_eight_bits(const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
+                        const ForwardPlan& usual) {
+  if (problem.eight_bits == EightBits::kWherePossible) return true;
+  return usual.launch.ctas > 0 && usual.short_launch.ctas == 0 && usual.decode.ctas == 0 &&
+         !usual.launch.schedule.flexible &&
+         do_eight_bits_pay(problem, device, kernel, forward_shape(problem, kernel, false));
 }
 
-ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel) {
-  const DeviceInfo device = as_seen_by(kernel, gpu);
+ForwardPlan plan_in_16_bits(const Problem& problem, const DeviceInfo& device, const KernelId& kernel) {
   ForwardPlan plan{};
   plan.short_launch = plan_short(problem, device, kernel, false, plan.workspace);
   if (plan.short_launch.takes_all()) {
@@ -182,6 +197,24 @@ ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& gpu, const Ke
   if (!decodes_any_sequence) plan_tiles(plan, problem, device, kernel, list.run_queries + 1);
   plan.short_launch.leave_rest_to(plan.launch);
   if (problem.source == KeySource::kCache) plan.verdicts = plan.workspace.reserve<bool>(problem.sequences);
+  return plan;
+}
+
+}  // namespace
+
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& device, BlockShape shape) {
+  ForwardPlan plan{};
+  plan_tiles(plan, problem, device, shape, cut_tiles(problem, device, shape, 1, 0));
+  return plan;
+}
+
+ForwardPlan plan_forward(const Problem& problem, const DeviceInfo& gpu, const KernelId& kernel) {
+  const DeviceInfo device = as_seen_by(kernel, gpu);
+  ForwardPlan plan = plan_in_16_bits(problem, device, kernel);
+  if (can_take_eight_bits(problem, kernel) && prefers_eight_bits(problem, device, kernel, plan)) {
+    plan = plan_forward(problem, device, kEightBitTiles);
+    plan.eight_bits = EightBitPlan::of(problem, device, plan.workspace);
+  }
   return plan;
 }
 

@@ -4,6 +4,7 @@
 
 #include "attention/plan/bias_plan.h"
 #include "attention/plan/decode_plan.h"
+#include "attention/plan/eight_bit_plan.h"
 #include "attention/plan/short_plan.h"
 
 namespace flash_ext::attention {
@@ -15,6 +16,7 @@ struct ForwardPlan {
   DecodePlan decode;
   ShortPlan short_launch;  // If it takes all sequences, it replaces all those.
   BiasTablePlan bias_table;
+  EightBitPlan eight_bits;
   Part verdicts;  // for a cache, on each sequence's pages
   Workspace workspace;
 };

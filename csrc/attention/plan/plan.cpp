@@ -64,18 +64,25 @@ int run_of_slots(const Problem& problem, const Schedule& schedule) {
   return least_slots >= 2 * kRun ? kRun : 1;
 }
 
-MaskTable mask_table(const Problem& problem, const Schedule& schedule) {
+MaskBits mask_bits(const Problem& problem, const Schedule& schedule) {
   const auto [batch, head, query, key] = problem.mask_axes;
-  const bool queries = schedule.rows_are_queries;
-  const bool along_rows = queries ? query : key, along_cols = queries ? key : query;
+  const bool along_rows = schedule.rows_are_queries ? query : key,
+             along_cols = schedule.rows_are_queries ? key : query;
+  return {nullptr, batch ? problem.batch : 1, head ? problem.heads_q : 1,
+          along_cols ? ceil_div(schedule.band.cols, schedule.tile_cols) : 0,
+          along_rows ? schedule.band.rows : 1};
+}
+
+MaskTable mask_table(const Problem& problem, const Schedule& schedule) {
   MaskTable table{};
-  table.batches = batch ? problem.batch : 1;
-  table.query_heads = head ? problem.heads_q : 1;
-  table.heads = head && !schedule.holds_one_query_head() ? problem.heads_kv : table.query_heads;
-  table.blocks = along_rows ? schedule.order.blocks : 1;
-  table.rows = along_rows ? schedule.band.rows : 1;
-  table.tiles = along_cols ? ceil_div(schedule.band.cols, schedule.tile_cols) : 1;
-  table.varies_along_cols = along_cols;
+  table.bits = mask_bits(problem, schedule);
+  const bool has_blocks = problem.block_size != 0;
+  const bool along_heads = problem.mask_axes.head || problem.block_axes.head;
+  table.varies_along_cols = has_blocks || table.bits.tiles > 0;
+  table.batches = problem.mask_axes.batch || problem.block_axes.batch ? problem.batch : 1;
+  table.heads = !along_heads ? 1 : schedule.holds_one_query_head() ? problem.heads_q : problem.heads_kv;
+  table.blocks = has_blocks || table.bits.rows > 1 ? schedule.order.blocks : 1;
+  table.tiles = table.varies_along_cols ? ceil_div(schedule.band.cols, schedule.tile_cols) : 1;
   return table;
 }
 
@@ -107,7 +114,7 @@ Schedule LaunchPlan::schedule_in(char* workspace) const {
   placed.ranges = ranges.in<BlockRanges>(workspace);
   placed.hulls = hulls.in<Range>(workspace);
   placed.mask.data = mask.in<int>(workspace);
-  placed.mask.bits = mask_bits.in<char>(workspace);
+  placed.mask.bits.data = mask_bits.in<char>(workspace);
   return placed;
 }
 
@@ -115,6 +122,11 @@ DeviceInfo as_seen_by(const KernelId& kernel, DeviceInfo device) {
   if (kernel.family == Family::kSm90 && kernel.dims.is_wide())
     device.sm_count = max_of(device.sm_count / 2, 1);
   return device;
+}
+
+bool takes_thin_blocks(const Problem& problem, const KernelId& kernel) {
+  return problem.block_size == kThinRows && kernel.family == Family::kSm90 &&
+         has_thin_blocks(kernel.dims, problem.tier);
 }
 
 int most_packed_blocks(const Problem& problem, int rows, int block_rows, int least_rows) {
@@ -150,7 +162,8 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
   order.batch_first = cut.chunk == nullptr && shares_large_bias(problem, device);
   order.make_divisors();
   schedule.slots = order.groups / order.heads_kv * order.blocks;
-  plan.ctas = shape.traits.persistent ? std::min(order.size(), device.sm_count) : order.size();
+  plan.ctas =
+      shape.traits.persistent ? std::min(order.size(), device.sm_count * shape.ctas_per_sm) : order.size();
   // Two waves in a known order pair up by themselves, and spare the call the launch that clears a counter.
   const bool pairs_up = order.size() <= 2 * plan.ctas && order.lone_groups == 0 &&
                         !problem.has_lengths_on_device() && !problem.has_key_range && !problem.has_mask;
@@ -167,7 +180,7 @@ LaunchPlan plan_launch(const Problem& problem, const DeviceInfo& device, BlockSh
   if (problem.has_mask) {
     schedule.mask = mask_table(problem, schedule);
     plan.mask = workspace.reserve<int>(schedule.mask.records() * schedule.mask.record_size());
-    plan.mask_bits = workspace.reserve<char>(schedule.mask.words() * mask_word_bytes(shape.cols));
+    plan.mask_bits = workspace.reserve<char>(schedule.mask.bits.words() * mask_word_bytes(shape.cols));
   }
   return plan;
 }

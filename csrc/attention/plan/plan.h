@@ -39,7 +39,7 @@ struct BlockShape {
   FamilyTraits traits;
 
   BlockShape(const Tiles& tiles)
-      : rows(tiles.rows()), cols(tiles.cols), ctas_per_sm(1), traits(kWgmmaTraits) {}
+      : rows(tiles.rows()), cols(tiles.cols), ctas_per_sm(tiles.ctas_per_sm()), traits(kWgmmaTraits) {}
   BlockShape(const mma::Tiles& tiles)
       : rows(tiles.rows()), cols(tiles.cols), ctas_per_sm(tiles.ctas_per_sm), traits(kMmaTraits) {}
   explicit BlockShape(int height) : rows(height), cols(height), ctas_per_sm(1), traits(kMmaTraits) {}
@@ -69,6 +69,8 @@ Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId&
 
 // The GPU as the kernel's launches are planned for it. Hopper's pairs of CTAs for a wide head count as one.
 DeviceInfo as_seen_by(const KernelId& kernel, DeviceInfo device);
+
+bool takes_thin_blocks(const Problem& problem, const KernelId& kernel);
 
 // An upper bound for packed sequences, if those that have blocks have at least `least_rows` each.
 int most_packed_blocks(const Problem& problem, int rows, int block_rows, int least_rows = 1);

@@ -28,7 +28,7 @@ ShortPlan plan_short(const Problem& problem, const DeviceInfo& device, const Ker
                      Workspace& workspace) {
   const int length = length_to_hold(problem);
   const bool fits = problem.source == KeySource::kTensors && problem.num_splits == 0 &&
-                    problem.seqlen_k() > 0 && length <= ShortPlan::kLongest &&
+                    problem.block_size == 0 && problem.seqlen_k() > 0 && length <= ShortPlan::kLongest &&
                     int64_t{problem.sequences} * problem.heads_q <= kMaxLength;
   // Backward takes a group's heads one after another, and adds a shared bias's gradient in any order.
   const bool fills_gpu = int64_t{problem.sequences} * problem.heads_kv >= device.sm_count;

@@ -45,13 +45,17 @@ constexpr bool sums_dq(Gradients gradients) {
 struct Tiles {
   int consumers;  // warpgroups, of 64 rows each
   int cols;
-  int row_stages;          // buffers for the rows' own operands
-  int qk_stages;           // for the streamed K, or Q
-  int v_stages;            // for the streamed V, or dO; 0 where V is part of K
-  bool rows_in_registers;  // forward's Q, or backward's V or dO, which spares shared memory's bandwidth
-  int slices = 1;          // of the channels, each with a CTA of its own in a cluster
+  int row_stages;           // buffers for the rows' own operands
+  int qk_stages;            // for the streamed K, or Q
+  int v_stages;             // for the streamed V, or dO; 0 where V is in K's
+  bool rows_in_registers;   // forward's Q, or backward's V or dO, which spares shared memory's bandwidth
+  int slices = 1;           // of the channels, each with a CTA of its own in a cluster
+  bool eight_bits = false;  // Forward's operands are the codes of model/eight_bit_codes.h.
 
   constexpr int rows() const { return consumers * 64; }
+  constexpr int ctas_per_sm() const { return consumers == 1 && slices == 1 ? 2 : 1; }
+  // Of a tile's first column.
+  constexpr int alignment() const { return eight_bits ? cols : TileSpan::kAlignment; }
   constexpr bool reads_values_in_keys() const { return v_stages == 0; }
 };
 
@@ -82,6 +86,25 @@ constexpr bool has_low_blocks(HeadDims dims, Tier tier) {
 }
 constexpr Tiles low_forward_tiles(HeadDims dims) {
   return dims.qk == 64 ? Tiles{2, 128, 3, 4, 4, false} : Tiles{2, 128, 2, 3, 3, false};
+}
+
+// Few rows on a latent cache wait for memory. With one consumer there is room for another tile in flight.
+inline constexpr Tiles kThinLatentTiles{1, 64, 1, 4, 0, false, 2};
+
+inline constexpr Tiles kEightBitTiles{2, 128, 2, 4, 0, false, 1, true};
+
+// Under a mask of small blocks, neighbouring consumers want different tiles. So each gets a CTA to itself.
+inline constexpr int kThinRows = 64;
+constexpr bool has_thin_blocks(HeadDims dims, Tier tier) {
+  return tier == Tier::kPlain && (dims.qk == 64 || dims.qk == 128);
+}
+constexpr Tiles thin_forward_tiles(HeadDims dims) {
+  return dims.qk == 64 ? Tiles{1, kThinRows, 2, 4, 4, false} : Tiles{1, kThinRows, 1, 3, 3, true};
+}
+// At width 64, ptxas 13.0 would overwrite a dO in registers with dS.
+constexpr Tiles thin_backward_tiles(HeadDims dims, Gradients gradients) {
+  return dims.qk == 64 ? Tiles{1, kThinRows, 1, 4, 4, false}
+                       : Tiles{1, kThinRows, 1, 2, 2, gradients == Gradients::kQuery};
 }
 
 // Past this width a thread has no room for its share of both dK and dV.

@@ -213,6 +213,7 @@ struct SummedDqLoop {
     Rounded p, ds;
     Share share;
     Step::make_p_and_ds(consumer, p, ds);
+    consumer.locate_tile();
     dq.write(ds, consumer.ds_piece, consumer.block());
     // Each branch runs to the end of the step: ptxas serializes products that are pending at a join.
     if (owes_dq) {
@@ -285,7 +286,7 @@ using BackwardRoles = Roles<Config::kTiles.consumers, BackwardProducer<Config>, 
                             BackwardShared<Config>::kHoldsQueries || Config::kTiles.slices != 1>;
 
 template <class Config>
-__global__ void __launch_bounds__(BackwardRoles<Config>::kThreads, 1)
+__global__ void __launch_bounds__(BackwardRoles<Config>::kThreads, Config::kTiles.ctas_per_sm())
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   BackwardRoles<Config>::template run<BackwardShared<Config>>(args);
 }

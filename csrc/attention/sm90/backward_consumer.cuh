@@ -126,7 +126,7 @@ struct BackwardConsumer {
   FLASH_EXT_DEVICE int warp_row() const { return rows_of(block(), index).begin + row_of_warp(); }
   FLASH_EXT_DEVICE int held_query_head() const { return Shared::query_head({}, block(), args); }
 
-  // A tile lies at the step's position, unless a dense mask has left tiles out. Then its place must be read.
+  // A tile lies at the step's position, unless a mask has left tiles out. Then its place must be read.
   FLASH_EXT_DEVICE void assume_tile() { tile = {task.steps.position, false}; }
   FLASH_EXT_DEVICE void locate_tile() {
     if (has_mask()) tile = shared.tiles[qk_reader.stage];

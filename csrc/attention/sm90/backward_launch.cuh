@@ -16,6 +16,11 @@ struct BackwardConfig {
   static constexpr Tiles kTiles = backward_tiles({kQkWidth, kVWidth}, kTier, kGradients);
 };
 
+template <class Config>
+struct WithThinBackward : Config {
+  static constexpr Tiles kTiles = thin_backward_tiles(Config::kDims, Config::kGradients);
+};
+
 inline Status describe_side(SideMaps& maps, const BackwardParams& params, bool queries, Box qk_box,
                             Box v_box) {
   const Problem& problem = params.problem;
@@ -91,12 +96,16 @@ Status launch_backward(const BackwardParams& params, const BackwardLaunchPlan& p
     return with_gradients<makes_dk_and_dv_together(kDims), can_sum_dq(kDims, kTier)>(
         plan.gradients, [&](auto made) {
           constexpr Gradients kMade = decltype(made)::value;
+          using Config = BackwardConfig<kType, kQkWidth, kVWidth, kTier, kMade>;
+          if constexpr (has_thin_blocks(kDims, kTier) && kMade != Gradients::kDeltas && !sums_dq(kMade)) {
+            if (plan.schedule.block_rows == kThinRows)
+              return launch_gradients<WithThinBackward<Config>>(params, plan, tensors, stream);
+          }
           if constexpr (kQkWidth == 2 * kNarrowDims.qk && kMade != Gradients::kDeltas) {
             using Narrow = BackwardConfig<kType, kNarrowDims.qk, kNarrowDims.v, kTier, kMade>;
             if (params.problem.dims.fits_in(kNarrowDims))
               return launch_gradients<Narrow>(params, plan, tensors, stream);
           }
-          using Config = BackwardConfig<kType, kQkWidth, kVWidth, kTier, kMade>;
           return launch_gradients<Config>(params, plan, tensors, stream);
         });
   });

@@ -93,8 +93,7 @@ struct BackwardProducer {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Range rows = rows_of(block, consumer);
-      const BackwardTask task{steps, block_slot, seen_positions(block, rows),
-                              block.seen_by_all(rows) & block.unmasked};
+      const BackwardTask task{steps, block_slot, seen_positions(block, rows), block.clear_positions(rows)};
       const int slot = Shared::held_slot(consumer, held_writer.stage);
 
       held_writer.acquire(shared.held_ring[consumer]);

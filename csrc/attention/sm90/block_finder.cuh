@@ -41,7 +41,7 @@ FLASH_EXT_DEVICE void find_blocks(const Schedule& schedule, Ring& ring, IsNeeded
   };
   for (int index = blockIdx.x; index < items;) {
     Block& block = ring[slot];
-    schedule.find<kTiles.rows(), kTiles.cols, kFlexible>(index, block);
+    schedule.find<kTiles.rows(), kTiles.cols, kFlexible, kTiles.alignment()>(index, block);
     if (block.sequence == Block::kPastTheEnd) break;
     if (block.exists() && is_needed(block)) {
       keep_accesses_in_place();

@@ -14,6 +14,8 @@
 //
 // A wide head takes two CTAs, each with a slice of the channels. They add up their parts of S (exchange.cuh),
 // and then each has all that it needs for its part of O.
+//
+// In 8 bits the steps are the same, on other types of operands (eight_bit_operands.cuh).
 #pragma once
 
 #include "attention/sm90/cache_loader.cuh"
@@ -42,13 +44,21 @@ struct ForwardConsumer {
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   static constexpr bool kFlexible = Config::kFlexible;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
+  static constexpr bool kEightBits = Config::kTiles.eight_bits;
+  static constexpr bool kHasLegs = !kEightBits;  // In 8 bits the tensor cores keep no running sums.
+  // Where this would cost three consumers their last registers, a mask of blocks gets the kernel with two.
+  static constexpr bool kReadsBlocks = !kPlain || kFlexible || Config::kTiles.consumers < 3;
   using Shared = ForwardShared<Config>;
+  using Operands = ForwardOperands<Config>;
+  using Scores = typename Operands::Scores;
+  using Softmax = typename Operands::Softmax;
   using Legs = EarlierLegs<16, Config::kDims.v>;
 
   const ForwardArgs& args;
   Shared& shared;
   const int consumer;
-  const Turns<Config::kTiles.consumers> turns{consumer, args.schedule.takes_turns};
+  // In 8 bits the products are too short for turns to pay.
+  const Turns<Config::kTiles.consumers> turns{consumer, args.schedule.takes_turns && !kEightBits};
   RingReader<Config::kTiles.row_stages> q_reader;
   RingReader<Config::kTiles.qk_stages> k_reader;
   RingReader<Shared::kVStages> v_reader;
@@ -57,9 +67,9 @@ struct ForwardConsumer {
 
   ForwardTask task;  // `tiles` and `position` count down
   RegisterOperand<kType, Config::kDims.qk> queries;
-  RegisterOperand<kType, kCols> weights;  // P of the tile before
-  Accumulator<Config::kDims.v> out;
-  OnlineSoftmax<2> softmax;
+  typename Operands::Weights weights;  // P of the tile before
+  typename Operands::Output out;
+  Softmax softmax;
   Legs legs{};
 
   FLASH_EXT_DEVICE void run() {
@@ -79,7 +89,8 @@ struct ForwardConsumer {
       } else {
         finished = run_leg();
       }
-      legs.end_leg(storage, out, softmax, args.params.scale.base2, !finished.only_a_leg);
+      if constexpr (kHasLegs)
+        legs.end_leg(storage, out, softmax, args.params.scale.base2, !finished.only_a_leg);
       if (finished.only_a_leg) continue;
       store(softmax, finished.block);
       skip_steps(finished.skipped_after);
@@ -118,10 +129,12 @@ struct ForwardConsumer {
     return {task.block, task.skipped_after, task.tiles > 0, false};
   }
 
-  FLASH_EXT_DEVICE bool is_within_leg() const { return task.tiles % unsigned{kLegTiles} != 0; }
+  FLASH_EXT_DEVICE bool is_within_leg() const {
+    return (kHasLegs ? task.tiles % unsigned{kLegTiles} : task.tiles) != 0;
+  }
 
   FLASH_EXT_DEVICE void whole_step() {
-    Accumulator<kCols> scores;
+    Scores scores;
     KeptWeights<16, kCols> kept;
     BiasReadEarly<kCols, Config::kTiles.consumers == 2> bias;
     const bool drops = args.params.options.dropout.seed != nullptr;
@@ -135,7 +148,7 @@ struct ForwardConsumer {
     apply_options<Config::kTier>(scores, tile, bias);
     finish_keys();
     const auto correction = softmax.update(scores, args.params.scale.base2);
-    weights.pack(scores);
+    round_weights(scores);
     // Or the scores would be kept for these sums.
     for (float& sum : softmax.sum) cute::warpgroup_fence_operand(sum);
     if (correction.needed) correction.apply(out);
@@ -147,38 +160,41 @@ struct ForwardConsumer {
 
   // The first tile of a task or a leg, when no product is pending.
   FLASH_EXT_DEVICE void fill_step() {
-    Accumulator<kCols> scores;
+    Scores scores;
     start_scores(scores);
     turns.pass();
     finish_scores<0>(scores, !legs.exist());
     softmax.start(scores, args.params.scale.base2);
-    weights.pack(scores);
+    finish_query_codes();
+    round_weights(scores);
     out.clear();
   }
 
   FLASH_EXT_DEVICE void inner_step() {
-    Accumulator<kCols> scores;
+    Scores scores;
     start_scores(scores);
     start_output();
     turns.pass();
     finish_scores<1>(scores, false);
     const auto correction = softmax.update(scores, args.params.scale.base2);
+    finish_query_codes();
     finish_output();
-    weights.pack(scores);
+    round_weights(scores);
     if (__builtin_expect(correction.needed, false)) correction.apply(out);
   }
 
   // A task's first tile, under the last product of the task before.
   FLASH_EXT_DEVICE void crossing_step(int finished) {
-    Accumulator<kCols> scores;
+    Scores scores;
     start_scores(scores);
     start_output();
     turns.pass();
     finish_scores<1>(scores, true);
     auto finished_softmax = softmax;
     softmax.start(scores, args.params.scale.base2);
+    finish_query_codes();
     finish_output();
-    weights.pack(scores);
+    round_weights(scores);
     pin(weights);
     store(finished_softmax, finished);
     out.clear();
@@ -203,7 +219,7 @@ struct ForwardConsumer {
   }
 
   // The way between two SMs is narrow, so a warp of padding sends nothing.
-  FLASH_EXT_DEVICE void add_other_slice(Accumulator<kCols>& scores) {
+  FLASH_EXT_DEVICE void add_other_slice(Scores& scores) {
     if (mailbox % 4 * 16 >= task.real_rows) return;
     exchange.send(scores, shared.mail[mailbox]);
     exchange.add_received(scores, shared.mail[mailbox]);
@@ -224,7 +240,7 @@ struct ForwardConsumer {
     q_reader.release(shared.q_ring[consumer]);
   }
 
-  FLASH_EXT_DEVICE void start_scores(Accumulator<kCols>& scores) {
+  FLASH_EXT_DEVICE void start_scores(Scores& scores) {
     k_reader.wait(shared.k_ring);
     turns.wait();
     if constexpr (kQueriesInRegisters) {
@@ -235,7 +251,7 @@ struct ForwardConsumer {
   }
 
   template <int kNewerProducts>
-  FLASH_EXT_DEVICE void finish_scores(Accumulator<kCols>& scores, bool first) {
+  FLASH_EXT_DEVICE void finish_scores(Scores& scores, bool first) {
     wait_for<kNewerProducts>(scores);
     add_other_slice(scores);
     if constexpr (Config::kCaps) cap_scores(scores, args.params.options.cap_factor);
@@ -244,11 +260,25 @@ struct ForwardConsumer {
     task.position -= kCols;
     finish_keys();
     --task.tiles;
-    if (kQueriesInRegisters ? first : task.tiles == 0) q_reader.release(shared.q_ring[consumer]);
+    if (!kEightBits && (kQueriesInRegisters ? first : task.tiles == 0))
+      q_reader.release(shared.q_ring[consumer]);
+  }
+
+  // No product reads their scales. This branch also keeps ptxas from waiting for P V before the exponentials.
+  FLASH_EXT_DEVICE void finish_query_codes() {
+    if (kEightBits && task.tiles == 0) release_unused_queries();
+  }
+
+  FLASH_EXT_DEVICE void round_weights(Scores& scores) {
+    if constexpr (kEightBits) {
+      softmax.round(scores, weights);
+    } else {
+      weights.pack(scores);
+    }
   }
 
   FLASH_EXT_DEVICE void start_output() {
-    v_reader.wait(shared.ring_of_values());
+    if (!Shared::kValuesInKeys) v_reader.wait(shared.v_ring);  // Else they came with the keys.
     start_accumulation(out, weights, shared.values(v_reader.stage));
   }
 
@@ -263,13 +293,14 @@ struct ForwardConsumer {
     const Range rows = rows_of(block, pairing, consumer);
     const bool has_mask = args.schedule.mask.data != nullptr;
     const Range clear = has_mask ? block.seen_by_all(pairing.queries_of(rows)) : task.clear;
-    const Tile tile = has_mask ? shared.tiles[k_reader.stage] : Tile{task.position, false};
+    Tile tile = has_mask ? shared.tiles[k_reader.stage] : Tile{task.position, false};
+    if (!kReadsBlocks) tile.masked &= Tile::kByEntries;
     return {
         tile,   args.params.options, args.schedule.mask, block, block.head, rows.begin + row_of_warp(), clear,
         pairing};
   }
 
-  FLASH_EXT_DEVICE void store(OnlineSoftmax<2>& rows, int slot) {
+  FLASH_EXT_DEVICE void store(Softmax& rows, int slot) {
     const Block& block = shared.blocks[slot];
     const Pairing pairing = args.schedule.pairing<kFlexible>(block);
     const auto write = [&](const auto& values, const HalfTensor& tensor, const Destination& to) {
@@ -278,8 +309,9 @@ struct ForwardConsumer {
         return DirectStore<kType>{}(values, tensor, to);
       shared.template store_to<kType>(args.out, args.queries.template as<kFlexible>())(values, tensor, to);
     };
-    store_forward_results<kType, kFlexible>(out, rows, args.params, block, pairing,
-                                            rows_of(block, pairing, consumer).begin + row_of_warp(),
+    const int warp_row = rows_of(block, pairing, consumer).begin + row_of_warp();
+    if constexpr (kEightBits) rows.restore(out, shared.left_out[slot][consumer]);
+    store_forward_results<kType, kFlexible>(out, rows, args.params, block, pairing, warp_row,
                                             own_slice<Config::kTiles.slices>(), write);
   }
 };
@@ -290,9 +322,9 @@ using ForwardRoles =
           std::conditional_t<Config::kFlexible, CacheLoaders<Config>, void>>;
 
 template <class Config>
-__global__ void __launch_bounds__(ForwardRoles<Config>::kThreads, 1)
+__global__ void __launch_bounds__(ForwardRoles<Config>::kThreads, Config::kTiles.ctas_per_sm())
     forward_kernel(const __grid_constant__ ForwardArgs args) {
-  if (threadIdx.x == 32) {
+  if (!Config::kTiles.eight_bits && threadIdx.x == 32) {
     for (const CUtensorMap* map : {&args.q, &args.k, &args.v}) cute::prefetch_tma_descriptor(map);
   }
   if (Config::kFlexible && args.prefetches_keys && threadIdx.x >= kWarpgroupThreads) {

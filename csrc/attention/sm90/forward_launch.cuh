@@ -22,6 +22,16 @@ struct WithLowBlocks : Config {
   static constexpr Tiles kTiles = low_forward_tiles(Config::kDims);
 };
 
+template <class Config>
+struct WithThinBlocks : Config {
+  static constexpr Tiles kTiles = thin_forward_tiles(Config::kDims);
+};
+
+template <class Config>
+struct WithThinLatentBlocks : Config {
+  static constexpr Tiles kTiles = kThinLatentTiles;
+};
+
 // Of the keys or the values.
 template <class Tile>
 Status describe_streamed(CUtensorMap& map, const HalfTensor& tensor, int width, const ForwardParams& params,
@@ -32,6 +42,23 @@ Status describe_streamed(CUtensorMap& map, const HalfTensor& tensor, int width, 
   const Pages& pages = params.cache.pages;
   return describe_cache(map, tensor, pages.count, pages.page_size(), problem.heads_kv, width,
                         {rows_of_cache, Tile::kPanelWidth});
+}
+
+template <class Config>
+Status describe_operands(ForwardArgs& args, const ForwardParams& params) {
+  using Shared = ForwardShared<Config>;
+  const Problem& problem = params.problem;
+  FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, problem.seqlen_q(), problem.heads_q,
+                                     problem.dims.qk,
+                                     box_of<typename Shared::QTile>(args.schedule.pair_shift)));
+  FLASH_EXT_RETURN_IF_ERROR(
+      describe_streamed<typename Shared::KTile>(args.k, params.k, problem.dims.qk, params));
+  FLASH_EXT_RETURN_IF_ERROR(
+      Shared::kValuesInKeys
+          ? describe_streamed<typename Shared::KTile>(args.v, params.k, problem.dims.qk, params,
+                                                      Config::kTiles.cols)
+          : describe_streamed<typename Shared::VTile>(args.v, params.v, problem.dims.v, params));
+  return {};
 }
 
 template <class Config>
@@ -47,15 +74,8 @@ Status launch_output(const ForwardParams& params, const Schedule& schedule, int 
   const bool waits_for_tables = schedule.places != nullptr || schedule.ranges != nullptr || problem.has_mask;
   args.prefetches_keys =
       waits_for_tables && schedule.reads_keys_once && !problem.packed && !problem.dims.is_wide();
-  FLASH_EXT_RETURN_IF_ERROR(describe(args.q, params.q, problem, problem.seqlen_q(), problem.heads_q,
-                                     problem.dims.qk, box_of<typename Shared::QTile>(shift)));
-  FLASH_EXT_RETURN_IF_ERROR(
-      describe_streamed<typename Shared::KTile>(args.k, params.k, problem.dims.qk, params));
-  FLASH_EXT_RETURN_IF_ERROR(
-      Shared::kValuesInKeys
-          ? describe_streamed<typename Shared::KTile>(args.v, params.k, problem.dims.qk, params,
-                                                      Config::kTiles.cols)
-          : describe_streamed<typename Shared::VTile>(args.v, params.v, problem.dims.v, params));
+  if constexpr (!Config::kTiles.eight_bits)
+    FLASH_EXT_RETURN_IF_ERROR(describe_operands<Config>(args, params));
   if constexpr (Shared::kStages) {
     FLASH_EXT_RETURN_IF_ERROR(decltype(Shared::staging)::describe(
         args.out, params.out, problem, problem.seqlen_q(), problem.heads_q, problem.dims.v, shift));
@@ -71,6 +91,11 @@ Status launch_forward(const ForwardParams& params, const Schedule& schedule, int
       return launch_output<Capped>(params, schedule, ctas, stream);
   }
   return with_tier(params.problem.tier, [&](auto tier) {
+    if constexpr (has_thin_blocks({kQkWidth, kVWidth}, decltype(tier)::value)) {
+      using Thin = WithThinBlocks<ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>>;
+      if (!schedule.flexible && schedule.block_rows == kThinRows)
+        return launch_output<Thin>(params, schedule, ctas, stream);
+    }
     if constexpr (has_low_blocks({kQkWidth, kVWidth}, decltype(tier)::value)) {
       using Low = WithLowBlocks<ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>>;
       if (!schedule.flexible && schedule.block_rows == Low::kTiles.rows())
@@ -86,6 +111,10 @@ Status launch_forward(const ForwardParams& params, const Schedule& schedule, int
       if (!schedule.flexible) return launch_output<Ordinary>(params, schedule, ctas, stream);
     }
     using Flexible = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, true>;
+    if constexpr (HeadDims{kQkWidth, kVWidth}.is_latent() && Flexible::kTier == Tier::kPlain) {
+      if (schedule.block_rows << schedule.pair_shift == kThinLatentTiles.rows())
+        return launch_output<WithThinLatentBlocks<Flexible>>(params, schedule, ctas, stream);
+    }
     return launch_output<Flexible>(params, schedule, ctas, stream);
   });
 }

@@ -14,6 +14,7 @@ struct ForwardProducer {
   static constexpr int kCols = Config::kTiles.cols;
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   static constexpr bool kFlexible = Config::kFlexible;
+  static constexpr bool kEightBits = Config::kTiles.eight_bits;
 
   const ForwardArgs& args;
   Shared& shared;
@@ -54,7 +55,7 @@ struct ForwardProducer {
   static FLASH_EXT_DEVICE int slice() { return own_slice<Config::kTiles.slices>(); }
 
   FLASH_EXT_DEVICE bool reads_cache() const {
-    return Shared::kValuesInKeys || (kFlexible && args.params.problem.source == KeySource::kCache);
+    return kFlexible && (Shared::kValuesInKeys || args.params.problem.source == KeySource::kCache);
   }
 
   FLASH_EXT_DEVICE void stream(const Block& block, int position) {
@@ -75,12 +76,19 @@ struct ForwardProducer {
     TileAddress keys{};
     if (has_tile) {
       const Tile tile = block.gaps.tile_at<kCols>(position);
-      keys = args.keys.address(block.col_origin, block.band.cols, block.kv_head, tile.col).in_slice(slice());
+      keys = address_of_keys(block, tile.col);
       load_keys(keys, tile);
     }
     if (owes_values) load_values(behind);
     behind = keys;
     owes_values = has_tile;
+  }
+
+  // For codes, `batch` is the index of their tile.
+  FLASH_EXT_DEVICE TileAddress address_of_keys(const Block& block, int col) const {
+    if constexpr (kEightBits)
+      return {args.params.codes.keys.index_of(block.sequence, block.col_origin, block.kv_head, col), 0, 0};
+    return args.keys.address(block.col_origin, block.band.cols, block.kv_head, col).in_slice(slice());
   }
 
   FLASH_EXT_DEVICE Eviction eviction() const { return kFlexible ? args.eviction : Eviction::EVICT_NORMAL; }
@@ -89,7 +97,11 @@ struct ForwardProducer {
     k_writer.acquire(shared.k_ring);
     shared.tiles[k_writer.stage] = tile;
     Barrier& landed = k_writer.expect(shared.k_ring, Shared::KTile::kBytes);
-    load_rows(shared.k[k_writer.stage], 0, args.k, from, landed, eviction());
+    if constexpr (kEightBits) {
+      load(shared.k[k_writer.stage], args.params.codes.keys.data[from.batch], landed);
+    } else {
+      load_rows(shared.k[k_writer.stage], 0, args.k, from, landed, eviction());
+    }
     k_writer.advance();
   }
 
@@ -114,6 +126,10 @@ struct ForwardProducer {
 
   // Rows of padding get the next heads' queries, whose results are dropped.
   FLASH_EXT_DEVICE TileAddress address_of(const Block& block, int consumer) const {
+    if constexpr (kEightBits) {
+      const int row = clamped(queries_of(block, consumer).begin, 0, block.band.rows);
+      return {args.params.codes.queries.index_of(block.sequence, block.row_origin, block.head, row), 0, 0};
+    }
     const int head = block.head + args.schedule.pairing<kFlexible>(block).place_of(consumer * kWarpgroupRows);
     return args.queries.template as<kFlexible>()
         .address(block.row_origin, block.band.rows, head, queries_of(block, consumer).begin)
@@ -139,7 +155,7 @@ struct ForwardProducer {
                              end - begin,
                              block.span.count - end,
                              begin,
-                             block.seen_by_all(queries) & block.unmasked,
+                             block.clear_positions(queries),
                              origin + (end - 1) * kCols,
                              Config::kTiles.slices > 1 ? real_rows(block, consumer) : 0};
       const TileAddress from = address_of(block, consumer);
@@ -147,7 +163,16 @@ struct ForwardProducer {
       auto& ring = shared.q_ring[consumer];
       q_writer.acquire(ring);
       shared.tasks[consumer][q_writer.stage] = task;
-      load(shared.q[consumer][q_writer.stage], args.q, from, q_writer.expect(ring, Shared::QTile::kBytes));
+      if constexpr (kEightBits) {
+        Barrier& landed = q_writer.expect(ring, Shared::QTile::kBytes + sizeof(LeftOutOfCodes));
+        const QueryTile& queries = args.params.codes.queries.data[from.batch];
+        load(shared.q[consumer][q_writer.stage], queries.codes, landed);
+        LeftOutOfCodes& left_out = shared.left_out[slot][consumer];
+        load(left_out.score_offsets, queries.score_offsets, landed);
+        load(left_out.values, args.params.codes.statistics_of(block.sequence, block.kv_head).v, landed);
+      } else {
+        load(shared.q[consumer][q_writer.stage], args.q, from, q_writer.expect(ring, Shared::QTile::kBytes));
+      }
     }
     q_writer.advance();
   }

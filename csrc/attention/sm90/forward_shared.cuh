@@ -3,6 +3,7 @@
 
 #include "attention/model/forward_params.h"
 #include "attention/plan/tiles.h"
+#include "attention/sm90/eight_bit_softmax.cuh"
 #include "attention/sm90/staged_store.cuh"
 
 namespace flash_ext::attention::sm90 {
@@ -51,13 +52,36 @@ FLASH_EXT_DEVICE Range rows_of(const Block& block, Pairing pairing, int consumer
   return {first, first + kWarpgroupRows};
 }
 
+// A type for each operand, in shared memory and in a consumer's registers.
+template <class Config, bool kEightBits = Config::kTiles.eight_bits>
+struct ForwardOperands {
+  using QTile = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.qk>;
+  using KTile = SharedTile<Config::kType, Config::kTiles.cols, Config::kDims.qk>;
+  using VTile = SharedTile<Config::kType, Config::kTiles.cols, Config::kDims.v>;
+  using Scores = Accumulator<Config::kTiles.cols>;
+  using Weights = RegisterOperand<Config::kType, Config::kTiles.cols>;
+  using Output = Accumulator<Config::kDims.v>;
+  using Softmax = OnlineSoftmax<2>;
+};
+
+template <class Config>
+struct ForwardOperands<Config, true> {
+  using QTile = SharedCodes<QueryCodes>;
+  using KTile = SharedCodes<KeyAndValueCodes>;
+  using VTile = ValueCodes;
+  using Scores = EightBitScores;
+  using Weights = EightBitWeights;
+  using Output = EightBitOutput;
+  using Softmax = EightBitSoftmax;
+};
+
 // Config gives kType, kDims (of a slice), kTier, kFlexible, kCaps and kTiles.
 template <class Config>
 struct ForwardLoads {
   static constexpr Tiles kTiles = Config::kTiles;
-  using QTile = SharedTile<Config::kType, kWarpgroupRows, Config::kDims.qk>;
-  using KTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.qk>;
-  using VTile = SharedTile<Config::kType, kTiles.cols, Config::kDims.v>;
+  using QTile = typename ForwardOperands<Config>::QTile;
+  using KTile = typename ForwardOperands<Config>::KTile;
+  using VTile = typename ForwardOperands<Config>::VTile;
   static constexpr bool kValuesInKeys = kTiles.reads_values_in_keys();
   static constexpr int kVStages = kValuesInKeys ? kTiles.qk_stages : kTiles.v_stages;
 
@@ -67,6 +91,9 @@ struct ForwardLoads {
   ScoreMailbox<kTiles.slices, kTiles.cols> mail[4 * kTiles.consumers];  // by warp
   Tile tiles[kTiles.qk_stages];                                         // where each stage of K lies
   BlockRing<kTiles.row_stages, kTiles.slices> blocks;
+  // By block, since it is needed after the queries have been handed back.
+  std::conditional_t<kTiles.eight_bits, LeftOutOfCodes, char> left_out[decltype(blocks)::kSlots]
+                                                                      [kTiles.consumers];
   ForwardTask tasks[kTiles.consumers][kTiles.row_stages];
   RingBarriers<kTiles.row_stages> q_ring[kTiles.consumers];
   RingBarriers<kTiles.qk_stages> k_ring;
@@ -81,7 +108,7 @@ struct ForwardLoads {
     for (auto& box : mail) box.init_barriers();
   }
 
-  // Where the values are part of the keys, they are read from the keys' buffers, and under their barriers.
+  // Where the values come with the keys, they are read from the keys' buffers, and under their barriers.
   FLASH_EXT_DEVICE auto& ring_of_values() {
     if constexpr (kValuesInKeys) {
       return k_ring;
@@ -90,7 +117,9 @@ struct ForwardLoads {
     }
   }
   FLASH_EXT_DEVICE const auto& values(int stage) const {
-    if constexpr (kValuesInKeys) {
+    if constexpr (kTiles.eight_bits) {
+      return k[stage].values;
+    } else if constexpr (kValuesInKeys) {
       return k[stage].template columns<Config::kDims.v>(0);
     } else {
       return v[stage];

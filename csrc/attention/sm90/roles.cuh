@@ -10,7 +10,8 @@
 
 namespace flash_ext::attention::sm90 {
 
-inline constexpr int kSharedMemoryLimit = 227 * 1024;
+// For one CTA. Each leaves 1 KB of the SM's to the system.
+constexpr int shared_memory_for(Tiles tiles) { return (228 / tiles.ctas_per_sm() - 1) * 1024; }
 
 // The first of this warp's 16 rows within its warpgroup's 64.
 FLASH_EXT_DEVICE int row_of_warp() { return threadIdx.x % kWarpgroupThreads / 32 * 16; }
@@ -23,7 +24,7 @@ FLASH_EXT_DEVICE Range rows_of(const Block& block, int consumer) {
   return {first, first + kWarpgroupRows};
 }
 
-// Consumers count positions, and read where a tile lies only if they may have to mask it. With a dense mask,
+// Consumers count positions, and read where a tile lies only if they may have to mask it. With a mask,
 // a tile's column may be later than its position.
 FLASH_EXT_DEVICE Range seen_positions(const Block& block, Range rows) {
   const Range seen = block.seen_by_any(rows);
@@ -34,10 +35,13 @@ FLASH_EXT_DEVICE Range seen_positions(const Block& block, Range rows) {
 // finds the blocks for it. The two warps between run the Helpers, if there are any.
 template <int kConsumers, class Producer, class Consumer, bool kBusyProducer = false, class Helpers = void>
 struct Roles {
-  static_assert(kConsumers == 2 || kConsumers == 3);
+  static_assert(kConsumers >= 1 && kConsumers <= 3);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kBusyProducer ? 40 : 24;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kBusyProducer ? 232 : 240;
+  static constexpr int kConsumerRegisters = kConsumers == 3   ? 160
+                                            : kConsumers == 1 ? 256 - kProducerRegisters
+                                            : kBusyProducer   ? 232
+                                                              : 240;
 
   template <class Shared>
   static LaunchShape shape(int ctas) {
@@ -47,7 +51,7 @@ struct Roles {
   // The body of a kernel: sets up the barriers, then gives each warpgroup its role and its registers.
   template <class Shared, class Args>
   static FLASH_EXT_DEVICE void run(const Args& args) {
-    static_assert(sizeof(Shared) <= kSharedMemoryLimit);
+    static_assert(sizeof(Shared) <= shared_memory_for(Shared::kTiles));
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
@@ -65,8 +69,10 @@ struct Roles {
     }
     let_next_kernel_start();  // Only now, since the next launch may rely on that wait.
 
+    constexpr bool kMovesRegisters =
+        kConsumers * Shared::kTiles.ctas_per_sm() > 1;  // Else all have the most.
     if (uniform(threadIdx.x / kWarpgroupThreads) == 0) {
-      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       const int warp = uniform(threadIdx.x / 32);
       if (warp == 3) {
         if (cute::elect_one_sync()) Producer::find_blocks(args, shared);
@@ -80,7 +86,7 @@ struct Roles {
         wait_for_earlier_kernels();  // Whoever waits for this launch counts on the one before being over too.
       }
     } else {
-      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       Consumer{args, shared, uniform(threadIdx.x / kWarpgroupThreads - 1)}.run();
     }
   }

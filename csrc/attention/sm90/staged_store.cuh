@@ -54,7 +54,8 @@ struct NoStaging {
 // A kernel's shared memory, with staging if the loads leave room for it.
 template <class Loads, class Wanted, bool kPossible = true>
 struct WithStaging : Loads {
-  std::conditional_t<kPossible && sizeof(Loads) + sizeof(Wanted) <= kSharedMemoryLimit, Wanted, NoStaging>
+  std::conditional_t<kPossible && sizeof(Loads) + sizeof(Wanted) <= shared_memory_for(Loads::kTiles), Wanted,
+                     NoStaging>
       staging;
   static constexpr bool kStages = decltype(staging)::kExists;
 

@@ -55,6 +55,13 @@ FLASH_EXT_DEVICE void load(TermTile<kQueries>& tile, const CUtensorMap& map, Til
   load_box(tile.planes, map, barrier, from.batch, from.head, 0, from.row);
 }
 
+// A plain copy, of something that lies in global memory as it is wanted here.
+template <class Place, class Record>
+FLASH_EXT_DEVICE void load(Place& place, const Record& source, Barrier& barrier) {
+  static_assert(sizeof(Record) % 16 == 0 && sizeof(Record) <= sizeof(Place));
+  cute::SM90_BULK_COPY_G2S::copy(&source, reinterpret_cast<uint64_t*>(&barrier), &place, sizeof(Record));
+}
+
 // Leaves out what lies past the tensor's end. The first row must not be negative.
 template <DType kType, int kHeight, int kWidth>
 FLASH_EXT_DEVICE void store(const SharedTile<kType, kHeight, kWidth>& tile, const CUtensorMap& map,

@@ -13,7 +13,9 @@ template <int kConsumers>
 class Turns {
  public:
   FLASH_EXT_DEVICE Turns(int consumer, bool taken)
-      : taken_(taken), own_(consumer + 1), next_(consumer + 1 == kConsumers ? 1 : consumer + 2) {
+      : taken_(kConsumers > 1 && taken),
+        own_(consumer + 1),
+        next_(consumer + 1 == kConsumers ? 1 : consumer + 2) {
     if (consumer + 1 == kConsumers) pass();
   }
 

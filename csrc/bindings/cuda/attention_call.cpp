@@ -80,7 +80,7 @@ void AttentionCall::read_sizes(const Tensor& q, KeySizes keys, const AttentionOp
 void AttentionCall::read_offsets(Offsets offsets, const AttentionOptions& options) {
   Problem& problem = params.problem;
   const int64_t count = offsets.of_queries->numel();
-  require(problem.batch == 1 && count > 0 && !options.mask && !options.bias,
+  require(problem.batch == 1 && count > 0 && !options.mask && !options.block_mask && !options.bias,
           "packed sequences are a batch of one, with at least one offset and no mask or bias");
   require_tensor(*offsets.of_queries, ScalarType::Int, {count});
   if (offsets.of_keys != nullptr) require_tensor(*offsets.of_keys, ScalarType::Int, {count});
@@ -149,10 +149,12 @@ void* AttentionCall::dense_data_of(const Tensor& tensor) {
   return (tensor.is_contiguous() && is_aligned(tensor, 8) ? tensor : keep_copy(tensor)).data_ptr();
 }
 
-ScoreTensor AttentionCall::entries_of(const Tensor& tensor) const {
+ScoreTensor AttentionCall::entries_of(const Tensor& tensor, int block_size) const {
   const Problem& problem = params.problem;
   require(tensor.dim() == 4, "mask and bias must be 4-D");
-  int64_t sizes[] = {problem.batch, problem.heads_q, problem.seqlen_q(), problem.seqlen_k()}, strides[4];
+  int64_t sizes[] = {problem.batch, problem.heads_q, ceil_div(problem.seqlen_q(), block_size),
+                     ceil_div(problem.seqlen_k(), block_size)},
+          strides[4];
   for (int dim = 0; dim < 4; ++dim) {
     if (tensor.size(dim) == 1) sizes[dim] = 1;
     strides[dim] = sizes[dim] == 1 ? 0 : tensor.stride(dim);
@@ -185,12 +187,14 @@ ForwardResults AttentionCall::forward(ScalarType type, bool for_backward, Forwar
   full.lse = static_cast<float*>(results.lse.data_ptr());
   if (for_backward) {
     full.problem.may_decode = false;  // Its products add in another order than backward's, which must match.
+    full.problem.eight_bits = EightBits::kNever;
     full.row_stats = static_cast<RowStats*>(results.row_stats->data_ptr());
     full.out_residual = static_cast<uint8_t*>(results.out_residual->data_ptr());
   }
   const ForwardPlan plan = plan_forward(full.problem, device.info(), kernel);
   if (plan.decode.ctas > 0) throw_if_error(find_launcher(kernel, launchers.decode));
   if (plan.short_launch.ctas > 0) throw_if_error(find_launcher(kernel, launchers.of_short));
+  if (plan.eight_bits.exists()) throw_if_error(find_launcher(eight_bit_kernel(kernel), launchers.eight_bits));
   full.workspace = allocate(plan.workspace);
   throw_if_error(run_forward(full, plan, launchers, device.stream()));
   return results;

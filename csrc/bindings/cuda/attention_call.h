@@ -62,7 +62,7 @@ class AttentionCall {
   attention::HalfTensor pages_of(const Tensor& tensor);  // of a cache, which is never packed
   void* dense_data_of(const Tensor& tensor);
 
-  attention::ScoreTensor entries_of(const Tensor& tensor) const;
+  attention::ScoreTensor entries_of(const Tensor& tensor, int block_size = 1) const;
   char* allocate(const attention::Workspace& workspace);
 
   // `full` brings what a call on a cache has besides `params`.
@@ -72,6 +72,7 @@ class AttentionCall {
   void read_sizes(const Tensor& q, KeySizes keys, const AttentionOptions& options);
   void read_offsets(Offsets offsets, const AttentionOptions& options);
   void read_options(const AttentionOptions& options);
+  void read_block_mask(const AttentionOptions& options);
   void read_score_options(const AttentionOptions& options);
 
   std::array<int64_t, 4> shape(int heads, int rows, int width) const;

@@ -29,10 +29,35 @@ void AttentionCall::read_options(const AttentionOptions& options) {
     problem.has_sinks = true;
     params.options.sinks = {dense_data_of(*sinks), dtype_of(*sinks)};
   }
+  require(options.eight_bits >= 0 && options.eight_bits <= static_cast<int>(EightBits::kWherePossible),
+          "eight_bits is out of range");
+  problem.eight_bits = static_cast<EightBits>(options.eight_bits);
   params.options.window = Window::of(options.window_left, options.window_right);
   if (problem.seqlen_k() > 0) read_score_options(options);
   params.set_scale(options.scale, problem.tier == Tier::kGeneral ? options.softcap : 0);
   require(params.gradient_scale > 0 && params.scale.natural > 0, "the attention ops take a positive scale");
+}
+
+void AttentionCall::read_block_mask(const AttentionOptions& options) {
+  Problem& problem = params.problem;
+  require(options.block_size == 64 || options.block_size == 128, "block_size must be 64 or 128");
+  const int size = static_cast<int>(options.block_size);
+  const OptionalTensor& partial = options.partial_blocks;
+  require(options.block_mask->scalar_type() == (partial ? ScalarType::Int : ScalarType::Bool),
+          "block_mask must be int32 with partial blocks, and else bool");
+  const ScoreTensor states = entries_of(*options.block_mask, size);
+  BlockMask& mask = params.options.block_mask = {
+      states.data, states.batch_stride, states.head_stride, states.query_stride, states.key_stride, nullptr,
+      0,           size == 64 ? 6 : 7};
+  if (partial) {
+    require(partial->dim() == 4 && partial->size(0) > 0, "partial_blocks must have a block");
+    require_tensor(*partial, ScalarType::Byte, {partial->size(0), 2, size, size / 8});
+    mask.partial = static_cast<const uint64_t*>(dense_data_of(*partial));
+    mask.last_partial = as_size(partial->size(0) - 1);
+  }
+  problem.has_mask = true;
+  problem.block_size = size;
+  problem.block_axes = {states.batch_stride != 0, states.head_stride != 0, true, true};
 }
 
 void AttentionCall::read_score_options(const AttentionOptions& options) {
@@ -41,10 +66,11 @@ void AttentionCall::read_score_options(const AttentionOptions& options) {
   if (options.mask) {
     require(options.mask->scalar_type() == ScalarType::Bool, "mask must be bool");
     const ScoreTensor& mask = result.mask = entries_of(*options.mask);
-    problem.has_mask = true;
+    problem.has_mask = problem.has_dense_mask = true;
     problem.mask_axes = {mask.batch_stride != 0, mask.head_stride != 0, mask.query_stride != 0,
                          mask.key_stride != 0};
   }
+  if (options.block_mask) read_block_mask(options);
   if (options.bias) {
     const DType dtype = dtype_of(*options.bias);
     result.bias = {entries_of(*options.bias), dtype, lowest_of(dtype)};
@@ -75,7 +101,7 @@ void AttentionCall::read_score_options(const AttentionOptions& options) {
   problem.only_softcap = problem.has_softcap && !general_besides_cap;
   problem.tier = general_besides_cap || problem.has_softcap ? Tier::kGeneral : Tier::kPlain;
   problem.has_dropout = options.dropout_p > 0;
-  problem.may_decode = !options.mask && !options.bias && !problem.has_dropout;
+  problem.may_decode = !problem.has_mask && !options.bias && !problem.has_dropout;
 }
 
 }  // namespace flash_ext::bindings

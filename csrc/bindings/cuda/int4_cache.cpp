@@ -61,7 +61,7 @@ std::tuple<Tensor, Tensor, Tensor> attend(
     const OptionalTensor& k_new, const OptionalTensor& v_new, const Tensor& cache_seqlens,
     const OptionalTensor& block_table, const OptionalTensor& cache_starts, const OptionalTensor& cu_seqlens_q,
     const OptionalTensor& cache_rows, int64_t v_dim, int64_t num_splits AND_OPTION_PARAMETERS) {
-  require(!key_range && !mask && !bias && dropout_p == 0,
+  require(!key_range && !mask && !block_mask && !bias && dropout_p == 0,
           "a cache takes no key_range, mask, bias or dropout");
   require(k_new.has_value() == v_new.has_value(), "new keys come with new values");
   const Int4Tensors stored{blocks, exact, exact_slots, page_size};

@@ -52,7 +52,7 @@ std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k_cache, const 
                                   const OptionalTensor& cache_starts, const OptionalTensor& cu_seqlens_q,
                                   const OptionalTensor& wrong_sequences, int64_t appended, int64_t num_splits,
                                   int64_t caller AND_OPTION_PARAMETERS) {
-  require(!key_range && !mask && !bias && dropout_p == 0,
+  require(!key_range && !mask && !block_mask && !bias && dropout_p == 0,
           "a cache takes no key_range, mask, bias or dropout");
   const CacheLayout cache(q, sizes_of(k_cache, v_cache, heads_first), block_table, cu_seqlens_q, heads_first);
   const KeySizes keys{cache.heads, cache.capacity, v_cache.size(-1), false, is_part_of(v_cache, k_cache)};

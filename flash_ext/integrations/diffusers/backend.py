@@ -1,5 +1,6 @@
 """What we put in the place of the attention functions that diffusers' processors call."""
 
+from functools import partial
 from typing import Any
 
 from diffusers.models.attention_dispatch import (
@@ -9,8 +10,12 @@ from diffusers.models.attention_dispatch import (
 )
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask
 
 from ..._unserved.handing_back import Unserved, serve
+from ...attention import attn_fwd
+from ...attention.checks import need_gradients
+from ..attention import why_unserved
 from ..attention_calls import PYTORCH_ATTENTION
 from ..plain_attention import attend
 
@@ -19,12 +24,22 @@ _OPERATION = "attention"
 
 
 def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
-    return serve(_OPERATION, _attend, functional.scaled_dot_product_attention, *args, **kwargs)
+    return serve(
+        _OPERATION, partial(_attend, False), functional.scaled_dot_product_attention, *args, **kwargs
+    )
+
+
+def scaled_dot_product_attention_in_eight_bits(*args: Any, **kwargs: Any) -> Tensor:
+    return serve(_OPERATION, partial(_attend, True), functional.scaled_dot_product_attention, *args, **kwargs)
 
 
 def dispatch(*args: Any, **kwargs: Any) -> Any:
-    """diffusers' dispatch_attention_fn, with our kernels where that would call PyTorch's default."""
-    return serve(_OPERATION, _in_place_of_native, dispatch_attention_fn, *args, **kwargs)
+    """diffusers' dispatch_attention_fn, with our kernels where that would call PyTorch's default or flex."""
+    return serve(_OPERATION, partial(_in_place_of_pytorch, False), dispatch_attention_fn, *args, **kwargs)
+
+
+def dispatch_in_eight_bits(*args: Any, **kwargs: Any) -> Any:
+    return serve(_OPERATION, partial(_in_place_of_pytorch, True), dispatch_attention_fn, *args, **kwargs)
 
 
 def named_backend(
@@ -41,21 +56,26 @@ def named_backend(
 ) -> Any:
     """The backend "flash_ext". diffusers drops any argument that is not named here."""
     # It has replaced the choice of backend, so it makes one for the calls that it hands back.
-    is_block_mask = attn_mask is not None and not isinstance(attn_mask, Tensor)
-    other = AttentionBackendName.FLEX if is_block_mask else AttentionBackendName.NATIVE
+    other = AttentionBackendName.FLEX if isinstance(attn_mask, BlockMask) else AttentionBackendName.NATIVE
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return dispatch(*arguments, {"return_lse": return_lse}, backend=other, parallel_config=_parallel_config)
 
 
 def why_chosen_otherwise(backend: Any) -> str | None:
-    """A backend other than the default is somebody's choice, and may compute something else."""
+    """A backend other than these is somebody's choice, and may compute something else."""
+    name = _name_of(backend)
+    return None if name in ("native", "flex", NAME) else f'its attention backend is "{name}"'
+
+
+def _name_of(backend: Any) -> Any:
     if backend is None:  # The attention_backend context, or the environment, decides.
         backend, _ = _AttentionBackendRegistry.get_active_backend()
-    name = getattr(backend, "value", backend)
-    return None if name in ("native", NAME) else f'its attention backend is "{name}"'
+    return getattr(backend, "value", backend)
 
 
-def _in_place_of_native(
+def _in_place_of_pytorch(
+    eight_bits: bool,
+    /,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -77,14 +97,32 @@ def _in_place_of_native(
     for name, option in (attention_kwargs or {}).items():
         if name != "return_lse" or option:
             return Unserved(f"the call asks for {name}")
+    if isinstance(attn_mask, BlockMask):
+        return _attend_to_blocks(eight_bits, query, key, value, attn_mask, scale)
+    if _name_of(backend) == "flex" and (attn_mask is not None or dropout_p or is_causal):
+        return Unserved('the backend "flex" reads this call in a way of its own')
     if isinstance(attn_mask, Tensor) and attn_mask.shape == (query.shape[0], key.shape[1]):
         attn_mask = attn_mask[:, None, None]  # As in the native backend, this masks each sample's keys.
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    out = _attend(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    out = _attend(eight_bits, q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return out if isinstance(out, Unserved) else out.transpose(1, 2)
 
 
-def _attend(*args: Any, **kwargs: Any) -> Tensor | Unserved:
+def _attend_to_blocks(
+    eight_bits: bool, q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float | None
+) -> Tensor | Unserved:
+    """Beside a BlockMask, the backend "flex" ignores is_causal and dropout_p."""
+    if reason := why_unserved(*(x.transpose(1, 2) for x in (q, k, v))):
+        return Unserved(reason)
+    precision = "8bit" if eight_bits and not need_gradients(q, k, v) else None
+    try:
+        out: Tensor = attn_fwd(q, k, v, block_mask=mask, scale=scale, precision=precision)
+    except (TypeError, ValueError):
+        return Unserved("it does not take these arguments")
+    return out
+
+
+def _attend(eight_bits: bool, /, *args: Any, **kwargs: Any) -> Tensor | Unserved:
     if functional.scaled_dot_product_attention is not PYTORCH_ATTENTION:
         return Unserved("something has replaced F.scaled_dot_product_attention")
-    return attend(*args, **kwargs)
+    return attend(eight_bits, *args, **kwargs)

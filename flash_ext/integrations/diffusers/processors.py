@@ -32,7 +32,16 @@ class _Functional:
         return "FUNCTIONAL"
 
 
-FUNCTIONAL = _Functional()
+class _FunctionalInEightBits(_Functional):
+    scaled_dot_product_attention = staticmethod(backend.scaled_dot_product_attention_in_eight_bits)
+
+    def __reduce__(self) -> str:
+        return "FUNCTIONAL_IN_EIGHT_BITS"
+
+
+FUNCTIONAL, FUNCTIONAL_IN_EIGHT_BITS = _Functional(), _FunctionalInEightBits()
+# Each of our stand-ins for attention, with the one that allows 8 bits.
+IN_EIGHT_BITS = ((backend.dispatch, backend.dispatch_in_eight_bits), (FUNCTIONAL, FUNCTIONAL_IN_EIGHT_BITS))
 
 
 def layers_in(root: nn.Module) -> Iterator[tuple[str, Any]]:

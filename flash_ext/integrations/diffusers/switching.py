@@ -43,7 +43,20 @@ def switch_attention(root: nn.Module, report: PatchReport) -> None:
 
 def _has_our_attention(processor: Any) -> bool:
     in_use = processors.replacements_in_use(processor).values()
-    return any(value is backend.dispatch or value is processors.FUNCTIONAL for value in in_use)
+    return any(value is ours for value in in_use for pair in processors.IN_EIGHT_BITS for ours in pair)
+
+
+def allow_eight_bits(root: nn.Module, report: PatchReport) -> list[str]:
+    """Returns the paths of the layers whose processors have our attention."""
+    layers = {
+        path: layer for path, layer in processors.layers_in(root) if _has_our_attention(layer.processor)
+    }
+    for layer in layers.values():
+        in_use = processors.replacements_in_use(layer.processor).items()
+        swaps = {name: new for name, value in in_use for old, new in processors.IN_EIGHT_BITS if value is old}
+        if swaps:
+            _redirect(layer.processor, swaps, report.undo_steps)
+    return list(layers)
 
 
 def _why_idle(layer: Any) -> str | None:
@@ -51,11 +64,11 @@ def _why_idle(layer: Any) -> str | None:
     processor, names = layer.processor, names_in(processors.own_call(layer.processor))
     if getattr(processor, "_parallel_config", None) is not None:
         return "diffusers' context parallelism is on"
-    if "dispatch_attention_fn" in names or hasattr(processor, "_attention_backend"):
-        only_flex = "FLEX" in names and "_attention_backend" not in names
-        chosen = "flex" if only_flex else getattr(processor, "_attention_backend", None)
-        if reason := backend.why_chosen_otherwise(chosen):
-            return reason
+    has_backend = "dispatch_attention_fn" in names or hasattr(processor, "_attention_backend")
+    if has_backend and (
+        reason := backend.why_chosen_otherwise(getattr(processor, "_attention_backend", None))
+    ):
+        return reason
     weight, head_dim = _weight(layer), _head_dim(layer)
     dtype = weight.dtype if weight.dtype in HALF_TYPES else torch.float16  # Others meet autocast.
     return why_no_kernel(weight.device, dtype, head_dim, head_dim)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 
 from ...attention import checks
 from .facts import facts_of
@@ -55,7 +56,7 @@ def packing_of(kwargs: dict[str, Any], mask: Any, query: Tensor, key: Tensor) ->
         return None
     if boundaries is not None:
         return boundaries
-    if positions is None or isinstance(mask, Tensor):  # The caller's own mask says everything.
+    if positions is None or isinstance(mask, (Tensor, BlockMask)):  # The caller's own mask says everything.
         return None
     fits = positions.shape[:-1] in ((), (1,), query.shape[:1]) and positions.shape[-1] == query.shape[2]
     return positions if fits else None

@@ -16,9 +16,10 @@ class Facts:
     previous: str  # the implementation that served the module before, and serves what we cannot
     eager: Callable[..., Any] | None = None  # an attention layer's own, which no registry holds
     reads_text: bool = False  # whether it is self-attention over the text, which documents divide
+    eight_bits: bool = False  # whether they are allowed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.name, self.previous, self.eager, self.reads_text)
+        return _unpickle, (self.name, self.previous, self.eager, self.reads_text, self.eight_bits)
 
 
 def _unpickle(name: str, previous: str, *others: Any) -> Facts:

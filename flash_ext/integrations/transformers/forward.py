@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 
 from ..._unserved.handing_back import Unserved, serve
 from ...attention import attn_fwd, attn_varlen
+from ...attention.checks import need_gradients
 from ..attention import compute_type, only_math_is_allowed, why_unserved
 from .batching.step import STEP
 from .documents import document_ranges, packing_of
@@ -44,7 +46,7 @@ def _attend(
     if q.shape[0] != k.shape[0]:
         q, k, v = _in_one_batch(q, k, v)
     cached = None
-    if type(k) is CacheView and type(v) is CacheView:
+    if type(k) is CacheView and type(v) is CacheView and not isinstance(mask, BlockMask):
         cached, reason = (k, v), why_unserved(q, k.tail, v.tail)
     elif reason := why_unserved(q, k, v):  # The model may have unpacked just one of them.
         k, v = unpacked(k), unpacked(v)
@@ -68,6 +70,12 @@ def _attend(
     if kwargs.get("dropout") and (facts.previous != "eager" or module.training):  # Eager checks that itself.
         options["dropout_p"] = kwargs["dropout"]
     options.update(score_options(kwargs))
+    if (
+        facts.eight_bits
+        and not cached
+        and not need_gradients(q, k, v, options.get("bias"), options.get("sink_logits"))
+    ):
+        options["precision"] = "8bit"
 
     try:
         if cached:
@@ -101,7 +109,7 @@ def _why_not_ours(
         return "sdpa_kernel asks for PyTorch's math backend"
     if WINDOWS in kwargs and q.shape[0] != 1:
         return "it packs the windows of one sequence only"
-    if mask is None:
+    if mask is None or isinstance(mask, BlockMask):
         return None
     if not isinstance(mask, (KeyMask, Tensor)):
         return f"it takes no mask of type {type(mask).__name__}"
@@ -124,7 +132,9 @@ def _fits(mask: KeyMask, q: Tensor, k: Tensor) -> bool:
     return q_len == q_shape[2] and k_len == k.shape[2] and (batch == q_shape[0] or batch == 1)
 
 
-def _mask_options(mask: KeyMask | Tensor, is_compact: bool) -> dict[str, Any]:
+def _mask_options(mask: KeyMask | BlockMask | Tensor, is_compact: bool) -> dict[str, Any]:
+    if isinstance(mask, BlockMask):
+        return {"block_mask": mask}
     if isinstance(mask, KeyMask):
         if is_compact:
             return {"window": mask.window, "key_range": mask.key_range, "mask": mask.mask}

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from flash_ext import Int4KVCache, attn_kvcache, empty_int4
+from flash_ext import Int4KVCache, Int4Tensor, attn_kvcache, dequantize_int4, empty_int4, quantize_int4
 
 from ..harness import assert_same, randn, usual_dtype
 from .cases import Case, RaggedCase, as_int4_shows, assert_same_bytes, ours
@@ -22,6 +22,15 @@ def cache_of(k, v):
 
 def attend(q, cache, length, **options):
     return attn_kvcache(q, cache, None, torch.full((len(q),), length), **options).float()
+
+
+def test_a_cache_that_was_stored_as_int4_tensors_can_be_moved_over(device):
+    dtype = usual_dtype(device)
+    q, k, v = (randn(2, length, 2, 64, device=device, dtype=dtype) for length in (1, 300, 300))
+    stored = [quantize_int4(x, 64, symmetric=False).state_dict() for x in (k, v)]
+    k, v = (dequantize_int4(Int4Tensor.from_state_dict(state)) for state in stored)
+    expected = attn_kvcache(q, k, v).float()
+    assert (attend(q, cache_of(k, v), 300) - expected).norm() < 0.15 * expected.norm()
 
 
 def test_every_step_of_generation(device, page_size):
