@@ -1,14 +1,23 @@
 // Prints the tiles of the headers, in the form of candidates.txt.
 #include <iostream>
+#include <tuple>
 
 #include "attention/model/kernel_table.h"
 #include "attention/plan/mma_tiles.h"
 
 using namespace flash_ext::attention;
 
+// What a candidate may change.
+auto tuned(const Tiles& t) {
+  return std::tuple{t.consumers, t.cols, t.row_stages, t.qk_stages, t.v_stages, t.rows_in_registers};
+}
+auto tuned(const mma::Tiles& t) {
+  return std::tuple{t.warps, t.warp_rows, t.cols, t.stages, t.held_in_registers, t.ctas_per_sm};
+}
+
 template <class AnyTiles>
 void print(Family family, HeadDims dims, const char* launch, const AnyTiles& tiles) {
-  const auto [a, b, c, d, e, f, slices] = tiles;
+  const auto [a, b, c, d, e, f] = tuned(tiles);
   std::cout << std::boolalpha << static_cast<int>(family) << ' ' << dims.qk;
   if (dims.v != dims.qk) std::cout << '_' << dims.v;
   std::cout << ' ' << launch << " {" << a << ", " << b << ", " << c << ", " << d << ", " << e << ", " << f

@@ -172,7 +172,9 @@ def test_what_has_no_kernel_runs_in_16_bits(forced, options):
     assert_same(run(q, k, v, precision="8bit", **options), run(q, k, v, **options))
 
 
-@pytest.mark.parametrize(("length", "dim", "pays"), [(300, 128, False), (8192, 64, False), (8192, 128, True)])
+@pytest.mark.parametrize(
+    ("length", "dim", "pays"), [(300, 128, False), (8192, 64, False), (16384, 128, True)]
+)
 def test_explain_says_what_runs(cuda, length, dim, pays):
     q, k, v = make_qkv(cuda, batch=1, lengths=(length, length), heads=(8, 8), dims=(dim, dim))
     pays &= gpu_arch() == 90

@@ -79,10 +79,10 @@ def test_int4_peaks_within_four_times_its_input(shape, group_size):
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 8), (16, 1)])
 def test_decoding_peaks_within_twice_its_int4_cache(heads, kv_heads):
     length = 2**18 // kv_heads
-    k, v = (flash_ext.empty_int4((1, length, kv_heads, 128), dtype=BF16, device="cpu") for _ in "kv")
+    cache = flash_ext.Int4KVCache((1, length, kv_heads, 128), dtype=BF16, device="cpu")
     q, lengths = randn((1, 2, heads, 128), BF16, "cpu"), torch.tensor([length], dtype=torch.int32)
-    _, peak = peak_bytes(lambda: flash_ext.attn_kvcache(q, k, v, cache_seqlens=lengths))
-    assert peak <= 2 * bytes_of(k, v)
+    _, peak = peak_bytes(lambda: flash_ext.attn_kvcache(q, cache, None, cache_seqlens=lengths))
+    assert peak <= 2 * cache.nbytes
 
 
 @each_small_shape
@@ -127,7 +127,9 @@ DECODING_OPTIONS = {
 def test_a_cache_read_in_chunks_gives_the_result_of_the_whole(monkeypatch, options, int4, q_len):
     q, k, v = torch.randn(2, q_len, 4, 32), torch.randn(2, 200, 2, 32), torch.randn(2, 200, 2, 20)
     if int4:
-        k, v = (quantize_int4(cache, None, symmetric=False) for cache in (k, v))
+        cache = flash_ext.Int4KVCache(k.shape, dtype=k.dtype, device="cpu", v_dim=20)
+        flash_ext.attn_kvcache(q[:, :0], cache, None, torch.zeros(2, dtype=torch.int32), k_new=k, v_new=v)
+        k, v = cache, None
     lengths = torch.tensor([200, 45], dtype=torch.int32)  # With 70 queries, some of the second see no key.
     attend = partial(flash_ext.attn_kvcache, q, k, v, cache_seqlens=lengths, return_lse=True, **options)
     whole = attend()

@@ -39,6 +39,7 @@ struct QueryTile {
 struct KeyCodes : CodeRows<kCodeKeys> {
   float scales[4];
   float scale_of_values;
+  float unused[27];  // up to the alignment; zeros, since they are copied too
 };
 
 // Transposed, since 8-bit products sum along rows only. Each 16 keys are in the order in which the lanes of a
@@ -58,7 +59,7 @@ struct KeyAndValueCodes {
   KeyCodes keys;
 };
 
-// Every sequence starts a tile. One more tile than it fills may be read, but is then hidden.
+// Every sequence starts a tile.
 template <class Tile>
 struct CodeTiles {
   Tile* data;

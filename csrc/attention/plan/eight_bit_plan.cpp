@@ -25,7 +25,7 @@ bool do_eight_bits_pay(const Problem& problem, const DeviceInfo& device, const K
   constexpr double kSteps = 0.82;          // beside those in 16 bits at the same width
   constexpr double kBlock = 2;             // more for each, on one SM
   constexpr double kBytesPerTime = 2.8e6;  // of the pass that makes the codes
-  constexpr double kLaunches = 15;
+  constexpr double kLaunches = 45;
   if (problem.block_size != 0 && problem.block_size != kCodeKeys) return false;
   // How much these leave visible is on the device, so the gain must not depend on its being much.
   const double visible = problem.block_size != 0 ? 0.125 : problem.has_key_range ? 0.25 : 1;

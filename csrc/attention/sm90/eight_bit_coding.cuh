@@ -161,6 +161,7 @@ FLASH_EXT_DEVICE void code_keys(const ForwardParams& params, const BlockPlace& p
     write_codes(tile.at(key_of(j), channel), scale, [&](int i) { return keys(j, i); });
   if (threadIdx.x % 32 == 0 && threadIdx.x < 128)
     tile.scales[threadIdx.x / 32] = isfinite(of_tile) ? scale : NAN;
+  if (threadIdx.x < sizeof(tile.unused) / sizeof(float)) tile.unused[threadIdx.x] = 0.f;
 }
 
 // Adjacent lanes take adjacent columns of the transposed tile.

@@ -84,10 +84,14 @@ struct ForwardProducer {
     owes_values = has_tile;
   }
 
-  // For codes, `batch` is the index of their tile.
+  // For codes, `batch` is the index of their tile. Past the end there is none, and nothing is loaded.
+  static constexpr int kNoCodes = -1;
+
   FLASH_EXT_DEVICE TileAddress address_of_keys(const Block& block, int col) const {
-    if constexpr (kEightBits)
-      return {args.params.codes.keys.index_of(block.sequence, block.col_origin, block.kv_head, col), 0, 0};
+    if constexpr (kEightBits) {
+      const int index = args.params.codes.keys.index_of(block.sequence, block.col_origin, block.kv_head, col);
+      return {col < block.band.cols ? index : kNoCodes, 0, 0};
+    }
     return args.keys.address(block.col_origin, block.band.cols, block.kv_head, col).in_slice(slice());
   }
 
@@ -96,9 +100,10 @@ struct ForwardProducer {
   FLASH_EXT_DEVICE void load_keys(TileAddress from, Tile tile) {
     k_writer.acquire(shared.k_ring);
     shared.tiles[k_writer.stage] = tile;
-    Barrier& landed = k_writer.expect(shared.k_ring, Shared::KTile::kBytes);
+    const bool exists = !kEightBits || from.batch != kNoCodes;
+    Barrier& landed = k_writer.expect(shared.k_ring, exists ? Shared::KTile::kBytes : 0);
     if constexpr (kEightBits) {
-      load(shared.k[k_writer.stage], args.params.codes.keys.data[from.batch], landed);
+      if (exists) load(shared.k[k_writer.stage], args.params.codes.keys.data[from.batch], landed);
     } else {
       load_rows(shared.k[k_writer.stage], 0, args.k, from, landed, eviction());
     }
@@ -127,8 +132,9 @@ struct ForwardProducer {
   // Rows of padding get the next heads' queries, whose results are dropped.
   FLASH_EXT_DEVICE TileAddress address_of(const Block& block, int consumer) const {
     if constexpr (kEightBits) {
-      const int row = clamped(queries_of(block, consumer).begin, 0, block.band.rows);
-      return {args.params.codes.queries.index_of(block.sequence, block.row_origin, block.head, row), 0, 0};
+      const int row = queries_of(block, consumer).begin;
+      const int index = args.params.codes.queries.index_of(block.sequence, block.row_origin, block.head, row);
+      return {row >= 0 && row < block.band.rows ? index : kNoCodes, 0, 0};
     }
     const int head = block.head + args.schedule.pairing<kFlexible>(block).place_of(consumer * kWarpgroupRows);
     return args.queries.template as<kFlexible>()
@@ -164,17 +170,23 @@ struct ForwardProducer {
       q_writer.acquire(ring);
       shared.tasks[consumer][q_writer.stage] = task;
       if constexpr (kEightBits) {
-        Barrier& landed = q_writer.expect(ring, Shared::QTile::kBytes + sizeof(LeftOutOfCodes));
-        const QueryTile& queries = args.params.codes.queries.data[from.batch];
-        load(shared.q[consumer][q_writer.stage], queries.codes, landed);
-        LeftOutOfCodes& left_out = shared.left_out[slot][consumer];
-        load(left_out.score_offsets, queries.score_offsets, landed);
-        load(left_out.values, args.params.codes.statistics_of(block.sequence, block.kv_head).v, landed);
+        load_query_codes(block, slot, consumer, from.batch);
       } else {
         load(shared.q[consumer][q_writer.stage], args.q, from, q_writer.expect(ring, Shared::QTile::kBytes));
       }
     }
     q_writer.advance();
+  }
+
+  FLASH_EXT_DEVICE void load_query_codes(const Block& block, int slot, int consumer, int index) {
+    constexpr int kBytes = Shared::QTile::kBytes + sizeof(LeftOutOfCodes);
+    Barrier& landed = q_writer.expect(shared.q_ring[consumer], index != kNoCodes ? kBytes : 0);
+    if (index == kNoCodes) return;
+    const QueryTile& queries = args.params.codes.queries.data[index];
+    LeftOutOfCodes& left_out = shared.left_out[slot][consumer];
+    load(shared.q[consumer][q_writer.stage], queries.codes, landed);
+    load(left_out.score_offsets, queries.score_offsets, landed);
+    load(left_out.values, args.params.codes.statistics_of(block.sequence, block.kv_head).v, landed);
   }
 
   FLASH_EXT_DEVICE void dismiss_consumers() {

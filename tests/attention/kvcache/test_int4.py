@@ -29,7 +29,7 @@ def test_a_cache_that_was_stored_as_int4_tensors_can_be_moved_over(device):
     q, k, v = (randn(2, length, 2, 64, device=device, dtype=dtype) for length in (1, 300, 300))
     stored = [quantize_int4(x, 64, symmetric=False).state_dict() for x in (k, v)]
     k, v = (dequantize_int4(Int4Tensor.from_state_dict(state)) for state in stored)
-    expected = attn_kvcache(q, k, v).float()
+    expected = attn_kvcache(q, k, v, torch.full((2,), 300)).float()
     assert (attend(q, cache_of(k, v), 300) - expected).norm() < 0.15 * expected.norm()
 
 
