@@ -157,6 +157,10 @@ def narrowed(logits: Tensor, dtype: torch.dtype) -> Tensor:
 class _Block:
     """The softmax of some query rows, over the key columns that their windows reach."""
 
+    weights: Tensor
+    sink_weight: Tensor
+    lse: Tensor
+
     def __init__(
         self, q: Tensor, k: Tensor, options: Options, entries: Tensor, rows: slice, diagonal: int
     ) -> None:

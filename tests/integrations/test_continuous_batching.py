@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from transformers.generation.continuous_batching import cache
+from transformers.generation.continuous_batching import cache, input_outputs
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import flash_ext
@@ -171,6 +171,26 @@ def test_cuda_graphs_are_the_default(cuda, name, overlapped, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replayed.append(replay(graph)))
     assert_greedy(generate(patched(name, cuda), use_async_batching=overlapped), build(name), cuda)
     assert replayed
+
+
+def test_the_first_step_waits_for_the_reset_of_its_inputs(cuda, monkeypatch):
+    reset = input_outputs.ContinuousBatchingIOs.reset
+    transfer = input_outputs.HostDeviceIOPair.transfer_inputs_h2d
+    resets, unfinished = [], []
+
+    def reset_on_a_busy_gpu(inputs):
+        torch.cuda._sleep(200_000_000)
+        reset(inputs)
+        resets.append(torch.cuda.current_stream().record_event())
+
+    def checked_transfer(*arguments):
+        unfinished.extend(event for event in resets if not event.query())
+        transfer(*arguments)
+
+    monkeypatch.setattr(input_outputs.ContinuousBatchingIOs, "reset", reset_on_a_busy_gpu)
+    monkeypatch.setattr(input_outputs.HostDeviceIOPair, "transfer_inputs_h2d", checked_transfer)
+    assert_greedy(generate(patched("llama", cuda), use_async_batching=True), build("llama"), cuda)
+    assert resets and not unfinished
 
 
 def test_a_model_that_waits_for_the_gpu_gets_no_cuda_graphs(cuda):

@@ -4,6 +4,7 @@ import copy
 import weakref
 from typing import Any
 
+import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.generation.continuous_batching import initialization
 
@@ -59,7 +60,7 @@ def _on_our_backend(
     withheld.max_blocks_per_request, withheld.decode_compile_config = 0, None
     stand_in = StandIn(model, findings.editing_layers)
     manager = _make_manager(model, stand_in, generation_config, withheld, workload_hints)
-    _clear_new_caches(manager)
+    _start_from_settled_memory(manager)
     resolved = manager.continuous_batching_config
     if settings.decode_compile_config is not None:
         resolved.decode_compile_config = settings.decode_compile_config
@@ -73,21 +74,25 @@ def _on_our_backend(
     return manager
 
 
-def _clear_new_caches(manager: Any) -> None:
-    """The warm-up attends to pages that nothing has written, and sampling from NaN ends the CUDA context."""
+def _start_from_settled_memory(manager: Any) -> None:
+    """Older versions of transformers leave this undone, and later ones lack the method."""
     create = getattr(type(manager), "_create_batch_processor", None)
-    if create is None:  # Later versions have none, and clear their cache themselves.
+    if create is None:
         return
     owner = weakref.proxy(manager)
 
-    def create_with_zeros() -> Any:
+    def create_and_settle() -> Any:
         existing = getattr(owner, "batch_processor", None)
         processor = create(owner)
+        # The warm-up attends to pages that nothing has written, and sampling from NaN ends the CUDA context.
         if processor is not existing:
             storage.clear(processor.cache)
+        # Steps have streams of their own. On a busy GPU, the reset of their inputs could erase the first one.
+        if owner.model.device.type == "cuda":
+            torch.cuda.synchronize(owner.model.device)
         return processor
 
-    manager._create_batch_processor = create_with_zeros
+    manager._create_batch_processor = create_and_settle
 
 
 def _has_sliding_layers(config: PreTrainedConfig) -> bool:

@@ -29,11 +29,8 @@ def is_one_buffer(cache: Any) -> bool:
 
 def clear(cache: Any) -> None:
     """One buffer starts as zeros."""
-    if is_one_buffer(cache):
-        return
-    torch._foreach_zero_([*cache.key_cache, *cache.value_cache])
-    if cache.key_cache[0].is_cuda:  # The steps run on a stream of their own.
-        torch.cuda.synchronize(cache.key_cache[0].device)
+    if not is_one_buffer(cache):
+        torch._foreach_zero_([*cache.key_cache, *cache.value_cache])
 
 
 def layer_cache(cache: Any, layer: int) -> LayerCache:
