@@ -91,6 +91,16 @@ def test_flex_masks_with_partial_blocks(device, make_mod, block_size):
     check_against_dense(q, k, v, create_mask(mod, 2, heads, *lengths, device), mask)
 
 
+@each_size
+@pytest.mark.parametrize("dim", [32, 64, 96])
+@pytest.mark.parametrize("other", ["causal", "bias", "softcap", "dropout"])
+@pytest.mark.parametrize("lengths", [(700, 900), (40, 6000)], ids=["whole keys", "split keys"])
+def test_options_and_few_queries_at_small_dims(cuda, lengths, other, dim, size):
+    heads = (36, 18) if lengths[0] > 100 else (8, 2)
+    for seed in range(2):
+        check_options(cuda, (other, f"blocks of {size}"), Shape(2, lengths, heads, (dim, dim)), seed)
+
+
 @each_kernel
 def test_partial_blocks_on_every_kernel(cuda, dims):
     q, k, v = make_qkv(cuda, lengths=(700, 700), heads=(12, 12), dims=dims)

@@ -63,6 +63,10 @@ def attention_cases(make: Maker, dims: Dims) -> Iterator[tuple[str, Case]]:
     yield "mask", partial(_mask, make, dims)
     for size in (64, 128):
         yield f"blocks of {size}", partial(_blocks, make, dims, size)
+    yield "blocks, capped", partial(_blocks, make, dims, 128, softcap=5.0)
+    for softcap in (None, 5.0):
+        few = partial(_blocks, make, dims, 128, (20, 2100), (4, 1), softcap=softcap)
+        yield f"blocks for few queries, softcap {softcap}", few
     yield "partial blocks", partial(_partial_blocks, make, dims)
     if dims == (128, 128):
         yield "8 bits", partial(_eight_bits, make, False)
@@ -109,9 +113,16 @@ def _few_queries(make: Maker, dims: Dims, batch: int) -> list[Tensor]:
     return [attn_fwd(q, k, v)]
 
 
-def _blocks(make: Maker, dims: Dims, size: int) -> list[Tensor]:
-    keep = torch.rand(1, 2, -(-330 // size), -(-600 // size)) < 0.5
-    return _dense(make, dims, (330, 600), (2, 2), block_mask=keep.to(make.device), block_size=size)
+def _blocks(
+    make: Maker,
+    dims: Dims,
+    size: int,
+    lengths: tuple[int, int] = (330, 600),
+    heads: tuple[int, int] = (2, 2),
+    softcap: float | None = None,
+) -> list[Tensor]:
+    keep = (torch.rand(1, heads[0], *(-(-length // size) for length in lengths)) < 0.5).to(make.device)
+    return _dense(make, dims, lengths, heads, block_mask=keep, block_size=size, softcap=softcap)
 
 
 def _partial_blocks(make: Maker, dims: Dims) -> list[Tensor]:

@@ -131,6 +131,8 @@ bool has_few_latent_rows(const Problem& problem, const KernelId& kernel) {
 
 BlockShape forward_shape(const Problem& problem, const KernelId& kernel, bool flexible) {
   if (kernel.family == Family::kSm90 && has_few_latent_rows(problem, kernel)) return kThinLatentTiles;
+  if (kernel.family == Family::kSm90 && problem.block_size != 0 && has_low_blocks(kernel.dims))
+    return low_forward_tiles(kernel.dims);
   const bool plain = problem.only_softcap && !flexible && can_cap_in_plain_tier(kernel.dims);
   if (kernel.family == Family::kSm90) return forward_tiles(kernel.dims, plain ? Tier::kPlain : problem.tier);
   return mma::forward_tiles(kernel.family, kernel.dims,
@@ -139,11 +141,10 @@ BlockShape forward_shape(const Problem& problem, const KernelId& kernel, bool fl
 
 bool prefers_low_blocks(const Problem& problem, const DeviceInfo& device, const KernelId& kernel,
                         BlockShape usual) {
-  if (kernel.family != Family::kSm90 || !has_low_blocks(kernel.dims, problem.tier)) return false;
-  if (problem.block_size != 0) return true;  // They line up with the mask's, which the others cannot read.
-  return !problem.dims.fits_in(kNarrowDims) &&
-         forward_time(problem, device, kernel.dims, low_forward_tiles(kernel.dims)) <
-             forward_time(problem, device, kernel.dims, usual);
+  const bool may = kernel.family == Family::kSm90 && has_low_blocks(kernel.dims) &&
+                   problem.tier == Tier::kPlain && !problem.dims.fits_in(kNarrowDims);
+  return may && forward_time(problem, device, kernel.dims, low_forward_tiles(kernel.dims)) <
+                    forward_time(problem, device, kernel.dims, usual);
 }
 
 // The flexible kernel has to earn its slower steps. Once it is taken, smaller gains count too.

@@ -79,11 +79,9 @@ constexpr Tiles forward_tiles(HeadDims dims, Tier tier) {
   return {2, tier == Tier::kPlain ? 80 : 64, 1, 2, 2, false};
 }
 
-// Where those have three consumers, the ordinary plain kernel is also built with two, for lengths that would
-// leave its blocks partly empty.
-constexpr bool has_low_blocks(HeadDims dims, Tier tier) {
-  return tier == Tier::kPlain && (dims.qk == 64 || dims.qk == 96);
-}
+// Where those have three consumers, the kernel is also built with two. It serves lengths that would leave
+// higher blocks partly empty, and masks of blocks, which three consumers lack the registers to read.
+constexpr bool has_low_blocks(HeadDims dims) { return dims.qk == 64 || dims.qk == 96; }
 constexpr Tiles low_forward_tiles(HeadDims dims) {
   return dims.qk == 64 ? Tiles{2, 128, 3, 4, 4, false} : Tiles{2, 128, 2, 3, 3, false};
 }

@@ -46,8 +46,7 @@ struct ForwardConsumer {
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
   static constexpr bool kEightBits = Config::kTiles.eight_bits;
   static constexpr bool kHasLegs = !kEightBits;  // In 8 bits the tensor cores keep no running sums.
-  // Where this would cost three consumers their last registers, a mask of blocks gets the kernel with two.
-  static constexpr bool kReadsBlocks = !kPlain || kFlexible || Config::kTiles.consumers < 3;
+  static constexpr bool kReadsBlocks = Config::kTiles.consumers < 3;  // See has_low_blocks.
   using Shared = ForwardShared<Config>;
   using Operands = ForwardOperands<Config>;
   using Scores = typename Operands::Scores;

@@ -90,16 +90,19 @@ Status launch_forward(const ForwardParams& params, const Schedule& schedule, int
     if (params.problem.only_softcap && !schedule.flexible)
       return launch_output<Capped>(params, schedule, ctas, stream);
   }
+  const int rows = schedule.block_rows << schedule.pair_shift;
   return with_tier(params.problem.tier, [&](auto tier) {
+    using Ordinary = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>;
+    using Flexible = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, true>;
     if constexpr (has_thin_blocks({kQkWidth, kVWidth}, decltype(tier)::value)) {
-      using Thin = WithThinBlocks<ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>>;
-      if (!schedule.flexible && schedule.block_rows == kThinRows)
-        return launch_output<Thin>(params, schedule, ctas, stream);
+      if (!schedule.flexible && rows == kThinRows)
+        return launch_output<WithThinBlocks<Ordinary>>(params, schedule, ctas, stream);
     }
-    if constexpr (has_low_blocks({kQkWidth, kVWidth}, decltype(tier)::value)) {
-      using Low = WithLowBlocks<ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>>;
-      if (!schedule.flexible && schedule.block_rows == Low::kTiles.rows())
-        return launch_output<Low>(params, schedule, ctas, stream);
+    if constexpr (has_low_blocks({kQkWidth, kVWidth})) {
+      if (rows == WithLowBlocks<Ordinary>::kTiles.rows()) {
+        return schedule.flexible ? launch_output<WithLowBlocks<Flexible>>(params, schedule, ctas, stream)
+                                 : launch_output<WithLowBlocks<Ordinary>>(params, schedule, ctas, stream);
+      }
     }
     if constexpr (kQkWidth == 2 * kNarrowDims.qk) {
       using Narrow = ForwardConfig<kType, kNarrowDims.qk, kNarrowDims.v, decltype(tier)::value>;
@@ -107,12 +110,10 @@ Status launch_forward(const ForwardParams& params, const Schedule& schedule, int
         return launch_output<Narrow>(params, schedule, ctas, stream);
     }
     if constexpr (!HeadDims{kQkWidth, kVWidth}.is_wide()) {
-      using Ordinary = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value>;
       if (!schedule.flexible) return launch_output<Ordinary>(params, schedule, ctas, stream);
     }
-    using Flexible = ForwardConfig<kType, kQkWidth, kVWidth, decltype(tier)::value, true>;
     if constexpr (HeadDims{kQkWidth, kVWidth}.is_latent() && Flexible::kTier == Tier::kPlain) {
-      if (schedule.block_rows << schedule.pair_shift == kThinLatentTiles.rows())
+      if (rows == kThinLatentTiles.rows())
         return launch_output<WithThinLatentBlocks<Flexible>>(params, schedule, ctas, stream);
     }
     return launch_output<Flexible>(params, schedule, ctas, stream);
