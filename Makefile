@@ -34,7 +34,7 @@ lint: native
 
 # Every family is built, because a GPU can run the older ones too.
 sanitize: export FLASH_EXT_ARCHS ?= 75,80,90
-# csrc/attention/sm90/pipeline.cuh says why racecheck needs it.
+# csrc/hopper/pipeline.cuh says why racecheck needs it.
 sanitize: export FLASH_EXT_NVCC_FLAGS += -DFLASH_EXT_EVERY_LANE_ARRIVES
 sanitize: native
 	$(python) -m tools.sanitize $(SANITIZE_FLAGS)

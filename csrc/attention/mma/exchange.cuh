@@ -4,7 +4,7 @@
 
 #include "attention/mma/cta.cuh"
 #include "attention/plan/mma_tiles.h"
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention::mma {
 

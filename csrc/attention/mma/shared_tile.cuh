@@ -5,7 +5,7 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/swizzle.hpp>
 
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention::mma {
 

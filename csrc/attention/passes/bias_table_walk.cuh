@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/model/options.h"
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention {
 

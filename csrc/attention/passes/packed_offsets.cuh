@@ -3,7 +3,7 @@
 
 #include "attention/model/band.h"
 #include "attention/model/wrong_index.h"
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention {
 

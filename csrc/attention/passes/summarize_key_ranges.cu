@@ -1,6 +1,6 @@
 // Finds what the key ranges let each block of rows see. A warp takes a block.
 #include "attention/passes/passes.h"
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 #include "common/launch.cuh"
 
 namespace flash_ext::attention {

@@ -2,7 +2,7 @@
 // writes a dense mask's bits for the partial ones. A CTA makes one record of the MaskTable, and a team of
 // lanes sorts one tile at a time: a warp, or fewer lanes where a tile has few entries.
 #include "attention/passes/passes.h"
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 #include "common/launch.cuh"
 
 namespace flash_ext::attention {

@@ -4,8 +4,8 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "attention/sm90/pipeline.cuh"
-#include "attention/sm90/wgmma.cuh"
+#include "hopper/pipeline.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace flash_ext::attention::sm90 {
 

@@ -5,8 +5,8 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/sm90/block_finder.cuh"
-#include "attention/sm90/wgmma.cuh"
 #include "common/launch.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace flash_ext::attention::sm90 {
 

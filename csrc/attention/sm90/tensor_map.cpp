@@ -1,24 +1,11 @@
 #include "attention/sm90/tensor_map.h"
 
-#include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
-
-#include <string>
 #include <utility>
+
+#include "hopper/tensor_map_encoder.h"
 
 namespace flash_ext::attention::sm90 {
 namespace {
-
-// Looked up at run time, so that the library loads on a machine without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
-#else
-  cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault, nullptr);
-#endif
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 struct Extents {
   int batch;
@@ -31,31 +18,24 @@ struct Extents {
 template <class Element>
 Status encode(CUtensorMap& map, const HeadTensor<Element>& tensor, Extents extents, int64_t back_step,
               Box box, CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
-  static const auto encoder = find_encoder();
-  if (encoder == nullptr) return Status::error("the CUDA driver has no cuTensorMapEncodeTiled; update it");
-
   const auto size = [](int extent) { return static_cast<cuuint64_t>(extent); };
   const auto bytes = [](int64_t stride) { return static_cast<cuuint64_t>(stride) * sizeof(Element); };
   constexpr cuuint64_t kFullTurn = (cuuint64_t{1} << 63) / kWrapIndex * 2;
   const cuuint64_t wrap_stride =
       back_step == 0 ? 0 : kFullTurn - bytes(back_step) * (kMaxLength / kWrapIndex);
-  cuuint64_t sizes[] = {size(extents.cols), size(extents.rows), size(extents.heads), size(extents.batch),
-                        size(kWrapIndex + 1)};
-  cuuint64_t strides[] = {bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride),
-                          wrap_stride};
-  cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows),
-                            static_cast<cuuint32_t>(box.heads), 1, 1};
+  TensorAxes axes{
+      5,
+      {size(extents.cols), size(extents.rows), size(extents.heads), size(extents.batch),
+       size(kWrapIndex + 1)},
+      {bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride), wrap_stride},
+      {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows),
+       static_cast<cuuint32_t>(box.heads), 1, 1}};
   if (box.heads > 1) {  // See PairedAxis.
-    std::swap(sizes[1], sizes[2]);
-    std::swap(strides[0], strides[1]);
-    std::swap(box_sizes[1], box_sizes[2]);
+    std::swap(axes.sizes[1], axes.sizes[2]);
+    std::swap(axes.byte_strides[0], axes.byte_strides[1]);
+    std::swap(axes.box_sizes[1], axes.box_sizes[2]);
   }
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const CUresult result =
-      encoder(&map, type, 5, tensor.data, sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-              swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return {};
-  return Status::error("describing a tensor for TMA failed with driver error " + std::to_string(result));
+  return encode_tensor_map(map, tensor.data, type, axes, swizzle);
 }
 
 Status encode_halves(CUtensorMap& map, const HalfTensor& tensor, Extents extents, int64_t back_step,

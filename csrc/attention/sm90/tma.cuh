@@ -1,10 +1,10 @@
 // Copies between global and shared memory that one thread starts. A barrier counts the bytes of a load.
 #pragma once
 
-#include "attention/sm90/pipeline.cuh"
-#include "attention/sm90/shared_tile.cuh"
 #include "attention/sm90/tensor_map.h"
 #include "attention/tile/score_gradient.cuh"
+#include "hopper/pipeline.cuh"
+#include "hopper/shared_tile.cuh"
 // This expects CuTe's tensors to be declared.
 #include <cute/arch/copy_sm90_tma.hpp>
 

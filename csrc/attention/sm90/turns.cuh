@@ -1,8 +1,8 @@
 // Whose turn it is at the tensor cores, in forward.
 #pragma once
 
-#include "attention/sm90/pipeline.cuh"
-#include "attention/sm90/wgmma.cuh"
+#include "hopper/pipeline.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace flash_ext::attention::sm90 {
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "attention/model/params.h"
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention {
 

@@ -4,7 +4,7 @@
 
 #include "attention/model/mask_table.h"
 #include "attention/model/options.h"
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention {
 

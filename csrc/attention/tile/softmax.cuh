@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "attention/model/params.h"
-#include "attention/tile/fragment.cuh"
 #include "common/element.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention {
 

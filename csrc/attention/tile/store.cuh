@@ -5,9 +5,9 @@
 
 #include "attention/model/block.h"
 #include "attention/model/workspace.h"
-#include "attention/tile/fragment.cuh"
 #include "attention/tile/residual.cuh"
 #include "attention/tile/softmax.cuh"
+#include "common/fragment.cuh"
 
 namespace flash_ext::attention {
 

@@ -11,9 +11,9 @@
 
 #include <type_traits>
 
-#include "attention/tile/fragment.cuh"
+#include "common/fragment.cuh"
 
-namespace flash_ext::attention::sm90 {
+namespace flash_ext {
 
 namespace gmma = cute::SM90::GMMA;
 
@@ -103,4 +103,4 @@ struct alignas(1024) SharedTile {
   }
 };
 
-}  // namespace flash_ext::attention::sm90
+}  // namespace flash_ext

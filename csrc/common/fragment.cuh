@@ -6,7 +6,7 @@
 
 #include "common/element.cuh"
 
-namespace flash_ext::attention {
+namespace flash_ext {
 
 inline constexpr unsigned kWholeWarp = 0xffffffffu;
 
@@ -108,4 +108,4 @@ FLASH_EXT_DEVICE float sum_across_row(float x) {
   return x + __shfl_xor_sync(kWholeWarp, x, 2);
 }
 
-}  // namespace flash_ext::attention
+}  // namespace flash_ext

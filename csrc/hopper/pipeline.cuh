@@ -7,7 +7,7 @@
 
 #include "common/macros.h"
 
-namespace flash_ext::attention::sm90 {
+namespace flash_ext {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
@@ -122,4 +122,4 @@ struct RingReader : RingPosition<kStages> {
   }
 };
 
-}  // namespace flash_ext::attention::sm90
+}  // namespace flash_ext

@@ -1,13 +1,13 @@
 // Asynchronous matrix products by a warpgroup: 64 rows, 16 to each of its four warps.
 #pragma once
 
-#include "attention/sm90/shared_tile.cuh"
+#include "hopper/shared_tile.cuh"
 // Only the instructions of the further widths. Their traits would double the compile time.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 #include <utility>
 
-namespace flash_ext::attention::sm90 {
+namespace flash_ext {
 
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpgroupThreads = 128;
@@ -33,6 +33,7 @@ struct Instruction;
 #define FLASH_EXT_WGMMA_WIDTH(width)                 \
   FLASH_EXT_WGMMA(DType::kFloat16, F32F16F16, width) \
   FLASH_EXT_WGMMA(DType::kBFloat16, F32BF16BF16, width)
+FLASH_EXT_WGMMA_WIDTH(16)
 FLASH_EXT_WGMMA_WIDTH(32)
 FLASH_EXT_WGMMA_WIDTH(48)
 FLASH_EXT_WGMMA_WIDTH(64)
@@ -150,4 +151,4 @@ FLASH_EXT_DEVICE void wait_for(Accumulator<kWidth>& result) {
   pin(result);
 }
 
-}  // namespace flash_ext::attention::sm90
+}  // namespace flash_ext
