@@ -66,10 +66,11 @@ struct alignas(1024) SharedTile {
     return piece_at(offset_of(row, col), panel);
   }
 
-  // Copies a warp's 16 rows into its registers, ready to be a left operand.
-  FLASH_EXT_DEVICE void read(PackedFragment<kType, 16, kWidth>& fragment, int own_piece) {
+  // Copies the first columns of a warp's 16 rows into its registers, ready to be a left operand.
+  template <int kCount>
+  FLASH_EXT_DEVICE void read(PackedFragment<kType, 16, kCount>& fragment, int own_piece) {
 #pragma unroll
-    for (int col = 0; col < kWidth; col += 16) {
+    for (int col = 0; col < kCount; col += 16) {
       auto& [a, b, c, d] = fragment.blocks[0][col / 16];
       cute::SM75_U32x4_LDSM_N::copy(piece_at(own_piece, col), a, b, c, d);
     }

@@ -106,12 +106,29 @@ FLASH_EXT_DEVICE void pin(RegisterOperand<kType, kWidth>& operand) {
   for (int i = 0; i < kWidth / 4; ++i) cute::warpgroup_fence_operand(operand.blocks[0][i / 4][i % 4]);
 }
 
-// Starts result = left * right^T, as in Q K^T. `left` is a shared tile or in registers.
+// Starts result = left * right^T, as in Q K^T, or adds that to it. `left` is a shared tile or in registers.
 template <class Left, DType kType, int kWidth, int kDepth>
 FLASH_EXT_DEVICE void start_product(Accumulator<kWidth>& result, const Left& left,
-                                    const SharedTile<kType, kWidth, kDepth>& right) {
+                                    const SharedTile<kType, kWidth, kDepth>& right, bool accumulate = false) {
   cute::warpgroup_arrive();
-  detail::issue_slices<gmma::Major::K>(result, false, left, right.view());
+  detail::issue_slices<gmma::Major::K>(result, accumulate, left, right.view());
+  cute::warpgroup_commit_batch();
+}
+
+// The same, where the first columns of `left` are in registers too. Those spare shared memory's bandwidth.
+template <DType kType, int kWidth, int kDepth, int kHeld>
+FLASH_EXT_DEVICE void start_product(Accumulator<kWidth>& result, const RegisterOperand<kType, kHeld>& held,
+                                    const SharedTile<kType, kWarpgroupRows, kDepth>& left,
+                                    const SharedTile<kType, kWidth, kDepth>& right) {
+  using Op = typename detail::Instruction<kType, kWidth, gmma::Major::K>::FromShared;
+  cute::warpgroup_arrive();
+  detail::issue_slices<gmma::Major::K>(result, false, held, right.view());
+  const auto lefts = detail::slice_descriptors<gmma::Major::K>(left.view());
+  const auto rights = detail::slice_descriptors<gmma::Major::K>(right.view());
+#pragma unroll
+  for (int slice = kHeld / 16; slice < kDepth / 16; ++slice)
+    detail::issue<Op>(result, true, std::make_index_sequence<kWidth / 2>{}, lefts(0, slice).desc_,
+                      rights(0, slice).desc_);
   cute::warpgroup_commit_batch();
 }
 

@@ -1,7 +1,7 @@
 """The linear layer on an INT4 weight. Backward unpacks the weight again, so only its codes are saved."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,7 @@ from .int4 import dequantize_int4
 from .library import build_info, ops, register
 from .rows import define
 
-# The kernel unpacks the weight anew for every 64 rows, so for many it pays to do that once, in memory.
-MAX_FUSED_ROWS = 128
-FUSED_WIDTH_MULTIPLE = 32  # as in csrc/int4/linear_plan.h
+FUSED_WIDTH_MULTIPLE = 32  # as in csrc/int4/linear/sizes.h
 
 
 def unpacked(
@@ -33,21 +31,31 @@ def _by_unpacking(
     return functional.linear(rows, weight, bias).view(*x.shape[:-1], weight.shape[0])
 
 
+class KernelLimits(NamedTuple):
+    dtypes: tuple[torch.dtype, ...]
+    rows: int  # A kernel unpacks the weight anew for each block of rows. For more, once in memory is quicker.
+
+
 @functools.cache
-def _kernel_types(device_index: int) -> tuple[torch.dtype, ...]:
+def kernel_limits(device_index: int) -> KernelLimits:
     """Turing's code has no bf16, whichever GPU runs it."""
-    has_bf16 = torch.cuda.get_device_capability(device_index)[0] >= 8 and build_info().families != {75}
-    return (torch.float16, torch.bfloat16) if has_bf16 else (torch.float16,)
+    capability, families = torch.cuda.get_device_capability(device_index), build_info().families
+    has_bf16 = capability >= (8, 0) and families != {75}
+    has_wgmma = capability == (9, 0) and 90 in families
+    return KernelLimits(
+        (torch.float16, torch.bfloat16) if has_bf16 else (torch.float16,), 512 if has_wgmma else 128
+    )
 
 
 def _suits_kernel(x: Tensor, scale: Tensor, offset: Tensor | None) -> bool:
     """The kernel rounds scale and offset to x's type. Where the two cancel, that would cost accuracy."""
-    width = x.shape[-1]
+    if not x.is_cuda:
+        return False
+    width, limits = x.shape[-1], kernel_limits(x.get_device())
     return (
-        x.is_cuda
-        and 0 < x.numel() <= MAX_FUSED_ROWS * width
+        0 < x.numel() <= limits.rows * width
         and width % FUSED_WIDTH_MULTIPLE == 0
-        and x.dtype in _kernel_types(x.get_device())
+        and x.dtype in limits.dtypes
         and (offset is None or scale.dtype == x.dtype)
     )
 

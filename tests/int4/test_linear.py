@@ -11,13 +11,22 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from flash_ext import Int4Tensor, dequantize_int4, int4_linear, quantize_int4
-from flash_ext._ops.int4_linear import MAX_FUSED_ROWS
+from flash_ext._ops.int4_linear import kernel_limits
 from flash_ext._ops.library import ops
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 each_mode = pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "affine"])
 AXES = ("row", "output")
+
+
+@pytest.fixture(params=["own", "mma"])
+def either_kernel(request, monkeypatch):
+    """Hopper has a kernel of its own, and runs the other GPUs' too."""
+    if request.param == "mma":
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("only Hopper has two kernels")
+        monkeypatch.setenv("FLASH_EXT_FORCE_ARCH", "75")
 
 
 def operands(device, rows, outputs, width, dtype=torch.float16, group_size=128, symmetric=True):
@@ -44,7 +53,7 @@ def check(x, weight, bias):
 @each_dtype
 @each_mode
 @pytest.mark.parametrize("group_size", [32, 64, 128, None])
-def test_shapes(device, dtype, symmetric, group_size):
+def test_shapes(device, either_kernel, dtype, symmetric, group_size):
     for shape in [
         (1, 40, 32),
         (3, 33, 96),
@@ -53,6 +62,7 @@ def test_shapes(device, dtype, symmetric, group_size):
         (70, 130, 1056),
         (5, 9, 77),
         (200, 24, 64),
+        (12, 201, 4128),
     ]:
         check(*operands(device, *shape, dtype, group_size, symmetric))
 
@@ -61,15 +71,16 @@ def test_shapes(device, dtype, symmetric, group_size):
 @pytest.mark.parametrize(
     "shape", [(12288, 4096), (4096, 14336), (16390, 1056), (8200, 2080), (4096, 4096), (300, 33024)], ids=str
 )
-def test_sizes_that_reach_every_kind_of_launch(cuda, half_dtype, group_size, shape):
-    x, weight, bias = operands(cuda, MAX_FUSED_ROWS + 1, *shape, half_dtype, group_size, group_size == 128)
-    for rows in (1, 8, 9, 16, 31, 33, 64, 65, MAX_FUSED_ROWS, MAX_FUSED_ROWS + 1):
+def test_sizes_that_reach_every_kind_of_launch(cuda, either_kernel, half_dtype, group_size, shape):
+    most = kernel_limits(0).rows
+    x, weight, bias = operands(cuda, most + 1, *shape, half_dtype, group_size, group_size == 128)
+    for rows in sorted({1, 8, 9, 16, 31, 33, 64, 65, 128, 129, most, most + 1}):
         check(x[:rows], weight, bias if rows % 2 else None)
 
 
 @each_mode
 @pytest.mark.parametrize("rows", [1, 16])
-def test_x_with_a_large_mean_or_a_huge_channel(device, half_dtype, symmetric, rows):
+def test_x_with_a_large_mean_or_a_huge_channel(device, either_kernel, half_dtype, symmetric, rows):
     """Few rows are multiplied by codes with a base, which the sum of x has to cancel."""
     x, weight, bias = operands(device, rows, 64, 1024, half_dtype, 128, symmetric)
     check(x + 50, weight, bias)
@@ -78,13 +89,25 @@ def test_x_with_a_large_mean_or_a_huge_channel(device, half_dtype, symmetric, ro
 
 
 @each_mode
-def test_each_column_meets_its_own_weight(device, half_dtype, symmetric):
+def test_each_column_meets_its_own_weight(device, either_kernel, half_dtype, symmetric):
     """Powers of two leave nothing to round, but for the weight's value itself."""
     _, weight, _ = operands(device, 1, 70, 1184, half_dtype, 32, symmetric)
     x = torch.eye(1184, device=device, dtype=half_dtype) * 2
-    for rows in (8, 64):
+    for rows in (8, 16, 64):
         out = torch.cat([int4_linear(part, weight) for part in x.split(rows)])
         assert_identical("out", out, dequantize_int4(weight).T * 2, axes=AXES)
+
+
+@each_mode
+@pytest.mark.parametrize("exponent", [-120, -60, 60, 110])
+def test_weights_over_the_range_of_bf16(device, symmetric, exponent):
+    """Hopper reads the codes as bf16's smallest numbers, and the scales make up for it."""
+    if device == "cuda" and torch.bfloat16 not in kernel_limits(0).dtypes:
+        pytest.skip("no kernel for bf16")
+    values = torch.randn(70, 256, device=device).bfloat16() * 2.0**exponent
+    weight, x = quantize_int4(values, 32, symmetric=symmetric), torch.eye(256, device=device).bfloat16()
+    out = torch.cat([int4_linear(part, weight) for part in x.split(16)])
+    assert_identical("out", out, dequantize_int4(weight).T.contiguous(), axes=AXES)
 
 
 @each_mode
@@ -104,8 +127,9 @@ def test_layouts_of_x(device, half_dtype):
 
 
 @pytest.mark.parametrize("offset", [0, 1, 2])
-def test_layouts_of_the_weight_and_the_bias(device, offset):
-    x, weight, bias = operands(device, 5, 38, 96, group_size=32, symmetric=False)
+@pytest.mark.parametrize("rows", [5, 21])
+def test_layouts_of_the_weight_and_the_bias(device, offset, rows):
+    x, weight, bias = operands(device, rows, 38, 96, group_size=32, symmetric=False)
     parts = weight.packed, weight.scale, weight.offset
     moved = Int4Tensor(*(Guarded(part, offset).tensor for part in parts), weight.shape, 32)
     check(x, moved, Guarded(bias, offset).tensor)
@@ -122,8 +146,9 @@ def test_empty(device, shape):
     assert_identical("dbias", dbias, torch.full_like(bias, shape[0]))
 
 
-def test_nan_stays_in_its_row_and_its_output(device, half_dtype):
-    x, weight, bias = operands(device, 5, 40, 160, half_dtype, 32)
+@pytest.mark.parametrize("rows", [5, 21])
+def test_nan_stays_in_its_row_and_its_output(device, half_dtype, rows):
+    x, weight, bias = operands(device, rows, 40, 160, half_dtype, 32)
     expected = int4_linear(x, weight, bias)
     x[2, 150], weight.scale[7, 0] = torch.nan, torch.nan
     expected[2], expected[:, 7] = torch.inf, torch.inf
@@ -131,17 +156,34 @@ def test_nan_stays_in_its_row_and_its_output(device, half_dtype):
 
 
 @pytest.mark.parametrize("shape", [(16, 12288, 4096), (64, 4096, 14336)], ids=str)
-def test_results_repeat(cuda, shape):
+def test_results_repeat(cuda, either_kernel, shape):
     x, weight, bias = operands(cuda, *shape)
     assert_repeats(50, lambda: {"out": int4_linear(x, weight, bias)})
 
 
-@pytest.mark.parametrize("rows", [1, MAX_FUSED_ROWS, MAX_FUSED_ROWS + 1])
-def test_few_rows_unpack_nothing(cuda, rows):
-    x, weight, _ = operands(cuda, rows, 64, 256)
-    with profile(activities=[ProfilerActivity.CPU]) as seen:
-        int4_linear(x, weight)
-    assert any("dequantize_int4" in event.name for event in seen.events()) == (rows > MAX_FUSED_ROWS)
+def test_few_rows_unpack_nothing(cuda):
+    most = kernel_limits(0).rows
+    for rows in (1, most, most + 1):
+        x, weight, _ = operands(cuda, rows, 64, 256)
+        with profile(activities=[ProfilerActivity.CPU]) as seen:
+            int4_linear(x, weight)
+        assert any("dequantize_int4" in event.name for event in seen.events()) == (rows > most)
+
+
+def test_a_layer_sees_what_the_one_before_wrote(cuda, half_dtype):
+    """On Hopper a kernel starts while the one before it still runs."""
+    x, weight, bias = operands(cuda, 16, 2048, 2048, half_dtype)
+
+    def chain(after_each):
+        out = x
+        for _ in range(20):
+            out = int4_linear(out, weight, bias)
+            after_each()
+        return out
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(10_000_000)
+    assert_identical("out", chain(lambda: None), expected)
 
 
 @each_dtype
@@ -175,7 +217,7 @@ def test_second_derivatives(device):
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("rows", [4, 300])
+@pytest.mark.parametrize("rows", [4, 600])
 def test_only_the_codes_and_scales_are_saved(device, backend, rows):
     torch.compiler.reset()
     x, weight, bias = operands(device, rows, 64, 256)
@@ -197,9 +239,9 @@ def test_autocast(device, half_dtype):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph_takes_few_rows_and_many(device, backend):
     torch.compiler.reset()
-    x, weight, bias = operands(device, 300, 40, 128)
+    x, weight, bias = operands(device, 600, 40, 128)
     compiled = torch.compile(int4_linear, fullgraph=True, dynamic=True, backend=backend)
-    for rows in (5, 300):
+    for rows in (5, 600):
         leaf = x[:rows].clone().requires_grad_()
         with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
             ours, expected = compiled(leaf, weight, bias), int4_linear(leaf, weight, bias)

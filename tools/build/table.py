@@ -80,6 +80,7 @@ FAMILIES = (
         nvcc_flags=("-gencode=arch=compute_90a,code=sm_90a",),
     ),
 )
+HOPPER = FAMILIES[-1]
 
 INSTANCE_DIR = Path("csrc/attention/instances")
 

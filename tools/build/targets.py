@@ -8,7 +8,7 @@ from pathlib import Path
 from . import ROOT
 from .dependencies import OLDEST_TORCH, require_cutlass, require_host_module_includes, require_torch
 from .settings import Settings
-from .table import BLACKWELL_ARCHS, INSTANCE_DIR, Family, family_arch
+from .table import BLACKWELL_ARCHS, HOPPER, INSTANCE_DIR, Family, family_arch
 from .toolchain import compiler_launcher, require_cxx, require_nvcc
 
 COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-Icsrc")
@@ -16,6 +16,7 @@ HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 # g++ 12 takes an empty std::optional<Tensor> for uninitialized.
 WARNING_FLAGS = ("-Wall", "-Wextra", "-Wno-maybe-uninitialized")
 KERNEL_FLAGS = ("--expt-relaxed-constexpr", "--ptxas-options=-v", "--fatbin-options=-compress-all")
+HOPPER_LINEAR_DIR = Path("csrc/int4/linear/sm90")  # the only kernel outside attention that needs sm_90a
 # A CPU build of torch lacks it, and may still compile the CUDA library.
 CUDA_TORCH_SYMBOL = "aoti_torch_get_current_cuda_stream"
 
@@ -109,7 +110,16 @@ def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, plann
             Unit(each.source, [*compile_kernel, *family_flags(each.family, settings.archs)])
             for each in settings.instances
         ),
-        *_units("**/*.cu", [*compile_kernel, *gencode_flags(settings.archs)], skip=[INSTANCE_DIR]),
+        *_units(
+            "**/*.cu",
+            [*compile_kernel, *gencode_flags(settings.archs)],
+            skip=[INSTANCE_DIR, HOPPER_LINEAR_DIR],
+        ),
+        *(
+            _units("int4/linear/sm90/*.cu", [*compile_kernel, *HOPPER.nvcc_flags])
+            if HOPPER.arch in settings.archs
+            else ()
+        ),
         *_units("*/**/*.cpp", compile_host, skip=[Path("csrc/bindings"), Path("csrc/attention/plan")]),
         *_units("bindings/cuda/*.cpp", compile_binding),
         *planner,

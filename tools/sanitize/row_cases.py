@@ -1,8 +1,10 @@
 """Cases of the row operations, merge_attn and INT4, for one type."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,8 +18,8 @@ from .tensors import Case, Maker, both_passes
 # Unaligned, within a warp and across warps; two vectors a thread; four; and so wide that a pass measures the
 # rows first.
 _NORM_WIDTHS = (37, 1031, 264, 8200, 16392)
-# Rows, outputs and width. One short step; more steps than stages; a split sum; and on an H100, CTAs of two,
-# three and four squads with two, four and eight tiles of tokens.
+# Rows, outputs and width. One short step; more steps than stages; a split sum; and on an H100, each
+# kernel's CTAs of every size.
 _LINEAR_SHAPES = (
     (1, 33, 96),
     (3, 4100, 3616),
@@ -25,6 +27,8 @@ _LINEAR_SHAPES = (
     (13, 8200, 992),
     (61, 12300, 288),
     (30, 16400, 288),
+    (16, 1000, 4128),
+    (250, 8201, 672),
 )
 
 
@@ -151,9 +155,10 @@ def _int4_linear(make: Maker, rows: int, outputs: int, width: int) -> list[Tenso
         if (
             make.dtype == torch.float16
         ):  # Every GPU has this kernel, and a CPU reaches its op in no other way.
-            results.append(
-                ops.int4_linear_fused(x, None, weight.packed, weight.scale, weight.offset, group_size)
-            )
+            with patch.dict(os.environ, FLASH_EXT_FORCE_ARCH="75"):  # On Hopper, the one for mma.sync.
+                results.append(
+                    ops.int4_linear_fused(x, None, weight.packed, weight.scale, weight.offset, group_size)
+                )
     return results
 
 

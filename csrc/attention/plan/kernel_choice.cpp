@@ -14,6 +14,8 @@ bool can_run(const DeviceInfo& device, Family family) {
   return device.capability >= arch_of(family) && device.smem_per_block >= shared_memory_limit(family);
 }
 
+}  // namespace
+
 Status choose_family(const DeviceInfo& device, Family& chosen) {
   constexpr Family kBestFirst[] = {Family::kSm90, Family::kSm80, Family::kSm86, Family::kSm75};
   const char* const variable = std::getenv("FLASH_EXT_FORCE_ARCH");
@@ -34,8 +36,6 @@ Status choose_family(const DeviceInfo& device, Family& chosen) {
   return Status::error("FLASH_EXT_FORCE_ARCH is '" + forced + "'; on this " + gpu +
                        " GPU, unset it or use one of " + choices);
 }
-
-}  // namespace
 
 bool KernelId::has(Pass pass) const {
   return std::any_of(std::begin(kKernelTable), std::end(kKernelTable), [&](const KernelRow& row) {

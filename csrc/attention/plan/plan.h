@@ -63,8 +63,10 @@ struct LaunchPlan {
   Schedule schedule_in(char* workspace) const;
 };
 
-// The narrowest kernel that holds the problem, or why there is none. The GPU decides the family, unless
-// FLASH_EXT_FORCE_ARCH names another that it can run.
+// The GPU decides, unless FLASH_EXT_FORCE_ARCH names another family that it can run.
+Status choose_family(const DeviceInfo& device, Family& chosen);
+
+// That family's narrowest kernel that holds the problem, or why there is none.
 Status choose_kernel(const Problem& problem, const DeviceInfo& device, KernelId& kernel);
 
 // The GPU as the kernel's launches are planned for it. Hopper's pairs of CTAs for a wide head count as one.

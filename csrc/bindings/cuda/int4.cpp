@@ -2,9 +2,10 @@
 
 #include <tuple>
 
+#include "attention/plan/plan.h"
 #include "bindings/cuda/row_layout.h"
 #include "common/integer.h"
-#include "int4/linear.h"
+#include "int4/linear/linear.h"
 
 namespace flash_ext::bindings {
 namespace {
@@ -94,6 +95,23 @@ Tensor in_whole_chunks(const DeviceScope& scope, const Tensor& tensor) {
   return aligned && tensor.is_contiguous() ? tensor : dense_copy(scope, tensor, tensor.sizes());
 }
 
+void run_linear(const DeviceScope& scope, const linear::Problem& problem) {
+  const linear::Sizes& sizes = problem.sizes;
+  attention::Family family;
+  throw_if_error(attention::choose_family(scope.info(), family));
+  if (family == attention::Family::kSm90 && linear::sm90::run != nullptr &&
+      linear::sm90::is_quicker_than_mma(sizes))
+    return throw_if_error(
+        linear::sm90::run(problem, linear::sm90::make_plan(sizes, scope.info()), scope.stream()));
+
+  const linear::mma::Plan plan = linear::mma::make_plan(sizes, scope.info());
+  const OptionalTensor parts =
+      plan.splits > 1 ? scope.empty({plan.splits, sizes.tokens, sizes.outputs}, ScalarType::Float)
+                      : OptionalTensor();
+  throw_if_error(linear::mma::run(problem, plan, parts ? static_cast<float*>(parts->data_ptr()) : nullptr,
+                                  scope.stream()));
+}
+
 Tensor fused_linear(const Tensor& x, const OptionalTensor& bias, const Tensor& packed, const Tensor& scale,
                     const OptionalTensor& offset, int64_t group_size) {
   require(x.dim() > 0 && packed.dim() == 2, "x must have a dimension, and packed two");
@@ -118,19 +136,11 @@ Tensor fused_linear(const Tensor& x, const OptionalTensor& bias, const Tensor& p
 
   const linear::Sizes product = {static_cast<int>(tokens), static_cast<int>(outputs),
                                  static_cast<int>(width)};
-  const linear::Plan plan = linear::make_plan(product, scope.info());
   const Tensor rows = in_whole_chunks(scope, x), words = in_whole_chunks(scope, parts.packed);
   const OptionalTensor biases = bias && !bias->is_contiguous() ? dense_copy(scope, *bias, {outputs}) : bias;
-  const OptionalTensor sums =
-      plan.splits > 1 ? scope.empty({plan.splits, tokens, outputs}, ScalarType::Float) : OptionalTensor();
-  const linear::Problem problem = {product,
-                                   dtype,
-                                   rows.data_ptr(),
-                                   describe(words, parts.scale, parts.offset, sizes.group_size),
-                                   biases ? biases->data_ptr() : nullptr,
-                                   out.data_ptr(),
-                                   sums ? static_cast<float*>(sums->data_ptr()) : nullptr};
-  throw_if_error(linear::run(problem, plan, scope.stream()));
+  run_linear(scope,
+             {product, dtype, rows.data_ptr(), describe(words, parts.scale, parts.offset, sizes.group_size),
+              biases ? biases->data_ptr() : nullptr, out.data_ptr()});
   return out;
 }
 

@@ -1,6 +1,6 @@
-#include "int4/linear_kernel.cuh"
+#include "int4/linear/mma/kernel.cuh"
 
-namespace flash_ext::linear {
+namespace flash_ext::linear::mma {
 namespace {
 
 constexpr int kAddThreads = 256;
@@ -17,32 +17,34 @@ __global__ void __launch_bounds__(kAddThreads)
   store_element(out, index, dtype, sum);
 }
 
-Status launch_add_parts(const Problem& problem, int splits, cudaStream_t stream) {
+Status launch_add_parts(const Problem& problem, const float* parts, int splits, cudaStream_t stream) {
   const int64_t count = int64_t{problem.sizes.tokens} * problem.sizes.outputs;
   const LaunchShape shape = {dim3(ceil_div<int64_t>(count, kAddThreads)), kAddThreads};
-  return launch<add_parts>(shape, stream, problem.parts, splits, count, problem.out, problem.dtype);
+  return launch<add_parts>(shape, stream, parts, splits, count, problem.out, problem.dtype);
 }
 
 // Steps down to the instance that the plan names.
 template <DType kType, int kTokenTiles = kMaxTokenTiles, int kSquads = max_squads_for(kTokenTiles)>
-Status launch_planned(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+Status launch_planned(const Problem& problem, const Plan& plan, float* parts, cudaStream_t stream) {
   if constexpr (kTokenTiles > 1) {
-    if (plan.token_tiles < kTokenTiles) return launch_planned<kType, kTokenTiles / 2>(problem, plan, stream);
+    if (plan.token_tiles < kTokenTiles)
+      return launch_planned<kType, kTokenTiles / 2>(problem, plan, parts, stream);
   }
   if constexpr (kSquads > 1) {
-    if (plan.squads < kSquads) return launch_planned<kType, kTokenTiles, kSquads - 1>(problem, plan, stream);
+    if (plan.squads < kSquads)
+      return launch_planned<kType, kTokenTiles, kSquads - 1>(problem, plan, parts, stream);
   }
   using Planned = Block<kTokenTiles, step_columns_for(kTokenTiles), kSquads>;
-  return launch_multiply<kType, Planned>(problem, plan, stream);
+  return launch_multiply<kType, Planned>(problem, plan, parts, stream);
 }
 
 }  // namespace
 
-Status run(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+Status run(const Problem& problem, const Plan& plan, float* parts, cudaStream_t stream) {
   FLASH_EXT_RETURN_IF_ERROR(with_half_type(problem.dtype, [&](auto type) {
-    return launch_planned<decltype(type)::value>(problem, plan, stream);
+    return launch_planned<decltype(type)::value>(problem, plan, parts, stream);
   }));
-  return plan.splits == 1 ? Status() : launch_add_parts(problem, plan.splits, stream);
+  return plan.splits == 1 ? Status() : launch_add_parts(problem, parts, plan.splits, stream);
 }
 
-}  // namespace flash_ext::linear
+}  // namespace flash_ext::linear::mma

@@ -1,28 +1,19 @@
-// How the fused linear layer is cut into CTAs, and where a CTA keeps things in shared memory.
+// How the fused linear layer of mma.sync is cut into CTAs, and where a CTA keeps things in shared memory.
 #pragma once
 
 #include <cstdint>
 
 #include "common/device_info.h"
 #include "common/integer.h"
+#include "int4/linear/sizes.h"
 
-namespace flash_ext::linear {
+namespace flash_ext::linear::mma {
 
-// out (tokens, outputs) = x (tokens, width) times the transpose of the weight (outputs, width).
-struct Sizes {
-  int tokens, outputs, width;
-};
-
-constexpr int kWidthMultiple = 32;                       // so that rows of codes are whole chunks of 16 bytes
-constexpr int kMaxTokens = 1 << 16, kMaxSize = 1 << 30;  // within a grid, and within 32-bit indices
 constexpr int kTileTokens = 8, kMaxTokenTiles = 8;
 
 // A squad is four warps that share 32 of the weight's rows. Each warp takes a quarter of a step's columns.
 constexpr int kSquadRows = 32, kSquadWarps = 4, kSquadThreads = 32 * kSquadWarps;
 constexpr int kMaxStages = 3;  // More only delay the first step.
-
-// Scales wait in two tables, each with a window of this many groups for every row.
-constexpr int kWindowGroups = 16, kTableRowWords = kWindowGroups + 1;
 
 // Few tokens leave room for long steps, which need fewer barriers.
 constexpr int step_columns_for(int token_tiles) { return token_tiles <= 2 ? 512 : 256; }
@@ -39,7 +30,9 @@ struct Plan {
 
   constexpr int rows() const { return squads * kSquadRows; }
   constexpr int tokens() const { return token_tiles * kTileTokens; }
-  constexpr int table_bytes() const { return 2 * rows() * kTableRowWords * 4; }
+  constexpr int table_bytes() const {
+    return 2 * squads * kWindowGroups * window_line(kSquadRows) * 4;
+  }  // two windows of scales
   constexpr int x_bytes() const { return tokens() * step_columns * 2; }
   constexpr int stage_bytes() const { return x_bytes() + rows() * step_columns / 2; }
   // At the end each warp's sums take the stages' place, a token to a line. The padding spreads the banks.
@@ -51,4 +44,4 @@ struct Plan {
 // For sizes that are all positive.
 Plan make_plan(const Sizes& sizes, const DeviceInfo& device);
 
-}  // namespace flash_ext::linear
+}  // namespace flash_ext::linear::mma

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/element.cuh"
-#include "int4/linear_plan.h"
+#include "int4/linear/mma/plan.h"
 
-namespace flash_ext::linear {
+namespace flash_ext::linear::mma {
 
 #if __CUDA_ARCH__ >= 800
 
@@ -87,4 +87,4 @@ FLASH_EXT_DEVICE void wait_for_copies(int) {}
 
 #endif
 
-}  // namespace flash_ext::linear
+}  // namespace flash_ext::linear::mma

@@ -1,8 +1,8 @@
-#include "int4/linear_plan.h"
+#include "int4/linear/mma/plan.h"
 
 #include <limits>
 
-namespace flash_ext::linear {
+namespace flash_ext::linear::mma {
 namespace {
 
 constexpr int kMaxSplits = 8;
@@ -50,4 +50,4 @@ Plan make_plan(const Sizes& sizes, const DeviceInfo& device) {
   return best;
 }
 
-}  // namespace flash_ext::linear
+}  // namespace flash_ext::linear::mma

@@ -6,41 +6,23 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "int4/linear.h"
-#include "int4/linear_arch.cuh"
-#include "int4/pairs.cuh"
+#include "int4/linear/mma/arch.cuh"
+#include "int4/linear/scales.cuh"
 
-namespace flash_ext::linear {
+namespace flash_ext::linear::mma {
 
 struct Params {
   Problem problem;
   Plan plan;
+  Groups groups;
   int steps_per_split;
-  int groups;       // of a row
-  int group_shift;  // from a column to its group
+  float* parts;
 };
 
 // Hides where a value came from, so that the compiler neither computes it again nor uses it earlier.
 FLASH_EXT_DEVICE uint32_t kept(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
-}
-
-// Or else 0. The compiler would branch round each load.
-template <class Bits>
-FLASH_EXT_DEVICE void load_if(bool inside, uint32_t& bits, const Bits* from) {
-  bits = 0;
-  if constexpr (sizeof(Bits) == 4) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
-                 : "+r"(bits)
-                 : "l"(from), "r"(uint32_t{inside})
-                 : "memory");
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
-                 : "+r"(bits)
-                 : "l"(from), "r"(uint32_t{inside})
-                 : "memory");
-  }
 }
 
 // The part of a plan that is compiled in, and the layout of a stage: x and then the codes, each in rows of
@@ -133,70 +115,6 @@ class StageLoader {
   const uint32_t* codes_;
   const uint4* x_;
   uint32_t codes_to_, x_to_;
-};
-
-// Rows of scales have any alignment and type, so they come through registers, a window ahead of their use.
-// An entry of the table is a scale and an offset in x's type.
-template <DType kType>
-class ScaleTable {
- public:
-  FLASH_EXT_DEVICE ScaleTable(const Params& p, const Place& at, char* smem)
-      : p_(p), at_(at), entries_(reinterpret_cast<uint32_t*>(smem) + at.squad * 2 * kWindowWords) {}
-
-  FLASH_EXT_DEVICE void load(int window) {
-    if (p_.problem.weight.dtype == DType::kFloat32) return load_as<uint32_t>(window);
-    load_as<uint16_t>(window);
-  }
-
-  // What was loaded last. A barrier must follow.
-  FLASH_EXT_DEVICE void publish(int window) const {
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const float scale = unpack_pair<kType>(pack_pair<kType>(value_of(scales_[i]), 0.0f)).x;
-      const bool symmetric = p_.problem.weight.offset == nullptr;
-      entry(window, at_.in_squad / kWindowGroups + i * kRowsApart, at_.in_squad) =
-          pack_pair<kType>(scale, symmetric ? -kSymmetricZeroCode * scale : value_of(offsets_[i]));
-    }
-  }
-
-  FLASH_EXT_DEVICE PairCoding coding(int window, int row, int group) const {
-    const uint32_t both = entry(window, row, group);
-    return {__byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232)};
-  }
-
- private:
-  static constexpr int kRowsApart = kSquadThreads / kWindowGroups, kPerThread = kSquadRows / kRowsApart;
-  static constexpr int kWindowWords = kSquadRows * kTableRowWords;
-
-  FLASH_EXT_DEVICE uint32_t& entry(int window, int row, int group) const {
-    return entries_[(window & 1) * kWindowWords + row * kTableRowWords + (group & (kWindowGroups - 1))];
-  }
-
-  template <class Bits>
-  FLASH_EXT_DEVICE void load_as(int window) {
-    const Int4Rows& weight = p_.problem.weight;
-    const int row = at_.first_row + at_.in_squad / kWindowGroups;
-    const int group = window * kWindowGroups + at_.in_squad % kWindowGroups;
-    const int rows_left = group < p_.groups ? p_.problem.sizes.outputs - row : 0;
-    const auto load_rows = [&](uint32_t (&values)[kPerThread], const void* array) {
-      const Bits* from = static_cast<const Bits*>(array) + (int64_t{row} * p_.groups + group);
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i)
-        load_if(i * kRowsApart < rows_left, values[i], from + int64_t{i * kRowsApart} * p_.groups);
-    };
-    load_rows(scales_, weight.scale);
-    if (weight.offset != nullptr) load_rows(offsets_, weight.offset);
-  }
-
-  FLASH_EXT_DEVICE float value_of(uint32_t bits) const {
-    const DType dtype = p_.problem.weight.dtype;
-    return dtype == DType::kFloat32 ? __uint_as_float(bits) : widen(bits, dtype);
-  }
-
-  const Params& p_;
-  const Place& at_;
-  uint32_t* entries_;
-  uint32_t scales_[kPerThread], offsets_[kPerThread] = {};
 };
 
 // Brings codes 2 * pair and 2 * pair + 1 of a word to the bottom of its halves.
@@ -323,7 +241,7 @@ FLASH_EXT_DEVICE void store_sums(const Sums<B>& sums, float bias, const Params& 
     if (p.plan.splits == 1) {
       store_element(p.problem.out, index, kType, sum + bias);
     } else {
-      p.problem.parts[index] = sum + bias;
+      p.parts[index] = sum + bias;
     }
   }
 }
@@ -337,10 +255,10 @@ FLASH_EXT_DEVICE void multiply_block(const Params& p) {
   const int end_step = min(first_step + p.steps_per_split, ceil_div(p.problem.sizes.width, B::kStepColumns));
   const Place at(B::kRows, B::kTokens);
   StageLoader<B> loader(p.problem, at, first_step, ring);
-  ScaleTable<kType> table(p, at, smem);
-  const auto window_of = [&](uint32_t step) -> int {
-    return (step * B::kStepColumns >> p.group_shift) / kWindowGroups;
-  };
+  ScaleLoader<kType, kSquadRows, kSquadThreads> scales(p.problem, p.groups, at.first_row);
+  // A squad has two windows, so that one is filled while a slower warp still reads the other.
+  auto* const windows = reinterpret_cast<ScaleWindow<kSquadRows>*>(smem) + 2 * at.squad;
+  const auto window_of = [&](int step) { return p.groups.window_of(step * B::kStepColumns); };
   const auto start_loading = [&](int step, int stage_offset) {
     if (step < end_step) loader.start_next(stage_offset);
     close_batch_of_copies();
@@ -355,7 +273,7 @@ FLASH_EXT_DEVICE void multiply_block(const Params& p) {
   const bool adds_bias = p.problem.bias != nullptr && blockIdx.z == 0 && row < p.problem.sizes.outputs;
   uint32_t bias;
   load_if(adds_bias, bias, static_cast<const uint16_t*>(p.problem.bias) + row);
-  table.load(window_of(first_step));
+  scales.load(window_of(first_step));
 #pragma unroll 1
   for (int i = 0; i < ahead; ++i) start_loading(first_step + i, i * B::kStageBytes);
 
@@ -365,8 +283,8 @@ FLASH_EXT_DEVICE void multiply_block(const Params& p) {
   for (int step = first_step; step < end_step; ++step) {
     if (window_of(step) != window) {
       window = window_of(step);
-      table.publish(window);
-      table.load(window + 1);
+      scales.publish(windows[window & 1]);
+      scales.load(window + 1);
     }
     wait_for_copies(ahead - 1);
     __syncthreads();  // This step has arrived for all, and all have left the stage of the one before.
@@ -376,8 +294,8 @@ FLASH_EXT_DEVICE void multiply_block(const Params& p) {
     PairCoding codings[kLaneRows];
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i)
-      codings[i] = table.coding(window, at.line + 8 * i, column >> p.group_shift);
-    if (kMayScaleSums<kType, B> && (B::kStepColumns / kSquadWarps >> p.group_shift) <= 1) {
+      codings[i] = coding_of(windows[window & 1].entries[p.groups.in_window(column)][at.line + 8 * i]);
+    if (kMayScaleSums<kType, B> && p.groups.of(B::kStepColumns / kSquadWarps) <= 1) {
       multiply_codes<kType, B>(sums, ring + stage_offset, at, codings);
     } else {
       multiply_values<kType, B>(sums, ring + stage_offset, at, codings);
@@ -399,14 +317,13 @@ __global__ void __launch_bounds__(B::kThreads, 1) multiply(const __grid_constant
 }
 
 template <DType kType, class B>
-Status launch_multiply(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+Status launch_multiply(const Problem& problem, const Plan& plan, float* parts, cudaStream_t stream) {
   const auto& [tokens, outputs, width] = problem.sizes;
-  const int groups = ceil_div(width, problem.weight.group_size);
-  const Params params = {problem, plan, ceil_div(ceil_div(width, B::kStepColumns), plan.splits), groups,
-                         groups == 1 ? 31 : __builtin_ctz(problem.weight.group_size)};
+  const int steps_per_split = ceil_div(ceil_div(width, B::kStepColumns), plan.splits);
+  const Params params = {problem, plan, Groups(problem), steps_per_split, parts};
   const dim3 grid(ceil_div(outputs, plan.rows()), ceil_div(tokens, plan.tokens()), plan.splits);
   const LaunchShape shape = {grid, B::kThreads, plan.smem_bytes()};
   return launch<multiply<kType, B>>(shape, stream, params);
 }
 
-}  // namespace flash_ext::linear
+}  // namespace flash_ext::linear::mma
