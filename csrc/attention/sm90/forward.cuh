@@ -44,6 +44,9 @@ struct ForwardConsumer {
   static constexpr bool kPlain = Config::kTier == Tier::kPlain;
   static constexpr bool kFlexible = Config::kFlexible;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
+  static constexpr bool kSliced = Config::kTiles.slices > 1;
+  // Shared memory's bandwidth bounds a slice, which has registers for only these of Q's columns.
+  static constexpr int kHeldColumns = kQueriesInRegisters ? Config::kDims.qk : kSliced && kPlain ? 64 : 0;
   static constexpr bool kEightBits = Config::kTiles.eight_bits;
   static constexpr bool kHasLegs = !kEightBits;  // In 8 bits the tensor cores keep no running sums.
   static constexpr bool kReadsBlocks = Config::kTiles.consumers < 3;  // See has_low_blocks.
@@ -61,11 +64,11 @@ struct ForwardConsumer {
   RingReader<Config::kTiles.row_stages> q_reader;
   RingReader<Config::kTiles.qk_stages> k_reader;
   RingReader<Shared::kVStages> v_reader;
-  const int mailbox = Config::kTiles.slices > 1 ? consumer_warp() : 0;
+  const int mailbox = kSliced ? consumer_warp() : 0;
   Exchange exchange;
 
   ForwardTask task;  // `tiles` and `position` count down
-  RegisterOperand<kType, Config::kDims.qk> queries;
+  RegisterOperand<kType, max_of(kHeldColumns, 16)> queries;
   typename Operands::Weights weights;  // P of the tile before
   typename Operands::Output out;
   Softmax softmax;
@@ -227,7 +230,7 @@ struct ForwardConsumer {
   FLASH_EXT_DEVICE void take_task() {
     q_reader.wait(shared.q_ring[consumer]);
     task = shared.tasks[consumer][q_reader.stage];
-    if constexpr (kQueriesInRegisters) {
+    if constexpr (kHeldColumns > 0) {
       auto& tile = shared.q[consumer][q_reader.stage];
       tile.read(queries, tile.own_piece(row_of_warp()));
     }
@@ -244,6 +247,8 @@ struct ForwardConsumer {
     turns.wait();
     if constexpr (kQueriesInRegisters) {
       start_product(scores, queries, shared.k[k_reader.stage]);
+    } else if constexpr (kHeldColumns > 0) {
+      start_product(scores, queries, shared.q[consumer][q_reader.stage], shared.k[k_reader.stage]);
     } else {
       start_product(scores, shared.q[consumer][q_reader.stage], shared.k[k_reader.stage]);
     }
