@@ -66,8 +66,13 @@ struct BackwardStep {
   // ptxas would move the wait for a product above the exponentials, but not above a wait on a barrier. This
   // one has been passed before, so it waits for nobody.
   static FLASH_EXT_DEVICE void keep_above_next_wait(Consumer& consumer, Scores& probabilities) {
-    pin(probabilities);
-    consumer.wait_v();
+    // ptxas lets some exponentials slip past each such wait. Only where they set the pace do more waits pay.
+    constexpr int kWaits = Config::kDims.qk == 64 && Config::kGradients == Gradients::kAll ? 3 : 1;
+#pragma unroll
+    for (int i = 0; i < kWaits; ++i) {
+      pin(probabilities);
+      consumer.wait_v();
+    }
   }
 
  private:
