@@ -16,7 +16,7 @@ HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 # g++ 12 takes an empty std::optional<Tensor> for uninitialized.
 WARNING_FLAGS = ("-Wall", "-Wextra", "-Wno-maybe-uninitialized")
 KERNEL_FLAGS = ("--expt-relaxed-constexpr", "--ptxas-options=-v", "--fatbin-options=-compress-all")
-HOPPER_LINEAR_DIR = Path("csrc/int4/linear/sm90")  # the only kernel outside attention that needs sm_90a
+HOPPER_LINEAR_DIR = "int4/linear/sm90"  # the only kernel outside attention that needs sm_90a
 # A CPU build of torch lacks it, and may still compile the CUDA library.
 CUDA_TORCH_SYMBOL = "aoti_torch_get_current_cuda_stream"
 
@@ -104,22 +104,16 @@ def _cuda_library(settings: Settings, env: Mapping[str, str], torch: Path, plann
     commands = cuda_commands(settings, env)
     compile_host, compile_kernel = commands.compile_host, commands.compile_kernel
     compile_binding = [*compile_host, "-DUSE_CUDA", *_torch_flags(torch)]
+    compile_for_all = [*compile_kernel, *gencode_flags(settings.archs)]
+    hopper_linear = _units(f"{HOPPER_LINEAR_DIR}/*.cu", [*compile_kernel, *HOPPER.nvcc_flags])
 
     units = [
         *(
             Unit(each.source, [*compile_kernel, *family_flags(each.family, settings.archs)])
             for each in settings.instances
         ),
-        *_units(
-            "**/*.cu",
-            [*compile_kernel, *gencode_flags(settings.archs)],
-            skip=[INSTANCE_DIR, HOPPER_LINEAR_DIR],
-        ),
-        *(
-            _units("int4/linear/sm90/*.cu", [*compile_kernel, *HOPPER.nvcc_flags])
-            if HOPPER.arch in settings.archs
-            else ()
-        ),
+        *_units("**/*.cu", compile_for_all, skip=[INSTANCE_DIR, Path("csrc", HOPPER_LINEAR_DIR)]),
+        *(hopper_linear if HOPPER.arch in settings.archs else ()),
         *_units("*/**/*.cpp", compile_host, skip=[Path("csrc/bindings"), Path("csrc/attention/plan")]),
         *_units("bindings/cuda/*.cpp", compile_binding),
         *planner,
