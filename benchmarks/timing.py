@@ -23,6 +23,7 @@ Call = Callable[[], object]
 ROUNDS = 7
 BURST_SECONDS = 6e-3
 REST_SECONDS = 10e-3
+MAX_REST_SECONDS = 0.2
 # The driver queues about a thousand launches and then blocks the host, so tiny calls get shorter bursts.
 MAX_BURST_CALLS = 256
 # The spin kernel counts cycles. GPUs are no faster than this, so a spin lasts at least as long as asked.
@@ -53,7 +54,8 @@ def device_seconds(
     """The GPU time of one call of each contender.
 
     A contender is a call without arguments, or a list of them, one for each copy of the inputs.
-    Rests grow and shrink with the bursts.
+    Rests grow and shrink with the bursts, also with one that a single call makes longer than was asked for.
+    Else a slow contender would leave the GPU at its power limit for the next.
     """
     timers = [
         _BurstTimer(name, [calls] if callable(calls) else calls, burst_seconds)
@@ -61,8 +63,9 @@ def device_seconds(
     ]
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for timer in timers:
-            time.sleep(REST_SECONDS * burst_seconds / BURST_SECONDS)
+        for index, timer in enumerate(timers):
+            burst_before = max(burst_seconds, timers[index - 1].call_seconds)
+            time.sleep(min(REST_SECONDS * burst_before / BURST_SECONDS, MAX_REST_SECONDS))
             samples[timer.name].append(timer.measure())
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -95,8 +98,8 @@ class _BurstTimer:
         torch.cuda.synchronize()
 
         self._burst_calls, self._spin_seconds = 1, 4 * MIN_SPIN_SECONDS
-        call_seconds = self.measure()
-        self._burst_calls = min(max(round(burst_seconds / max(call_seconds, 1e-7)), 1), MAX_BURST_CALLS)
+        self.call_seconds = self.measure()
+        self._burst_calls = min(max(round(burst_seconds / max(self.call_seconds, 1e-7)), 1), MAX_BURST_CALLS)
         self._fit_spin()
 
     def measure(self) -> float:

@@ -18,6 +18,7 @@ class SimulatedGpu:
         self.now = 0.0
         self.finish_times = [0.0]
         self.log = []
+        self.rests = []
 
     def launch(self, seconds):
         if len(self.finish_times) >= QUEUE_DEPTH:
@@ -30,6 +31,7 @@ class SimulatedGpu:
     def sleep(self, seconds):
         self.now += seconds
         self.log.append("rest")
+        self.rests.append(seconds)
 
     def call(self, name, device, host, kernels=1, synchronizes=False):
         def run():
@@ -86,6 +88,12 @@ def test_only_device_time_counts(gpu, device_time, host_time, kernels):
 def test_contenders_take_turns_in_rested_bursts_of_6_ms(gpu):
     timing.device_seconds({"a": gpu.call("a", 1e-3, 20e-6), "b": gpu.call("b", 2e-3, 20e-6)})
     assert gpu.bursts() == [["a"] * 6, ["b"] * 3] * 7
+
+
+def test_the_rest_after_a_long_call_is_longer_than_it_up_to_a_limit(gpu):
+    calls = {name: gpu.call(name, seconds, 20e-6) for name, seconds in (("a", 1e-3), ("b", 60e-3), ("c", 1))}
+    timing.device_seconds(calls, rounds=2)
+    assert gpu.rests == pytest.approx([timing.MAX_REST_SECONDS, 10e-3, 100e-3] * 2)
 
 
 def test_a_slow_round_does_not_move_the_result(gpu):
