@@ -45,7 +45,7 @@ struct ForwardConsumer {
   static constexpr bool kFlexible = Config::kFlexible;
   static constexpr bool kQueriesInRegisters = Config::kTiles.rows_in_registers;
   static constexpr bool kSliced = Config::kTiles.slices > 1;
-  // Shared memory's bandwidth bounds a slice, which has registers for only these of Q's columns.
+  // The columns of Q in registers. A slice waits for shared memory too, but has room for only some.
   static constexpr int kHeldColumns = kQueriesInRegisters ? Config::kDims.qk : kSliced && kPlain ? 64 : 0;
   static constexpr bool kEightBits = Config::kTiles.eight_bits;
   static constexpr bool kHasLegs = !kEightBits;  // In 8 bits the tensor cores keep no running sums.

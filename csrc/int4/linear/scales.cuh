@@ -7,7 +7,7 @@
 
 namespace flash_ext::linear {
 
-// Or else 0. The compiler would branch round each load.
+// Loads `bits` if `inside`, and else clears them. In plain C++ the compiler would branch round each load.
 template <class Bits>
 FLASH_EXT_DEVICE void load_if(bool inside, uint32_t& bits, const Bits* from) {
   bits = 0;
@@ -24,13 +24,13 @@ FLASH_EXT_DEVICE void load_if(bool inside, uint32_t& bits, const Bits* from) {
   }
 }
 
-// Of a row of the weight. Their size is a power of two, unless there is only one.
+// The groups in a row of the weight. Their size is a power of two, unless there is only one.
 struct Groups {
   int count;
   int shift;
 
   explicit Groups(const Problem& problem)
-      : count(ceil_div(problem.sizes.width, problem.weight.group_size)),
+      : count(static_cast<int>(ceil_div<int64_t>(problem.sizes.width, problem.weight.group_size))),
         shift(count == 1 ? 31 : __builtin_ctz(problem.weight.group_size)) {}
 
   FLASH_EXT_DEVICE uint32_t of(uint32_t column) const { return column >> shift; }
@@ -44,7 +44,7 @@ struct alignas(8) ScaleWindow {
   uint32_t entries[kWindowGroups][window_line(kRows)];
 };
 
-// In this form ptxas lets the arithmetic pick the halves.
+// Doubles each half of an entry. Written with these functions, that costs no instruction of its own.
 FLASH_EXT_DEVICE PairCoding coding_of(uint32_t entry) {
   const __half2 both = as_pair<DType::kFloat16>(entry), scale = __low2half2(both),
                 offset = __high2half2(both);

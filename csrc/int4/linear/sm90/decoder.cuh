@@ -23,14 +23,13 @@ FLASH_EXT_DEVICE Pair<kType> codes_of_byte(uint32_t word, uint32_t selector) {
     constexpr uint32_t kBases = 0x54006400;  // 64 and 1024, whose last bits are worth 1/16 and 1
     return __hsub2(as_pair<kType>(masked_onto<kOwnCodes>(twice, kBases)), as_pair<kType>(kBases));
   } else {
-    // The upper code reaches into bf16's exponent. Only the smallest numbers stay evenly spaced across that
-    // bit.
+    // The upper code reaches into bf16's exponent, which is harmless only among the subnormal numbers.
     constexpr uint32_t kFactors = 0x7d007f00;  // 2^123 and 2^127, for a last bit of 2^-133
     return __hmul2_rn(as_pair<kType>(twice & kOwnCodes), as_pair<kType>(kFactors));
   }
 }
 
-// Of the CTA's rows.
+// The first of this thread's two rows, counted within the CTA.
 FLASH_EXT_DEVICE int first_own_row() { return threadIdx.x / 4 * 2; }
 
 template <class Shared>

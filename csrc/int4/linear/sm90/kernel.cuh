@@ -37,7 +37,8 @@ FLASH_EXT_DEVICE void produce(const Params& p, Shared& shared) {
 template <class Shared>
 struct Consumer {
   static constexpr DType kType = Shared::kType;
-  // The sums of the most tokens leave no registers for a second half. The other consumers cover for that.
+  // With the most tokens, registers hold the weights of only one half step. The consumers then cover for each
+  // other.
   static constexpr int kHalvesInFlight = Shared::kTokens < kMostTokens ? 1 : 0;
 
   const Params& p;
@@ -100,9 +101,11 @@ struct Consumer {
 
   // The splits take turns to own a warp's sums. The owner adds the others' to its own, in a fixed order.
   FLASH_EXT_DEVICE void add_splits(int owner) {
+    // Of `splits` adjacent warps a CTA owns one, so their places serve as that one's inboxes.
     const auto* const inbox_of_split = &shared.inboxes[warp - owner];
     Barrier& landed = shared.sums_landed[warp];
     // Each consumer of the cluster waits for all others to leave the stages, whose place the inboxes take.
+    // Producers count as arrived once they have ended.
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
     if (blockIdx.y != owner) return inbox_of_split[blockIdx.y].send(sums, owner, landed);

@@ -36,11 +36,13 @@ bool is_quicker_than_mma(const Sizes& sizes) {
 }
 
 Plan make_plan(const Sizes& sizes, const DeviceInfo& device) {
+  // A small part of a GPU may have no room for the largest clusters.
+  const int most_splits = min_of(kMostSplits, ceil_div(device.sm_count, 4));
   Plan best = {};
   double least_time = std::numeric_limits<double>::infinity();
   for (int tokens = kLeastTokens; tokens <= kMostTokens; tokens *= 2) {
     for (int consumers = 1; consumers <= kMostConsumers; ++consumers) {
-      for (int splits = 1; splits <= kMostSplits; ++splits) {
+      for (int splits = 1; splits <= most_splits; ++splits) {
         const Plan plan = {tokens, consumers, splits};
         const double time = estimated_time(plan, sizes, device);
         if (time < least_time) best = plan, least_time = time;

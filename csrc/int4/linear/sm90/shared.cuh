@@ -56,7 +56,7 @@ struct Shared {
   Barrier sums_landed[kMostWarps];  // a warp waits here for the other splits' sums
 };
 
-// More than half of an SM's. Else two CTAs could be put on one SM while others stand idle.
+// A CTA asks for over half of an SM's shared memory, or two could share an SM while others stand idle.
 template <class Shared>
 constexpr int kSharedBytes = max_of<int>(sizeof(Shared), 116 * 1024);
 
