@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import ROOT
+from .table import INSTANCE_DIR
 from .targets import Library
 
 # The compiler's whole output is kept as the report, and all but ptxas's statistics is shown too.
@@ -32,15 +33,24 @@ def report_of(source: Path, build_dir: Path) -> Path:
 def ninja_text(libraries: Sequence[Library], build_dir: Path) -> str:
     lines = [f"builddir = {_path(_short(build_dir))}", RULES]
     units = {unit.source: unit for library in libraries for unit in library.units}
-    for source, unit in units.items():
+    for source in sorted(units, key=_slowest_first):
         lines.append(f"build {_path(object_of(source, build_dir))}: compile {_path(source)}")
-        lines.append(f"  compiler = {_command(unit.command)}")
+        lines.append(f"  compiler = {_command(units[source].command)}")
     for library in libraries:
         objects = " ".join(_path(object_of(unit.source, build_dir)) for unit in library.units)
         lines.append(f"build {_path(_short(build_dir / library.file_name))}: link {objects}")
         lines.append(f"  linker = {_command(library.linker)}")
         lines.append(f"  flags = {_command(library.link_flags)}")
     return "\n".join(lines) + "\n"
+
+
+def _slowest_first(source: Path) -> tuple[bool, bool]:
+    """ninja starts files in the order given, and a slow one that starts last leaves the other cores idle.
+
+    The instances are in such an order already. A few of the other kernels take as long as the slowest.
+    """
+    is_quick = source.suffix != ".cu" and source.name != "host_module.cpp"
+    return is_quick, source.is_relative_to(INSTANCE_DIR)
 
 
 def _short(path: Path) -> Path:
