@@ -121,6 +121,7 @@ def _support_units(commands: CudaCommands, arch: int) -> list[Unit]:
     return [
         *units("csrc/attention/passes/*.cu", [*commands.compile_kernel, *gencode_flags([arch])]),
         *units("csrc/attention/**/*.cpp", commands.compile_host),
+        *units("csrc/hopper/*.cpp", commands.compile_host),
     ]
 
 
