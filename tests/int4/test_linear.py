@@ -99,15 +99,56 @@ def test_each_column_meets_its_own_weight(device, either_kernel, half_dtype, sym
 
 
 @each_mode
-@pytest.mark.parametrize("exponent", [-120, -60, 60, 110])
-def test_weights_over_the_range_of_bf16(device, symmetric, exponent):
-    """Hopper reads the codes as bf16's smallest numbers, and the scales make up for it."""
-    if device == "cuda" and torch.bfloat16 not in kernel_limits(0).dtypes:
+@pytest.mark.parametrize("exponent", [-120, -60, 60, 110, 122, 125])
+def test_weights_over_the_range_of_bf16(cuda, either_kernel, symmetric, exponent):
+    """Hopper reads the codes as bf16's smallest numbers, and the scales make up for it.
+
+    On some CPUs, PyTorch's own product takes subnormal weights for 0.
+    """
+    if torch.bfloat16 not in kernel_limits(0).dtypes:
         pytest.skip("no kernel for bf16")
-    values = torch.randn(70, 256, device=device).bfloat16() * 2.0**exponent
-    weight, x = quantize_int4(values, 32, symmetric=symmetric), torch.eye(256, device=device).bfloat16()
+    values = torch.randn(70, 256, device=cuda).bfloat16() * 2.0**exponent
+    weight, x = quantize_int4(values, 32, symmetric=symmetric), torch.eye(256, device=cuda).bfloat16()
     out = torch.cat([int4_linear(part, weight) for part in x.split(16)])
     assert_identical("out", out, dequantize_int4(weight).T.contiguous(), axes=AXES)
+
+
+# With one CTA and with several to a sum, and with partial blocks of rows and of outputs.
+EXTREME_SHAPES = [(1, 70, 256), (13, 201, 4128), (70, 130, 1056), (125, 8201, 160)]
+
+
+@each_mode
+@pytest.mark.parametrize("stored", ["own", "fp32"])
+@pytest.mark.parametrize("shape", EXTREME_SHAPES, ids=str)
+def test_weights_saturate_as_in_dequantize(device, either_kernel, half_dtype, symmetric, stored, shape):
+    """Every third output has a group that reaches both ends of the range in which its scale is stored."""
+    x, weight, bias = operands(device, *shape, half_dtype if stored == "own" else torch.float32)
+    x, bias, values = x.to(half_dtype) / 256, bias.to(half_dtype), dequantize_int4(weight)
+    values[::3, -32:] = torch.linspace(-1, 1, 32, device=device) * torch.finfo(values.dtype).max
+    weight = quantize_int4(values, symmetric=symmetric)
+    out, values = int4_linear(x, weight, bias), dequantize_int4(weight, half_dtype)
+    exact, yardstick = (
+        functional.linear(x.to(each), values.to(each), bias.to(each)) for each in (torch.float64, half_dtype)
+    )
+    for first in range(3):
+        assert_accurate("out", *(each[:, first::3] for each in (out, exact, yardstick)), axes=AXES)
+
+
+@each_mode
+@pytest.mark.parametrize("shape", EXTREME_SHAPES, ids=str)
+def test_huge_x_on_tiny_weights(device, either_kernel, symmetric, shape):
+    if device == "cuda" and torch.bfloat16 not in kernel_limits(0).dtypes:
+        pytest.skip("no kernel for bf16")
+    x, weight, bias = operands(device, *shape, torch.bfloat16)
+    check(x * 2.0**124, quantize_int4(dequantize_int4(weight) * 2.0**-100, symmetric=symmetric), bias)
+
+
+@pytest.mark.parametrize("shape", EXTREME_SHAPES, ids=str)
+def test_an_infinity_in_x_takes_the_sign_of_its_weight(device, either_kernel, half_dtype, shape):
+    x, weight, bias = operands(device, *shape, half_dtype)
+    expected = int4_linear(x, weight, bias)
+    x[-1, 150], expected[-1] = torch.inf, torch.inf * dequantize_int4(weight)[:, 150]
+    torch.testing.assert_close(int4_linear(x, weight, bias), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @each_mode

@@ -149,6 +149,8 @@ def _int4_linear(make: Maker, rows: int, outputs: int, width: int) -> list[Tenso
     for group_size, symmetric, dtype in ((128, True, torch.float32), (32, False, make.dtype)):
         packed = make.indices(torch.randint(-(2**31), 2**31, (outputs, width // 8)))
         scale, offset = (make.randn(outputs, -(-width // group_size), dtype=dtype) / 64 for _ in range(2))
+        # The last output overflows, and is computed again. x is 0 there, so that the result is finite.
+        scale[-1, -1], x[:, (width - 1) // group_size * group_size :] = torch.finfo(dtype).max, 0
         shape = torch.Size((outputs, width))
         weight = flash_ext.Int4Tensor(packed, scale, None if symmetric else offset, shape, group_size)
         results.append(flash_ext.int4_linear(x, weight, bias))

@@ -7,7 +7,7 @@
 
 #include "common/launch.cuh"
 #include "int4/linear/mma/arch.cuh"
-#include "int4/linear/scales.cuh"
+#include "int4/linear/overflow.cuh"
 
 namespace flash_ext::linear::mma {
 
@@ -232,6 +232,7 @@ FLASH_EXT_DEVICE void store_sums(const Sums<B>& sums, float bias, const Params& 
   const Sizes& sizes = p.problem.sizes;
   const int row = at.first_row + at.lane, tokens = min(sizes.tokens - at.first_token, B::kTokens);
   if (row >= sizes.outputs) return;
+  OverflowWatch watch;
 #pragma unroll 4
   for (int token = at.warp; token < tokens; token += kSquadWarps) {
     float sum = 0.0f;
@@ -240,10 +241,15 @@ FLASH_EXT_DEVICE void store_sums(const Sums<B>& sums, float bias, const Params& 
     const int64_t index = (int64_t{blockIdx.z} * sizes.tokens + at.first_token + token) * sizes.outputs + row;
     if (p.plan.splits == 1) {
       store_element(p.problem.out, index, kType, sum + bias);
+      watch.see(sum);
     } else {
       p.parts[index] = sum + bias;
     }
   }
+  if (!watch.saw_any()) return;
+#pragma unroll 1
+  for (int token = at.warp; token < tokens; token += kSquadWarps)
+    redo_unless_finite<kType>(p.problem, p.groups, at.first_token + token, row);
 }
 
 template <DType kType, class B>

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "int4/linear/overflow.cuh"
 #include "int4/linear/sm90/decoder.cuh"
 // This expects CuTe's tensors to be declared.
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -63,7 +64,9 @@ struct Consumer {
     }
     multiply();
     if (p.plan.splits > 1) add_splits(owner);
-    if (blockIdx.y == owner) store(bias);
+    if (blockIdx.y != owner) return;
+    store(bias);
+    redo_overflows();
   }
 
   FLASH_EXT_DEVICE void multiply() {
@@ -119,7 +122,7 @@ struct Consumer {
   }
 
   FLASH_EXT_DEVICE void store(const uint32_t (&bias)[2]) const {
-    const int outputs = p.problem.sizes.outputs, token = share.first_token + threadIdx.x % 4 * 2;
+    const int outputs = p.problem.sizes.outputs, token = first_own_token();
     const int tokens_left = row < outputs ? p.problem.sizes.tokens - token : 0;
     auto* const first = static_cast<uint16_t*>(p.problem.out) + int64_t{token} * outputs + row;
     const auto for_each_token = [&](auto store_pair) {
@@ -138,6 +141,20 @@ struct Consumer {
       if (row + 1 < outputs) to[1] = pair >> 16;
     });
   }
+
+  FLASH_EXT_DEVICE void redo_overflows() {
+    OverflowWatch watch;
+    sums.for_each([&](float sum, int, int) { watch.see(sum); });
+    if (!watch.saw_any()) return;
+#pragma unroll 1
+    for (int i = 0; i < 2 * sums.kCols; ++i) {
+      const int token = first_own_token() + FragmentCoords::col_step(i / 2);
+      if (token < p.problem.sizes.tokens && row + i % 2 < p.problem.sizes.outputs)
+        redo_unless_finite<kType>(p.problem, p.groups, token, row + i % 2);
+    }
+  }
+
+  FLASH_EXT_DEVICE int first_own_token() const { return share.first_token + threadIdx.x % 4 * 2; }
 };
 
 // The producer's warp comes last.
