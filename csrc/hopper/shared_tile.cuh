@@ -1,21 +1,13 @@
 // A tile in shared memory, swizzled so that TMA writes it and wgmma reads it without bank conflicts.
 #pragma once
 
-// The few CuTe headers needed. cute/tensor.hpp would add every other architecture's atoms to each compile.
-#include <cute/tensor_impl.hpp>
-// These expect CuTe's tensors to be declared.
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/atom/mma_traits_sm90_gmma.hpp>
-#include <cute/pointer_swizzle.hpp>
-
-#include <type_traits>
+#include <cute/swizzle.hpp>
 
 #include "common/fragment.cuh"
 
 namespace flash_ext {
-
-namespace gmma = cute::SM90::GMMA;
 
 // A swizzle spans at most 128 bytes, so a tile is stored as panels of that many columns, one after another.
 constexpr int panel_width(int width) { return width % 64 == 0 ? 64 : 32; }
@@ -27,21 +19,7 @@ struct alignas(1024) SharedTile {
   static constexpr int kPanelWidth = kPanelWidth_;
   static constexpr int kBytes = kHeight * kWidth * size_of(kType);
 
-  using Element = std::conditional_t<kType == DType::kFloat16, cute::half_t, cute::bfloat16_t>;
-
   uint16_t elements[kHeight * kWidth];
-
-  // (row, column)
-  FLASH_EXT_DEVICE auto view() const {
-    return view_of<gmma::Major::K>(cute::Shape<cute::Int<kHeight>, cute::Int<kWidth>>{},
-                                   cute::Step<cute::_1, cute::_2>{});
-  }
-
-  // (column, row), of the same bytes
-  FLASH_EXT_DEVICE auto transposed_view() const {
-    return view_of<gmma::Major::MN>(cute::Shape<cute::Int<kWidth>, cute::Int<kHeight>>{},
-                                    cute::Step<cute::_2, cute::_1>{});
-  }
 
   // Whole panels, from column `first` on.
   template <int kCount>
@@ -93,14 +71,6 @@ struct alignas(1024) SharedTile {
   FLASH_EXT_DEVICE cute::uint128_t& piece_at(int own_piece, int col) {
     char* const panel = reinterpret_cast<char*>(&elements[col / kPanelWidth * kPanelWidth * kHeight]);
     return *reinterpret_cast<cute::uint128_t*>(panel + (own_piece ^ (col % kPanelWidth * 2)));
-  }
-
-  template <gmma::Major kMajor, class Shape, class Order>
-  FLASH_EXT_DEVICE auto view_of(Shape shape, Order order) const {
-    using Atom = std::conditional_t<kPanelWidth == 64, gmma::Layout_SW128_Atom<Element, kMajor>,
-                                    gmma::Layout_SW64_Atom<Element, kMajor>>;
-    return cute::make_tensor(cute::make_smem_ptr(reinterpret_cast<const Element*>(elements)),
-                             cute::tile_to_shape(Atom{}, shape, order));
   }
 };
 

@@ -1,11 +1,14 @@
 // Asynchronous matrix products by a warpgroup: 64 rows, 16 to each of its four warps.
 #pragma once
 
-#include "hopper/shared_tile.cuh"
-// Only the instructions of the further widths. Their traits would double the compile time.
-#include <cute/arch/mma_sm90_gmma_ext.hpp>
-
 #include <utility>
+
+#include "hopper/descriptors.cuh"
+
+// The further widths take 56,000 lines. The host's compilers need none of them, and are spared those.
+#ifdef __CUDA_ARCH__
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+#endif
 
 namespace flash_ext {
 
@@ -33,6 +36,7 @@ struct Instruction;
 #define FLASH_EXT_WGMMA_WIDTH(width)                 \
   FLASH_EXT_WGMMA(DType::kFloat16, F32F16F16, width) \
   FLASH_EXT_WGMMA(DType::kBFloat16, F32BF16BF16, width)
+#ifdef __CUDA_ARCH__
 FLASH_EXT_WGMMA_WIDTH(16)
 FLASH_EXT_WGMMA_WIDTH(32)
 FLASH_EXT_WGMMA_WIDTH(48)
@@ -43,6 +47,7 @@ FLASH_EXT_WGMMA_WIDTH(112)
 FLASH_EXT_WGMMA_WIDTH(128)
 FLASH_EXT_WGMMA_WIDTH(192)
 FLASH_EXT_WGMMA_WIDTH(256)
+#endif
 #undef FLASH_EXT_WGMMA_WIDTH
 #undef FLASH_EXT_WGMMA
 
@@ -53,41 +58,29 @@ FLASH_EXT_DEVICE void issue(Accumulator<kWidth>& result, bool accumulate, std::i
           accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-// The descriptors of a tile's slices of 16 along its second mode, which is the one a product sums over.
-template <gmma::Major kMajor, class View>
-FLASH_EXT_DEVICE auto slice_descriptors(const View& view) {
-  using namespace cute;
-  const auto slices = zipped_divide(view, make_shape(size<0>(view), _16{}));
-  auto descriptors = make_tensor<gmma::smem_desc<kMajor>>(slices);
-  // Each costs one addition. Hoisted out of the loop over tiles, each would cost two registers.
-  asm volatile("" : "+r"(descriptors.data().desc_.reg32_[0]));
-  return descriptors;
-}
-
-template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, class View>
+template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, class Right>
 FLASH_EXT_DEVICE void issue_slices(Accumulator<kWidth>& result, bool accumulate,
-                                   const RegisterOperand<kType, kDepth>& left, const View& right_view) {
-  const auto right = slice_descriptors<kMajor>(right_view);
+                                   const RegisterOperand<kType, kDepth>& left, const Right& right_tile) {
+  const auto right = slices_of<kMajor>(right_tile);
 #pragma unroll
   for (int slice = 0; slice < kDepth / 16; ++slice) {
     const uint32_t (&words)[4] = left.blocks[0][slice];
     issue<typename Instruction<kType, kWidth, kMajor>::FromRegisters>(
         result, accumulate || slice > 0, std::make_index_sequence<kWidth / 2>{}, words[0], words[1], words[2],
-        words[3], right(0, slice).desc_);
+        words[3], right[slice]);
   }
 }
 
-template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, int kPanelWidth, class View>
+template <gmma::Major kMajor, DType kType, int kWidth, int kDepth, int kPanelWidth, class Right>
 FLASH_EXT_DEVICE void issue_slices(Accumulator<kWidth>& result, bool accumulate,
                                    const SharedTile<kType, kWarpgroupRows, kDepth, kPanelWidth>& left_tile,
-                                   const View& right_view) {
-  const auto left = slice_descriptors<gmma::Major::K>(left_tile.view());
-  const auto right = slice_descriptors<kMajor>(right_view);
+                                   const Right& right_tile) {
+  const auto left = slices_of<gmma::Major::K>(left_tile);
+  const auto right = slices_of<kMajor>(right_tile);
 #pragma unroll
   for (int slice = 0; slice < kDepth / 16; ++slice) {
     issue<typename Instruction<kType, kWidth, kMajor>::FromShared>(
-        result, accumulate || slice > 0, std::make_index_sequence<kWidth / 2>{}, left(0, slice).desc_,
-        right(0, slice).desc_);
+        result, accumulate || slice > 0, std::make_index_sequence<kWidth / 2>{}, left[slice], right[slice]);
   }
 }
 
@@ -111,7 +104,7 @@ template <class Left, DType kType, int kWidth, int kDepth>
 FLASH_EXT_DEVICE void start_product(Accumulator<kWidth>& result, const Left& left,
                                     const SharedTile<kType, kWidth, kDepth>& right, bool accumulate = false) {
   cute::warpgroup_arrive();
-  detail::issue_slices<gmma::Major::K>(result, accumulate, left, right.view());
+  detail::issue_slices<gmma::Major::K>(result, accumulate, left, right);
   cute::warpgroup_commit_batch();
 }
 
@@ -122,13 +115,12 @@ FLASH_EXT_DEVICE void start_product(Accumulator<kWidth>& result, const RegisterO
                                     const SharedTile<kType, kWidth, kDepth>& right) {
   using Op = typename detail::Instruction<kType, kWidth, gmma::Major::K>::FromShared;
   cute::warpgroup_arrive();
-  detail::issue_slices<gmma::Major::K>(result, false, held, right.view());
-  const auto lefts = detail::slice_descriptors<gmma::Major::K>(left.view());
-  const auto rights = detail::slice_descriptors<gmma::Major::K>(right.view());
+  detail::issue_slices<gmma::Major::K>(result, false, held, right);
+  const auto lefts = slices_of<gmma::Major::K>(left);
+  const auto rights = slices_of<gmma::Major::K>(right);
 #pragma unroll
   for (int slice = kHeld / 16; slice < kDepth / 16; ++slice)
-    detail::issue<Op>(result, true, std::make_index_sequence<kWidth / 2>{}, lefts(0, slice).desc_,
-                      rights(0, slice).desc_);
+    detail::issue<Op>(result, true, std::make_index_sequence<kWidth / 2>{}, lefts[slice], rights[slice]);
   cute::warpgroup_commit_batch();
 }
 
@@ -139,7 +131,7 @@ FLASH_EXT_DEVICE void start_accumulation(Accumulator<kWidth>& result, RegisterOp
   pin(left);
   pin(result);
   cute::warpgroup_arrive();
-  detail::issue_slices<gmma::Major::MN>(result, true, left, right.transposed_view());
+  detail::issue_slices<gmma::Major::MN>(result, true, left, right);
   cute::warpgroup_commit_batch();
 }
 
@@ -150,12 +142,12 @@ FLASH_EXT_DEVICE void start_transposed_product(Accumulator<kWidth>& result, Left
   cute::warpgroup_arrive();
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
-    const auto lefts = detail::slice_descriptors<gmma::Major::MN>(left(part).transposed_view());
-    const auto rights = detail::slice_descriptors<gmma::Major::MN>(right(part).transposed_view());
+    const auto lefts = slices_of<gmma::Major::MN>(left(part));
+    const auto rights = slices_of<gmma::Major::MN>(right(part));
 #pragma unroll
     for (int slice = 0; slice < kWarpgroupRows / 16; ++slice) {
-      detail::issue<Op>(result, part + slice > 0, std::make_index_sequence<kWidth / 2>{},
-                        lefts(0, slice).desc_, rights(0, slice).desc_);
+      detail::issue<Op>(result, part + slice > 0, std::make_index_sequence<kWidth / 2>{}, lefts[slice],
+                        rights[slice]);
     }
   }
   cute::warpgroup_commit_batch();

@@ -81,8 +81,6 @@ def test_subset():
         "bwd_hdim64_bf16_sm90.cu",
         "fwd_hdim192_128_bf16_sm90.cu",
         "bwd_hdim192_128_bf16_sm90.cu",
-        "dec_hdim64_bf16_sm90.cu",
-        "dec_hdim192_128_bf16_sm90.cu",
         "short_hdim64_bf16_sm90.cu",
     }
 

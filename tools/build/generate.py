@@ -10,26 +10,28 @@ BANNER = "// Generated from tools/build/table.py by `python -m tools.build.gener
 
 
 def instance_text(instance: Instance) -> str:
-    directory, direction = instance.family.directory, PASSES[instance.pass_name]
-    variants = instance.family.variants
-    if direction in ("decode", "short"):  # One kernel serves every family.
-        directory, variants = "mma", variants or (instance.family.arch,)
+    includes, registrations = [], []
     arguments = f"DType::{DTYPES[instance.dtype]}, {instance.head_dims.qk}, {instance.head_dims.v}"
-    named = {f"kSm{each}": f"Family::kSm{each}, {arguments}" for each in variants}
-    registrations = "".join(
-        f"static const Registration {name} = {directory}::register_{direction}<{text}>();\n"
-        for name, text in (named or {"kInstance": arguments}).items()
-    )
-    return f"""{BANNER}#include "attention/{directory}/{direction}_launch.cuh"
-
+    for direction in (PASSES[name] for name in instance.passes):
+        directory, variants = instance.family.directory, instance.family.variants
+        if direction in ("decode", "short"):  # One kernel serves every family.
+            directory, variants = "mma", variants or (instance.family.arch,)
+        includes.append(f'#include "attention/{directory}/{direction}_launch.cuh"\n')
+        calls = [f"Family::kSm{each}, {arguments}" for each in variants] or [arguments]
+        registrations += [f"    {directory}::register_{direction}<{text}>(),\n" for text in calls]
+    return f"""{BANNER}{"".join(sorted(includes))}
 namespace flash_ext::attention {{
-{registrations}}}  // namespace flash_ext::attention
+static const Registration kRegistrations[] = {{
+{"".join(registrations)}}};
+}}  // namespace flash_ext::attention
 """
 
 
 def table_header_text() -> str:
     rows = "".join(f"    {{{dims.qk}, {dims.v}}},\n" for dims in HEAD_DIMS)
-    built = {(each.head_dims, each.pass_name, each.family.arch, each.dtype) for each in INSTANCES}
+    built = {
+        (each.head_dims, name, each.family.arch, each.dtype) for each in INSTANCES for name in each.passes
+    }
     kernels = "".join(
         f"    {{{{{dims.qk}, {dims.v}}}, Pass::k{PASSES[pass_name].title().replace('_', '')}, {arch}, "
         + ", ".join(str((dims, pass_name, arch, dtype) in built).lower() for dtype in DTYPES)

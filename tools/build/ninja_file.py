@@ -47,9 +47,10 @@ def ninja_text(libraries: Sequence[Library], build_dir: Path) -> str:
 def _slowest_first(source: Path) -> tuple[bool, bool]:
     """ninja starts files in the order given, and a slow one that starts last leaves the other cores idle.
 
-    The instances are in such an order already. A few of the other kernels take as long as the slowest.
+    The instances are in such an order already. A few of the row kernels take as long as the slowest.
     """
-    is_quick = source.suffix != ".cu" and source.name != "host_module.cpp"
+    is_host_code = source.suffix != ".cu" and source.name != "host_module.cpp"
+    is_quick = is_host_code or source.parent.name == "passes"
     return is_quick, source.is_relative_to(INSTANCE_DIR)
 
 

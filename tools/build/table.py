@@ -34,6 +34,8 @@ BLACKWELL_ARCHS = (100, 120)
 ARCHS = (*DEFAULT_ARCHS, *BLACKWELL_ARCHS)
 DTYPES = {"fp16": "kFloat16", "bf16": "kBFloat16"}
 PASSES = {"fwd": "forward", "bwd": "backward", "dec": "decode", "short": "short", "fwd8": "eight_bit"}
+# The passes in each kind of file. Reading CUTLASS's headers takes as long as compiling a small pass does.
+PASSES_OF_FILE = {"fwd": ("fwd", "fwd8", "dec"), "bwd": ("bwd",), "short": ("short",)}
 
 
 @dataclass(frozen=True)
@@ -95,20 +97,27 @@ class Instance:
     """One translation unit."""
 
     family: Family
-    pass_name: str
-    head_dims: HeadDims
+    kind: str
+    row: Row
     dtype: str
 
     @property
+    def head_dims(self) -> HeadDims:
+        return self.row.head_dims
+
+    @property
+    def passes(self) -> list[str]:
+        archs = self.row.archs_of_pass
+        return [name for name in PASSES_OF_FILE[self.kind] if self.family.arch in archs.get(name, ())]
+
+    @property
     def source(self) -> Path:
-        name = f"{self.pass_name}_hdim{self.head_dims.name}_{self.dtype}_sm{self.family.arch}.cu"
-        return INSTANCE_DIR / name
+        return INSTANCE_DIR / f"{self.kind}_hdim{self.head_dims.name}_{self.dtype}_sm{self.family.arch}.cu"
 
 
 INSTANCES = tuple(
-    Instance(family, pass_name, row.head_dims, dtype)
-    for family, pass_name, row in product(FAMILIES, PASSES, ROWS)
-    if family.arch in row.archs_of_pass.get(pass_name, ())
+    instance
+    for family, kind, row in product(FAMILIES, PASSES_OF_FILE, ROWS)
     for dtype in family.dtypes
-    if dtype in row.dtypes
+    if dtype in row.dtypes and (instance := Instance(family, kind, row, dtype)).passes
 )

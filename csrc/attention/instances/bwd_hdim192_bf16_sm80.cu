@@ -2,6 +2,8 @@
 #include "attention/mma/backward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm80 = mma::register_backward<Family::kSm80, DType::kBFloat16, 192, 192>();
-static const Registration kSm86 = mma::register_backward<Family::kSm86, DType::kBFloat16, 192, 192>();
+static const Registration kRegistrations[] = {
+    mma::register_backward<Family::kSm80, DType::kBFloat16, 192, 192>(),
+    mma::register_backward<Family::kSm86, DType::kBFloat16, 192, 192>(),
+};
 }  // namespace flash_ext::attention

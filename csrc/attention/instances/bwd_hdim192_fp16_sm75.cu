@@ -2,5 +2,7 @@
 #include "attention/mma/backward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm75 = mma::register_backward<Family::kSm75, DType::kFloat16, 192, 192>();
+static const Registration kRegistrations[] = {
+    mma::register_backward<Family::kSm75, DType::kFloat16, 192, 192>(),
+};
 }  // namespace flash_ext::attention

@@ -2,6 +2,8 @@
 #include "attention/mma/backward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm80 = mma::register_backward<Family::kSm80, DType::kFloat16, 512, 512>();
-static const Registration kSm86 = mma::register_backward<Family::kSm86, DType::kFloat16, 512, 512>();
+static const Registration kRegistrations[] = {
+    mma::register_backward<Family::kSm80, DType::kFloat16, 512, 512>(),
+    mma::register_backward<Family::kSm86, DType::kFloat16, 512, 512>(),
+};
 }  // namespace flash_ext::attention

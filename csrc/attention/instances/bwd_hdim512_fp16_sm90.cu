@@ -2,5 +2,7 @@
 #include "attention/sm90/backward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kInstance = sm90::register_backward<DType::kFloat16, 512, 512>();
+static const Registration kRegistrations[] = {
+    sm90::register_backward<DType::kFloat16, 512, 512>(),
+};
 }  // namespace flash_ext::attention

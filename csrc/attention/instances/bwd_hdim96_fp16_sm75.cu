@@ -2,5 +2,7 @@
 #include "attention/mma/backward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm75 = mma::register_backward<Family::kSm75, DType::kFloat16, 96, 96>();
+static const Registration kRegistrations[] = {
+    mma::register_backward<Family::kSm75, DType::kFloat16, 96, 96>(),
+};
 }  // namespace flash_ext::attention

@@ -2,6 +2,8 @@
 #include "attention/mma/forward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm80 = mma::register_forward<Family::kSm80, DType::kBFloat16, 576, 512>();
-static const Registration kSm86 = mma::register_forward<Family::kSm86, DType::kBFloat16, 576, 512>();
+static const Registration kRegistrations[] = {
+    mma::register_forward<Family::kSm80, DType::kBFloat16, 576, 512>(),
+    mma::register_forward<Family::kSm86, DType::kBFloat16, 576, 512>(),
+};
 }  // namespace flash_ext::attention

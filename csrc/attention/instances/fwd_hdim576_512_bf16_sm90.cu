@@ -2,5 +2,7 @@
 #include "attention/sm90/forward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kInstance = sm90::register_forward<DType::kBFloat16, 576, 512>();
+static const Registration kRegistrations[] = {
+    sm90::register_forward<DType::kBFloat16, 576, 512>(),
+};
 }  // namespace flash_ext::attention

@@ -1,7 +1,12 @@
 // Generated from tools/build/table.py by `python -m tools.build.generate`. Do not edit.
+#include "attention/mma/decode_launch.cuh"
 #include "attention/mma/forward_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm80 = mma::register_forward<Family::kSm80, DType::kFloat16, 64, 64>();
-static const Registration kSm86 = mma::register_forward<Family::kSm86, DType::kFloat16, 64, 64>();
+static const Registration kRegistrations[] = {
+    mma::register_forward<Family::kSm80, DType::kFloat16, 64, 64>(),
+    mma::register_forward<Family::kSm86, DType::kFloat16, 64, 64>(),
+    mma::register_decode<Family::kSm80, DType::kFloat16, 64, 64>(),
+    mma::register_decode<Family::kSm86, DType::kFloat16, 64, 64>(),
+};
 }  // namespace flash_ext::attention

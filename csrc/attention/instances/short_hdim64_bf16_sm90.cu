@@ -2,5 +2,7 @@
 #include "attention/mma/short_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm90 = mma::register_short<Family::kSm90, DType::kBFloat16, 64, 64>();
+static const Registration kRegistrations[] = {
+    mma::register_short<Family::kSm90, DType::kBFloat16, 64, 64>(),
+};
 }  // namespace flash_ext::attention

@@ -2,6 +2,8 @@
 #include "attention/mma/short_launch.cuh"
 
 namespace flash_ext::attention {
-static const Registration kSm80 = mma::register_short<Family::kSm80, DType::kFloat16, 64, 64>();
-static const Registration kSm86 = mma::register_short<Family::kSm86, DType::kFloat16, 64, 64>();
+static const Registration kRegistrations[] = {
+    mma::register_short<Family::kSm80, DType::kFloat16, 64, 64>(),
+    mma::register_short<Family::kSm86, DType::kFloat16, 64, 64>(),
+};
 }  // namespace flash_ext::attention

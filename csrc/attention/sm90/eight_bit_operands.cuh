@@ -21,7 +21,7 @@ struct alignas(1024) SharedCodes : Codes {
 template <int kRows>
 FLASH_EXT_DEVICE auto descriptors_of(const CodeRows<kRows>& rows) {
   using SameBytes = SharedTile<DType::kFloat16, kRows, 64>;
-  return detail::slice_descriptors<gmma::Major::K>(reinterpret_cast<const SameBytes&>(rows).view());
+  return slices_of<gmma::Major::K>(reinterpret_cast<const SameBytes&>(rows));
 }
 
 // The result of a product, in the order of an Accumulator<128>.
@@ -84,11 +84,11 @@ struct EightBitOutput : Accumulator<kCodeChannels> {
 FLASH_EXT_DEVICE void start_product(EightBitScores& scores, const QueryCodes& queries,
                                     const KeyAndValueCodes& tile) {
   cute::warpgroup_arrive();
-  const auto left = descriptors_of(queries), right = descriptors_of(tile.keys);
+  const auto left = descriptors_of(queries);
+  const auto right = descriptors_of(tile.keys);
 #pragma unroll
   for (int slice = 0; slice < kCodeChannels / 32; ++slice)
-    scores.sums.issue<gmma::MMA_64x128x32_S32S8S8_SS_TN>(slice > 0, left(0, slice).desc_,
-                                                         right(0, slice).desc_);
+    scores.sums.issue<gmma::MMA_64x128x32_S32S8S8_SS_TN>(slice > 0, left[slice], right[slice]);
   cute::warpgroup_commit_batch();
 
   const FragmentCoords coords = FragmentCoords::of_warp(row_of_warp(), 0);
@@ -121,7 +121,7 @@ FLASH_EXT_DEVICE void start_accumulation(EightBitOutput& out, EightBitWeights& w
 #pragma unroll
   for (int slice = 0; slice < kCodeKeys / 32; ++slice) {
     const auto [a, b, c, d] = weights.words[slice];
-    out.of_tile.issue<gmma::MMA_64x128x32_S32U8U8_RS_TN>(slice > 0, a, b, c, d, right(0, slice).desc_);
+    out.of_tile.issue<gmma::MMA_64x128x32_S32U8U8_RS_TN>(slice > 0, a, b, c, d, right[slice]);
   }
   cute::warpgroup_commit_batch();
 #pragma unroll

@@ -1,12 +1,12 @@
 // Copies between global and shared memory that one thread starts. A barrier counts the bytes of a load.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "attention/sm90/tensor_map.h"
 #include "attention/tile/score_gradient.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/shared_tile.cuh"
-// This expects CuTe's tensors to be declared.
-#include <cute/arch/copy_sm90_tma.hpp>
 
 namespace flash_ext::attention::sm90 {
 

@@ -4,11 +4,11 @@
 // rows into 16-bit values in registers, half a step at a time, while wgmma multiplies the half before.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "common/launch.cuh"
 #include "int4/linear/overflow.cuh"
 #include "int4/linear/sm90/decoder.cuh"
-// This expects CuTe's tensors to be declared.
-#include <cute/arch/copy_sm90_tma.hpp>
 
 namespace flash_ext::linear::sm90 {
 
