@@ -164,6 +164,23 @@ def test_a_padded_step_serves_every_step_with_its_key(name, replays):
     assert len(replays) >= NEW_TOKENS
 
 
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_step_waits_for_inputs_that_a_busy_gpu_writes_late(cuda, graphs, monkeypatch):
+    buffers = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    prepare = buffers.prepare_batch_tensors
+
+    def prepare_slowly(self, *args, **kwargs):
+        prepare(self, *args, **kwargs)
+        tokens = self.input_ids.clone()
+        self.input_ids.zero_()
+        torch.cuda._sleep(50_000_000)
+        self.input_ids.copy_(tokens)
+
+    monkeypatch.setattr(buffers, "prepare_batch_tensors", prepare_slowly)
+    results = generate(patched("llama", cuda), use_async_batching=False, use_cuda_graph=graphs)
+    assert_greedy(results, build("llama"), cuda)
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 @pytest.mark.parametrize("overlapped", [False, True])
 def test_cuda_graphs_are_the_default(cuda, name, overlapped, monkeypatch):

@@ -87,12 +87,26 @@ def _start_from_settled_memory(manager: Any) -> None:
         # The warm-up attends to pages that nothing has written, and sampling from NaN ends the CUDA context.
         if processor is not existing:
             storage.clear(processor.cache)
+            _make_steps_wait_for_inputs(processor.inputs_and_outputs)
         # Steps have streams of their own. On a busy GPU, the reset of their inputs could erase the first one.
         if owner.model.device.type == "cuda":
             torch.cuda.synchronize(owner.model.device)
         return processor
 
     manager._create_batch_processor = create_and_settle
+
+
+def _make_steps_wait_for_inputs(buffers: Any) -> None:
+    """Those versions also write a step's inputs in one stream, and run it in another without waiting."""
+    if buffers.compute_stream is None:
+        return
+    begin_step, owner = type(buffers).get_cb_kwargs, weakref.proxy(buffers)
+
+    def wait_and_begin() -> Any:
+        owner.compute_stream.wait_stream(torch.cuda.current_stream(owner.compute_stream.device))
+        return begin_step(owner)
+
+    buffers.get_cb_kwargs = wait_and_begin
 
 
 def _has_sliding_layers(config: PreTrainedConfig) -> bool:
