@@ -1,6 +1,8 @@
 """transformers' continuous batching on our backend."""
 
 import collections
+import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -164,9 +166,31 @@ def test_a_padded_step_serves_every_step_with_its_key(name, replays):
     assert len(replays) >= NEW_TOKENS
 
 
+def test_each_step_waits_for_the_stream_that_wrote_its_inputs(monkeypatch):
+    """With stand-ins for the streams, so that any version of transformers is checked without a GPU."""
+    events, build_buffers, run = [], input_outputs.ContinuousBatchingIOs.__init__, step.Step.run
+
+    def with_a_stream(buffers, *args, **kwargs):
+        build_buffers(buffers, *args, **kwargs)
+        buffers.compute_stream = mock.Mock(wait_stream=events.append)
+
+    model = patched("llama")
+    manager = model.init_continuous_batching(greedy(), settings())
+    monkeypatch.setattr(input_outputs.ContinuousBatchingIOs, "__init__", with_a_stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "wait")
+    for module in (torch.cuda, torch.cpu):
+        monkeypatch.setattr(module, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(step.Step, "run", lambda *args: events.append("step") or run(*args))
+    manager.start()
+    manager.add_request(PROMPTS[1], max_new_tokens=3)
+    assert len(manager.get_result(timeout=60).generated_tokens) == 3
+    manager.stop()
+    assert events[-6:] == ["wait", "step"] * 3
+
+
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_step_waits_for_inputs_that_a_busy_gpu_writes_late(cuda, graphs, monkeypatch):
-    buffers = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    buffers = input_outputs.ContinuousBatchingIOs
     prepare = buffers.prepare_batch_tensors
 
     def prepare_slowly(self, *args, **kwargs):

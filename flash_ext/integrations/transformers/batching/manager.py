@@ -75,11 +75,9 @@ def _on_our_backend(
 
 
 def _start_from_settled_memory(manager: Any) -> None:
-    """Older versions of transformers leave this undone, and later ones lack the method."""
-    create = getattr(type(manager), "_create_batch_processor", None)
-    if create is None:
-        return
-    owner = weakref.proxy(manager)
+    """Extends the method that makes or resets the cache and the inputs. transformers 5.27 renamed it."""
+    name = "_get_batch_processor" if hasattr(manager, "_get_batch_processor") else "_create_batch_processor"
+    create, owner = getattr(type(manager), name), weakref.proxy(manager)
 
     def create_and_settle() -> Any:
         existing = getattr(owner, "batch_processor", None)
@@ -93,11 +91,11 @@ def _start_from_settled_memory(manager: Any) -> None:
             torch.cuda.synchronize(owner.model.device)
         return processor
 
-    manager._create_batch_processor = create_and_settle
+    setattr(manager, name, create_and_settle)
 
 
 def _make_steps_wait_for_inputs(buffers: Any) -> None:
-    """Those versions also write a step's inputs in one stream, and run it in another without waiting."""
+    """transformers writes a step's inputs in one stream, and runs the step in another without waiting."""
     if buffers.compute_stream is None:
         return
     begin_step, owner = type(buffers).get_cb_kwargs, weakref.proxy(buffers)
