@@ -124,7 +124,7 @@ REVERSE_MODE = {
 @pytest.mark.parametrize("transform", REVERSE_MODE)
 def test_reverse_mode_of_torch_func_is_refused(operation, transform):
     for of_one, batch in each_argument(*operation):
-        with pytest.raises(RuntimeError, match="functorch transforms"):
+        with pytest.raises(NotImplementedError, match="vjp or jacrev"):
             REVERSE_MODE[transform](of_one, batch)
 
 

@@ -58,6 +58,7 @@ def differentiable(
     def call(*inputs: Any) -> Any:
         if transforms.are_active():
             transforms.refuse_forward_mode(name, *inputs)
+            transforms.refuse_reverse_mode(name, *inputs)
             return through_wrapper(inputs)
         if is_compiling():
             return through_wrapper(inputs)

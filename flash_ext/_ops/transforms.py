@@ -32,6 +32,24 @@ def may_have_tangent(x: Tensor) -> bool:
     )
 
 
+def is_differentiated_by_torch_func(x: Tensor) -> bool:
+    if not _functorch.is_functorch_wrapped_tensor(x):
+        return False
+    is_tracked = _functorch.is_gradtrackingtensor(x) and not _functorch.is_dead_tensor_wrapper(x)
+    return (is_tracked and x.requires_grad) or is_differentiated_by_torch_func(_functorch.get_unwrapped(x))
+
+
+def refuse_reverse_mode(name: str, *inputs: Any) -> None:
+    """PyTorch refuses too, but with advice that only the author of an op could follow."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    if any(isinstance(x, Tensor) and is_differentiated_by_torch_func(x) for x in inputs):
+        raise NotImplementedError(
+            f"flash_ext's {name} does not support torch.func.grad, vjp or jacrev. "
+            "Use torch.autograd.grad or backward(), which also work through torch.vmap."
+        )
+
+
 def refuse_forward_mode(name: str, *inputs: Any) -> None:
     """PyTorch would take a custom op's derivative for 0."""
     if any(isinstance(x, Tensor) and may_have_tangent(x) for x in inputs):

@@ -10,7 +10,7 @@ from .harness import make_qkv, make_tensors, run
 
 def test_torch_func_grad_is_refused_with_the_reason(device):
     q, k, v = make_qkv(device, lengths=(9, 9))
-    with pytest.raises(RuntimeError, match="functorch transforms"):
+    with pytest.raises(NotImplementedError, match="vjp or jacrev"):
         torch.func.grad(lambda q: attn_fwd(q, k, v).sum())(q)
 
 
