@@ -121,10 +121,14 @@ def _receivers(owner: Any, stock: Any) -> tuple[Forward, nn.Module]:
     if isinstance(owner, nn.Module):  # For autocast, accelerate binds a method's function to the model.
         known = [forward for forward in forwards_of(owner).values() if forward.stock is stock]
         return known[0] if known else Forward(owner), owner
-    module = owner.module()
+    return owner, still_alive(owner.module, owner.name)
+
+
+def still_alive(reference: Callable[[], nn.Module | None], method: str) -> nn.Module:
+    module = reference()
     if module is None:
-        raise ReferenceError(f"this {owner.name} has outlived its patched module; keep the module itself")
-    return owner, module
+        raise ReferenceError(f"this {method} has outlived its patched module; keep the module in a variable")
+    return module
 
 
 def forwards_of(module: nn.Module) -> dict[str, Forward]:

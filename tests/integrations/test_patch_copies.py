@@ -141,3 +141,15 @@ def test_undo_leaves_no_trace():
     before = [dict(vars(module)) for module in model.modules()]
     flash_ext.patch(model).undo()
     assert [vars(module) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize("name", ["forward", "init_continuous_batching", "set_attn_implementation"])
+def test_a_method_that_outlives_its_model_says_so(name):
+    model = build("llama")
+    report = flash_ext.patch(model)
+    method = getattr(model.model.norm if name == "forward" else model, name)
+    del model
+    gc.collect()
+    with pytest.raises(ReferenceError, match=f"this {name} has outlived its patched module"):
+        method()
+    report.undo()

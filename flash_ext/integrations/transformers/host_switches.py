@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._unserved.handing_back import warn_once
+from ..forwards import still_alive
 from ..report import PatchReport
 from .adoption import NO_LAYER, Names, adopt, is_ours, names_in_use, remover, set_name
 from .batching.manager import drop_kept_manager, init_continuous_batching
@@ -20,7 +21,8 @@ def keep_working(model: PreTrainedModel, report: PatchReport) -> None:
         if hasattr(model, method.__name__) and method.__name__ not in vars(model):
             vars(model)[method.__name__] = _WeakMethod(model, method)
             report.undo_steps.append(remover(model, method.__name__))
-    report.undo_steps.append(_WeakMethod(model, drop_kept_manager))
+    reference = weakref.ref(model)
+    report.undo_steps.append(lambda: drop_kept_manager(reference()))
     if (facts := facts_of(model)) and facts.previous == "eager":
         allow_output_attentions()
 
@@ -70,7 +72,7 @@ class _WeakMethod:
         self.model, self.function = weakref.ref(model), function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.model(), *args, **kwargs)
+        return self.function(still_alive(self.model, self.function.__name__), *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WeakMethod, (self.model(), self.function)

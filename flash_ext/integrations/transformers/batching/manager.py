@@ -114,7 +114,7 @@ def _has_sliding_layers(config: PreTrainedConfig) -> bool:
     return getattr(config, "sliding_window", None) is not None
 
 
-def drop_kept_manager(model: PreTrainedModel) -> None:
+def drop_kept_manager(model: PreTrainedModel | None) -> None:
     """One of ours makes no masks, so it cannot serve the backend that follows."""
     if isinstance(getattr(getattr(model, _KEPT, None), "model", None), StandIn):
         model.destroy_cached_continuous_batching_manager()  # type: ignore[operator]
