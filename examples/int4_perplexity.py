@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_ext
 from benchmarks.reporting import describe_machine, machine_facts, markdown_table
@@ -24,13 +24,16 @@ CHUNK = 32  # Int4Cache rounds tokens only when its length passes a multiple of 
 BASELINE = "bf16"
 
 
-class ProductsInFp32(TorchFunctionMode):
-    """Most CPUs are very slow in bf16 products. These round once too, and so differ only in their order."""
+class ProductsInFp32(TorchDispatchMode):
+    """Most CPUs are very slow in bf16 products. These round once too, and so differ only in their order.
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in (torch.nn.functional.linear, torch.addmm):
-            return function(*args, **(kwargs or {}))
-        return function(*(x if x is None else x.float() for x in args), **(kwargs or {})).to(args[0].dtype)
+    Under a function mode, a patched model would hand its attention back to PyTorch.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            return op(*args, **(kwargs or {}))
+        return op(*(x.float() for x in args), **(kwargs or {})).to(args[0].dtype)
 
 
 def spread_windows(token_ids: Tensor, length: int, count: int) -> Tensor:
