@@ -33,10 +33,11 @@ def may_have_tangent(x: Tensor) -> bool:
 
 
 def is_differentiated_by_torch_func(x: Tensor) -> bool:
-    if not _functorch.is_functorch_wrapped_tensor(x):
-        return False
-    is_tracked = _functorch.is_gradtrackingtensor(x) and not _functorch.is_dead_tensor_wrapper(x)
-    return (is_tracked and x.requires_grad) or is_differentiated_by_torch_func(_functorch.get_unwrapped(x))
+    x = _functorch.unwrap_if_dead(x)  # It may have outlived its transform.
+    if _functorch.is_gradtrackingtensor(x) and x.requires_grad:
+        return True
+    is_wrapper = _functorch.is_functorch_wrapped_tensor(x)
+    return is_wrapper and is_differentiated_by_torch_func(_functorch.get_unwrapped(x))
 
 
 def refuse_reverse_mode(name: str, *inputs: Any) -> None:

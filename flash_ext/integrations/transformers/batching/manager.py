@@ -117,7 +117,7 @@ def _has_sliding_layers(config: PreTrainedConfig) -> bool:
 def drop_kept_manager(model: PreTrainedModel | None) -> None:
     """One of ours makes no masks, so it cannot serve the backend that follows."""
     if isinstance(getattr(getattr(model, _KEPT, None), "model", None), StandIn):
-        model.destroy_cached_continuous_batching_manager()  # type: ignore[operator]
+        model.destroy_cached_continuous_batching_manager()  # type: ignore[operator, union-attr]
 
 
 def _on_previous_backend(model: PreTrainedModel, arguments: tuple[Any, ...]) -> Any:
