@@ -1,6 +1,7 @@
 """Fixtures of the whole suite. `-k cuda` selects every test that needs a GPU."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -38,6 +39,14 @@ def half_dtype(request):
 @pytest.fixture(autouse=True)
 def _same_random_numbers():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerator():
+    """accelerate keeps a trainer's device and precision in a global, and refuses others after it."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(autouse=True)

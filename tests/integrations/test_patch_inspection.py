@@ -54,10 +54,7 @@ def test_accelerates_autocast_around_a_patched_root():
     accelerate = pytest.importorskip("accelerate")
     layer, x = Gated(), torch.randn(5, 16)
     flash_ext.patch(layer)
-    try:
-        layer = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(layer)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    layer = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(layer)
     with watch() as calls:
         out = layer(x)
     assert (

@@ -50,13 +50,6 @@ def train(model, device, folder, half, prepare=id, **layout):
     return losses, torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before
 
 
-@pytest.fixture(autouse=True)
-def _fresh_accelerator():
-    """accelerate remembers its device and precision in a global."""
-    yield
-    pytest.importorskip("accelerate").state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
 @pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
 def test_every_layout_trains_as_padded_eager_attention_does(device, name, tmp_path):
     half = device == "cuda"
