@@ -43,7 +43,7 @@ def kernel_limits(device_index: int) -> KernelLimits:
     has_bf16 = capability >= (8, 0) and families != {75}
     has_wgmma = capability == (9, 0) and 90 in families
     return KernelLimits(
-        (torch.float16, torch.bfloat16) if has_bf16 else (torch.float16,), 512 if has_wgmma else 128
+        (torch.float16, torch.bfloat16) if has_bf16 else (torch.float16,), 2048 if has_wgmma else 128
     )
 
 

@@ -18,6 +18,7 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 each_mode = pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "affine"])
 AXES = ("row", "output")
+MANY_ROWS = 5000  # more than any GPU's fused kernel takes
 
 
 @pytest.fixture(params=["own", "mma"])
@@ -74,7 +75,8 @@ def test_shapes(device, either_kernel, dtype, symmetric, group_size):
 def test_sizes_that_reach_every_kind_of_launch(cuda, either_kernel, half_dtype, group_size, shape):
     most = kernel_limits(0).rows
     x, weight, bias = operands(cuda, most + 1, *shape, half_dtype, group_size, group_size == 128)
-    for rows in sorted({1, 8, 9, 16, 31, 33, 64, 65, 128, 129, most, most + 1}):
+    fewer = [rows for rows in (1, 8, 9, 16, 31, 33, 64, 65, 128, 129, 250, 513, 1000) if rows < most]
+    for rows in (*fewer, most, most + 1):
         check(x[:rows], weight, bias if rows % 2 else None)
 
 
@@ -114,7 +116,7 @@ def test_weights_over_the_range_of_bf16(cuda, either_kernel, symmetric, exponent
 
 
 # With one CTA and with several to a sum, and with partial blocks of rows and of outputs.
-EXTREME_SHAPES = [(1, 70, 256), (13, 201, 4128), (70, 130, 1056), (125, 8201, 160)]
+EXTREME_SHAPES = [(1, 70, 256), (13, 201, 4128), (70, 130, 1056), (125, 8201, 160), (500, 4100, 160)]
 
 
 @each_mode
@@ -196,7 +198,7 @@ def test_nan_stays_in_its_row_and_its_output(device, half_dtype, rows):
     assert_identical("out", int4_linear(x, weight, bias).nan_to_num(nan=torch.inf), expected)
 
 
-@pytest.mark.parametrize("shape", [(16, 12288, 4096), (64, 4096, 14336)], ids=str)
+@pytest.mark.parametrize("shape", [(16, 12288, 4096), (64, 4096, 14336), (700, 1000, 4128)], ids=str)
 def test_results_repeat(cuda, either_kernel, shape):
     x, weight, bias = operands(cuda, *shape)
     assert_repeats(50, lambda: {"out": int4_linear(x, weight, bias)})
@@ -258,7 +260,7 @@ def test_second_derivatives(device):
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("rows", [4, 600])
+@pytest.mark.parametrize("rows", [4, MANY_ROWS])
 def test_only_the_codes_and_scales_are_saved(device, backend, rows):
     torch.compiler.reset()
     x, weight, bias = operands(device, rows, 64, 256)
@@ -280,9 +282,9 @@ def test_autocast(device, half_dtype):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph_takes_few_rows_and_many(device, backend):
     torch.compiler.reset()
-    x, weight, bias = operands(device, 600, 40, 128)
+    x, weight, bias = operands(device, MANY_ROWS, 40, 128)
     compiled = torch.compile(int4_linear, fullgraph=True, dynamic=True, backend=backend)
-    for rows in (5, 600):
+    for rows in (5, MANY_ROWS):
         leaf = x[:rows].clone().requires_grad_()
         with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
             ours, expected = compiled(leaf, weight, bias), int4_linear(leaf, weight, bias)

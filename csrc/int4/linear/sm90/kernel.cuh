@@ -4,6 +4,8 @@
 // rows into 16-bit values in registers, half a step at a time, while wgmma multiplies the half before.
 #pragma once
 
+#include <cutlass/arch/reg_reconfig.h>
+
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/launch.cuh"
@@ -31,16 +33,13 @@ FLASH_EXT_DEVICE void produce(const Params& p, Shared& shared) {
     load(p.codes, stage.codes, column / kColumnsPerElement, share.first_row);
 #pragma unroll
     for (int col = 0; col < XTile::kWidth; col += XTile::kPanelWidth)
-      load(p.x, &stage.x.elements[col * XTile::kHeight], column + col, share.first_token);
+      load(p.x, &stage.x.elements[col * XTile::kHeight], column + col, share.first_loaded_token);
   }
 }
 
 template <class Shared>
 struct Consumer {
   static constexpr DType kType = Shared::kType;
-  // With the most tokens, registers hold the weights of only one half step. The consumers then cover for each
-  // other.
-  static constexpr int kHalvesInFlight = Shared::kTokens < kMostTokens ? 1 : 0;
 
   const Params& p;
   Shared& shared;
@@ -87,7 +86,7 @@ struct Consumer {
         decoder.decode(halves[half], half, stage, shared.scales[warp].entries[p.groups.in_window(column)]);
         pin(halves[half]);
         start_product(sums, halves[half], stage.x.template columns<kHalf>(half * kHalf), true);
-        cute::warpgroup_wait<kHalvesInFlight>();
+        cute::warpgroup_wait<1>();
         if (half == 0 && column > share.first_column) releaser.release(shared.ring);  // the step before
       }
     }
@@ -123,7 +122,6 @@ struct Consumer {
 
   FLASH_EXT_DEVICE void store(const uint32_t (&bias)[2]) const {
     const int outputs = p.problem.sizes.outputs, token = first_own_token();
-    const int tokens_left = row < outputs ? p.problem.sizes.tokens - token : 0;
     auto* const first = static_cast<uint16_t*>(p.problem.out) + int64_t{token} * outputs + row;
     const auto for_each_token = [&](auto store_pair) {
 #pragma unroll
@@ -131,7 +129,7 @@ struct Consumer {
         const int step = FragmentCoords::col_step(c);
         const uint32_t pair =
             pack_pair<kType>(sums(0, c) + widen(bias[0], kType), sums(1, c) + widen(bias[1], kType));
-        if (step < tokens_left) store_pair(first + int64_t{step} * outputs, pair);
+        if (stores(token + step)) store_pair(first + int64_t{step} * outputs, pair);
       }
     };
     if (outputs % 2 == 0)
@@ -149,19 +147,35 @@ struct Consumer {
 #pragma unroll 1
     for (int i = 0; i < 2 * sums.kCols; ++i) {
       const int token = first_own_token() + FragmentCoords::col_step(i / 2);
-      if (token < p.problem.sizes.tokens && row + i % 2 < p.problem.sizes.outputs)
+      if (stores(token) && row + i % 2 < p.problem.sizes.outputs)
         redo_unless_finite<kType>(p.problem, p.groups, token, row + i % 2);
     }
   }
 
-  FLASH_EXT_DEVICE int first_own_token() const { return share.first_token + threadIdx.x % 4 * 2; }
+  FLASH_EXT_DEVICE int first_own_token() const { return share.first_loaded_token + threadIdx.x % 4 * 2; }
+
+  FLASH_EXT_DEVICE bool stores(int token) const {
+    const uint32_t count = row < p.problem.sizes.outputs ? p.problem.sizes.tokens - share.first_token : 0;
+    return static_cast<uint32_t>(token - share.first_token) < count;
+  }
 };
 
-// The producer's warp comes last.
-constexpr int threads_for(int consumers) { return consumers * kWarpgroupThreads + 32; }
+// The producer's warp comes last. The sums of many tokens need its registers, which only a whole warpgroup
+// can hand over.
+template <class Shared>
+struct Threads {
+  static constexpr int kMostConsumers = Shared::kRoom.most_consumers;
+  static constexpr bool kMovesRegisters = Shared::kTokens >= kManyTokens;
+  static constexpr int kProducerRegisters = 32, kConsumerRegisters = kMostConsumers == 2 ? 232 : 160;
+
+  static constexpr int count(int consumers = kMostConsumers) {
+    return consumers * kWarpgroupThreads + (kMovesRegisters ? kWarpgroupThreads : 32);
+  }
+};
 
 template <class Shared>
-__global__ void __launch_bounds__(threads_for(kMostConsumers), 1) multiply(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(Threads<Shared>::count(), 1) multiply(const __grid_constant__ Params p) {
+  using Own = Threads<Shared>;
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = uniform(threadIdx.x / 32), consumer_warps = 4 * p.plan.consumers;
@@ -170,7 +184,7 @@ __global__ void __launch_bounds__(threads_for(kMostConsumers), 1) multiply(const
     if (warp == 0) shared.ring.init(consumer_warps);
     if (warp < consumer_warps) {
       shared.sums_landed[warp].init(1);
-    } else {
+    } else if (warp == consumer_warps) {
       const Share share(p);
       cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.codes, share.first_column / kColumnsPerElement,
                                              share.first_row);
@@ -181,9 +195,11 @@ __global__ void __launch_bounds__(threads_for(kMostConsumers), 1) multiply(const
   __syncthreads();  // Nobody touches a barrier before it is set up.
 
   if (warp < consumer_warps) {
+    if constexpr (Own::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<Own::kConsumerRegisters>();
     Consumer<Shared>{p, shared, warp}.run();
-  } else if (cute::elect_one_sync()) {
-    produce(p, shared);
+  } else {
+    if constexpr (Own::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Own::kProducerRegisters>();
+    if (warp == consumer_warps && cute::elect_one_sync()) produce(p, shared);
   }
 }
 

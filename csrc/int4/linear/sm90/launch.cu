@@ -20,8 +20,8 @@ Status launch_multiply(const Problem& problem, const Plan& plan, cudaStream_t st
   FLASH_EXT_RETURN_IF_ERROR(describe(params.codes, problem.weight.packed, outputs, width / 2, plan.rows(),
                                      Shared::kStepColumns / 2));
   const dim3 grid(ceil_div(outputs, plan.rows()), plan.splits, ceil_div(tokens, plan.tokens));
-  return launch<multiply<Shared>>({grid, dim3(threads_for(plan.consumers)), kSharedBytes<Shared>, true},
-                                  stream, params);
+  return launch<multiply<Shared>>(
+      {grid, dim3(Threads<Shared>::count(plan.consumers)), kSharedBytes<Shared>, true}, stream, params);
 }
 
 // Steps down to the instance that the plan names.

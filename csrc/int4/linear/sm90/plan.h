@@ -7,11 +7,19 @@
 
 namespace flash_ext::linear::sm90 {
 
-constexpr int kLeastTokens = 16, kMostTokens = 128;
-constexpr int kConsumerRows = 64, kMostConsumers = 3, kMostSplits = 8;
+constexpr int kLeastTokens = 16, kManyTokens = 128, kMostTokens = 256;
+constexpr int kConsumerRows = 64;
 
-// Few tokens leave registers for long steps, which need fewer barriers.
-constexpr int step_columns_for(int tokens) { return tokens == kLeastTokens ? 256 : 128; }
+// What registers and shared memory allow a CTA, which depends on its tokens.
+struct Room {
+  int step_columns, stages, most_consumers, most_splits;
+};
+
+constexpr Room room_for(int tokens) {
+  if (tokens == kLeastTokens) return {256, 4, 3, 8};  // Long steps need fewer barriers.
+  if (tokens == kMostTokens) return {128, 3, 2, 4};
+  return {128, 4, 3, 8};
+}
 
 struct Plan {
   int tokens;     // of a CTA: a power of two within those bounds
@@ -20,7 +28,7 @@ struct Plan {
 
   constexpr int rows() const { return consumers * kConsumerRows; }
   constexpr int columns_per_split(int width) const {
-    return round_up(ceil_div(width, splits), step_columns_for(tokens));
+    return round_up(ceil_div(width, splits), room_for(tokens).step_columns);
   }
 };
 

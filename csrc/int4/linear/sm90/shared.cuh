@@ -15,25 +15,31 @@ struct Params {
   int columns_per_split;
 };
 
-constexpr int kWarpRows = 16, kMostRows = kMostConsumers * kConsumerRows, kMostWarps = kMostRows / kWarpRows;
+constexpr int kWarpRows = 16;
 constexpr int kChunkColumns = 32;      // 16 bytes of codes, which have one scale
 constexpr int kColumnsPerElement = 4;  // of the map of codes, whose elements have 16 bits
 
 // A CTA's share of the product. The last splits may have no columns.
 struct Share {
   int first_token, first_column, end_column, first_row;
+  // TMA is slow to fill rows past the end of x. So the last tile starts early, with tokens of the one before.
+  int first_loaded_token;
 
   FLASH_EXT_DEVICE explicit Share(const Params& p)
       : first_token(blockIdx.z * p.plan.tokens),
         first_column(blockIdx.y * p.columns_per_split),
         end_column(min(first_column + p.columns_per_split, p.problem.sizes.width)),
-        first_row(blockIdx.x * p.plan.rows()) {}
+        first_row(blockIdx.x * p.plan.rows()),
+        first_loaded_token(min(first_token, max(p.problem.sizes.tokens - p.plan.tokens, 0))) {}
 };
 
 template <DType kType_, int kTokens_>
 struct Shared {
   static constexpr DType kType = kType_;
-  static constexpr int kTokens = kTokens_, kStepColumns = step_columns_for(kTokens), kStages = 4;
+  static constexpr int kTokens = kTokens_;
+  static constexpr Room kRoom = room_for(kTokens);
+  static constexpr int kStepColumns = kRoom.step_columns, kStages = kRoom.stages;
+  static constexpr int kMostRows = kRoom.most_consumers * kConsumerRows, kMostWarps = kMostRows / kWarpRows;
   static constexpr int kRowChunks = kStepColumns / kChunkColumns;
   using XTile = SharedTile<kType, kTokens, kStepColumns>;
 
@@ -49,7 +55,7 @@ struct Shared {
 
   union {
     Stage stages[kStages];
-    SumsInbox<kTokens> inboxes[kMostWarps + kMostSplits];  // at the end; see add_splits
+    SumsInbox<kTokens> inboxes[kMostWarps + kRoom.most_splits];  // at the end; see add_splits
   };
   ScaleWindow<kWarpRows> scales[kMostWarps];
   RingBarriers<kStages> ring;
