@@ -17,23 +17,29 @@ namespace flash_ext::linear::sm90 {
 template <class Shared>
 FLASH_EXT_DEVICE void produce(const Params& p, Shared& shared) {
   using XTile = typename Shared::XTile;
+  using Hint = cute::TMA::CacheHintSm90;
   const Share share(p);
+  const int x_bytes = XTile::kBytes / XTile::kHeight * p.loaded_tokens;
+  // Codes that no other CTA reads need not stay in L2, and stream faster if they do not.
+  const bool codes_are_read_once = Shared::kTokens < kManyTokens && gridDim.z == 1;
+  const Hint codes_hint = codes_are_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
   RingWriter<Shared::kStages> writer;
   wait_for_earlier_kernels();
   for (int column = share.first_column; column < share.end_column;
        column += Shared::kStepColumns, writer.advance()) {
     writer.acquire(shared.ring);
     auto& stage = shared.stages[writer.stage];
-    Barrier& landed = writer.expect(shared.ring, XTile::kBytes + p.plan.rows() * sizeof(stage.codes[0]));
-    const auto load = [&](const CUtensorMap& map, void* to, int col, int row) {
-      cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&landed),
-                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), to, col,
-                                   row);
+    Barrier& landed = writer.expect(shared.ring, x_bytes + p.plan.rows() * sizeof(stage.codes[0]));
+    const auto load = [&](const CUtensorMap& map, void* to, int col, int row, Hint hint) {
+      cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&landed), static_cast<uint64_t>(hint),
+                                   to, col, row);
     };
-    load(p.codes, stage.codes, column / kColumnsPerElement, share.first_row);
+    load(p.codes, stage.codes, column / kColumnsPerElement, share.first_row, codes_hint);
 #pragma unroll
-    for (int col = 0; col < XTile::kWidth; col += XTile::kPanelWidth)
-      load(p.x, &stage.x.elements[col * XTile::kHeight], column + col, share.first_loaded_token);
+    for (int col = 0; col < XTile::kWidth; col += XTile::kPanelWidth) {
+      load(p.x, &stage.x.elements[col * XTile::kHeight], column + col, share.first_loaded_token,
+           Hint::EVICT_NORMAL);
+    }
   }
 }
 
@@ -142,7 +148,9 @@ struct Consumer {
 
   FLASH_EXT_DEVICE void redo_overflows() {
     OverflowWatch watch;
-    sums.for_each([&](float sum, int, int) { watch.see(sum); });
+    sums.for_each([&](float sum, int, int c) {
+      if (stores(first_own_token() + FragmentCoords::col_step(c))) watch.see(sum);
+    });
     if (!watch.saw_any()) return;
 #pragma unroll 1
     for (int i = 0; i < 2 * sums.kCols; ++i) {

@@ -14,9 +14,10 @@ Status describe(CUtensorMap& map, const void* data, cuuint64_t rows, cuuint64_t 
 template <class Shared>
 Status launch_multiply(const Problem& problem, const Plan& plan, cudaStream_t stream) {
   const auto& [tokens, outputs, width] = problem.sizes;
-  Params params{{}, {}, problem, plan, Groups(problem), plan.columns_per_split(width)};
-  FLASH_EXT_RETURN_IF_ERROR(
-      describe(params.x, problem.x, tokens, 2ul * width, plan.tokens, 2 * Shared::XTile::kPanelWidth));
+  Params params{
+      {}, {}, problem, plan, Groups(problem), plan.columns_per_split(width), min_of(plan.tokens, tokens)};
+  FLASH_EXT_RETURN_IF_ERROR(describe(params.x, problem.x, tokens, 2ul * width, params.loaded_tokens,
+                                     2 * Shared::XTile::kPanelWidth));
   FLASH_EXT_RETURN_IF_ERROR(describe(params.codes, problem.weight.packed, outputs, width / 2, plan.rows(),
                                      Shared::kStepColumns / 2));
   const dim3 grid(ceil_div(outputs, plan.rows()), plan.splits, ceil_div(tokens, plan.tokens));

@@ -56,7 +56,9 @@ bool is_quicker_than_mma(const Sizes& sizes) {
 Plan make_plan(const Sizes& sizes, const DeviceInfo& device) {
   Plan best = {};
   double least_time = std::numeric_limits<double>::infinity();
-  for (int tokens = kLeastTokens; tokens <= kMostTokens; tokens *= 2) {
+  // The smallest tile saves too little to be worth a second one.
+  const int least_tokens = sizes.tokens > kLeastTokens ? 2 * kLeastTokens : kLeastTokens;
+  for (int tokens = least_tokens; tokens <= kMostTokens; tokens *= 2) {
     const Room room = room_for(tokens);
     // A small part of a GPU may have no room for the largest clusters.
     const int most_splits = min_of(room.most_splits, ceil_div(device.sm_count, 4));

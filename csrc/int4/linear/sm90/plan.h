@@ -7,7 +7,7 @@
 
 namespace flash_ext::linear::sm90 {
 
-constexpr int kLeastTokens = 16, kManyTokens = 128, kMostTokens = 256;
+constexpr int kLeastTokens = 8, kManyTokens = 128, kMostTokens = 256;
 constexpr int kConsumerRows = 64;
 
 // What registers and shared memory allow a CTA, which depends on its tokens.
@@ -16,7 +16,7 @@ struct Room {
 };
 
 constexpr Room room_for(int tokens) {
-  if (tokens == kLeastTokens) return {256, 4, 3, 8};  // Long steps need fewer barriers.
+  if (tokens <= 16) return {256, 4, 3, 8};  // Long steps need fewer barriers.
   if (tokens == kMostTokens) return {128, 3, 2, 4};
   return {128, 4, 3, 8};
 }

@@ -13,6 +13,9 @@ struct Params {
   Plan plan;
   Groups groups;
   int columns_per_split;
+  // TMA is slow to fill rows past the end of x. So a tile that x cannot fill is loaded in part, and its other
+  // sums mean nothing. Else the last tile starts early, with tokens of the one before.
+  int loaded_tokens;
 };
 
 constexpr int kWarpRows = 16;
@@ -21,16 +24,14 @@ constexpr int kColumnsPerElement = 4;  // of the map of codes, whose elements ha
 
 // A CTA's share of the product. The last splits may have no columns.
 struct Share {
-  int first_token, first_column, end_column, first_row;
-  // TMA is slow to fill rows past the end of x. So the last tile starts early, with tokens of the one before.
-  int first_loaded_token;
+  int first_token, first_column, end_column, first_row, first_loaded_token;
 
   FLASH_EXT_DEVICE explicit Share(const Params& p)
       : first_token(blockIdx.z * p.plan.tokens),
         first_column(blockIdx.y * p.columns_per_split),
         end_column(min(first_column + p.columns_per_split, p.problem.sizes.width)),
         first_row(blockIdx.x * p.plan.rows()),
-        first_loaded_token(min(first_token, max(p.problem.sizes.tokens - p.plan.tokens, 0))) {}
+        first_loaded_token(min(first_token, p.problem.sizes.tokens - p.loaded_tokens)) {}
 };
 
 template <DType kType_, int kTokens_>
